@@ -1,0 +1,94 @@
+"""The table of elementwise operations. Each back end has a table with the same keys.
+
+An operation means what its `jax` function means, special values included, and is total: no
+operand makes it trap. Kernels rely on that, since they compute on junk in masked lanes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from jax import lax
+
+from fusedsl.ir.dtypes import ALL, BITS, FLOATS, INTEGERS, NUMBERS, SIGNED, DType
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    arity: int
+    accepts: tuple[DType, ...]  # all operands have one of these types, bar select's condition
+    jax: Callable[..., Any]  # takes the result's type last when `result` is "given"
+    cost: int = 1  # about how many vector instructions it takes
+    result: Literal["same", "bool", "given"] = "same"
+
+
+_round_even = partial(lax.round, rounding_method=lax.RoundingMethod.TO_NEAREST_EVEN)
+_round_away = partial(lax.round, rounding_method=lax.RoundingMethod.AWAY_FROM_ZERO)
+
+OPERATIONS = {
+    operation.name: operation
+    for operation in [
+        Operation("convert", 1, ALL, lax.convert_element_type, result="given"),
+        Operation("bitcast", 1, NUMBERS, lax.bitcast_convert_type, 0, "given"),  # of equal width
+        Operation("select", 3, ALL, lax.select),
+        Operation("neg", 1, NUMBERS, lax.neg),
+        Operation("abs", 1, SIGNED + FLOATS, lax.abs),
+        Operation("sign", 1, NUMBERS, lax.sign, 3),
+        Operation("add", 2, NUMBERS, lax.add),
+        Operation("sub", 2, NUMBERS, lax.sub),
+        Operation("mul", 2, NUMBERS, lax.mul),
+        Operation("div", 2, NUMBERS, lax.div, 8),
+        Operation("rem", 2, NUMBERS, lax.rem, 40),
+        Operation("max", 2, ALL, lax.max, 2),
+        Operation("min", 2, ALL, lax.min, 2),
+        Operation("eq", 2, ALL, lax.eq, result="bool"),
+        Operation("ne", 2, ALL, lax.ne, result="bool"),
+        Operation("lt", 2, ALL, lax.lt, result="bool"),
+        Operation("le", 2, ALL, lax.le, result="bool"),
+        Operation("gt", 2, ALL, lax.gt, result="bool"),
+        Operation("ge", 2, ALL, lax.ge, result="bool"),
+        Operation("not", 1, BITS, lax.bitwise_not),
+        Operation("and", 2, BITS, lax.bitwise_and),
+        Operation("or", 2, BITS, lax.bitwise_or),
+        Operation("xor", 2, BITS, lax.bitwise_xor),
+        Operation("shift_left", 2, INTEGERS, lax.shift_left),
+        Operation("shift_right_logical", 2, INTEGERS, lax.shift_right_logical),
+        Operation("shift_right_arithmetic", 2, INTEGERS, lax.shift_right_arithmetic),
+        Operation("population_count", 1, INTEGERS, lax.population_count, 6),
+        Operation("clz", 1, INTEGERS, lax.clz, 6),
+        Operation("is_finite", 1, FLOATS, lax.is_finite, 2, "bool"),
+        Operation("floor", 1, FLOATS, lax.floor),
+        Operation("ceil", 1, FLOATS, lax.ceil),
+        Operation("round_even", 1, FLOATS, _round_even),
+        Operation("round_away", 1, FLOATS, _round_away, 4),
+        Operation("nextafter", 2, FLOATS, lax.nextafter, 10),
+        Operation("sqrt", 1, FLOATS, lax.sqrt, 10),
+        Operation("rsqrt", 1, FLOATS, lax.rsqrt, 18),
+        Operation("cbrt", 1, FLOATS, lax.cbrt, 60),
+        Operation("exp", 1, FLOATS, lax.exp, 14),
+        Operation("exp2", 1, FLOATS, lax.exp2, 14),
+        Operation("expm1", 1, FLOATS, lax.expm1, 20),
+        Operation("log", 1, FLOATS, lax.log, 24),
+        Operation("log1p", 1, FLOATS, lax.log1p, 32),
+        Operation("pow", 2, FLOATS, lax.pow, 100),
+        Operation("logistic", 1, FLOATS, lax.logistic, 24),
+        Operation("tanh", 1, FLOATS, lax.tanh, 24),
+        Operation("sinh", 1, FLOATS, lax.sinh, 40),
+        Operation("cosh", 1, FLOATS, lax.cosh, 30),
+        Operation("asinh", 1, FLOATS, lax.asinh, 60),
+        Operation("acosh", 1, FLOATS, lax.acosh, 60),
+        Operation("atanh", 1, FLOATS, lax.atanh, 50),
+        Operation("sin", 1, FLOATS, lax.sin, 30),
+        Operation("cos", 1, FLOATS, lax.cos, 30),
+        Operation("tan", 1, FLOATS, lax.tan, 40),
+        Operation("asin", 1, FLOATS, lax.asin, 50),
+        Operation("acos", 1, FLOATS, lax.acos, 50),
+        Operation("atan", 1, FLOATS, lax.atan, 30),
+        Operation("atan2", 2, FLOATS, lax.atan2, 40),
+        Operation("erf", 1, FLOATS, lax.erf, 30),
+        Operation("erfc", 1, FLOATS, lax.erfc, 50),
+        Operation("erf_inv", 1, FLOATS, lax.erf_inv, 60),
+    ]
+}

@@ -1,0 +1,26 @@
+"""What a user may ask of `fuse`."""
+
+from dataclasses import dataclass
+
+from fusedsl.errors import FusionError
+
+BACKENDS = ("cpu", "triton", "xla")
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str | None = None
+    strict: bool = False
+    interpret: bool = False
+
+    def __post_init__(self) -> None:
+        if self.backend is not None and self.backend not in BACKENDS:
+            choices = ", ".join(map(repr, BACKENDS))
+            raise FusionError(f"backend must be None or one of {choices}, not {self.backend!r}")
+        for flag in ("strict", "interpret"):
+            if not isinstance(getattr(self, flag), bool):
+                raise FusionError(f"{flag} must be True or False, not {getattr(self, flag)!r}")
+        if self.strict and self.backend == "xla":
+            raise FusionError("strict=True needs generated kernels, and backend='xla' makes none")
+        if self.interpret and self.backend == "cpu":
+            raise FusionError("interpret=True is for the GPU back ends, not for backend='cpu'")
