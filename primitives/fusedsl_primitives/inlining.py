@@ -1,0 +1,109 @@
+"""Inlining calls. It renames variables and traces nothing, so equations keep all they carry."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jax._src.interpreters import partial_eval as pe
+from jax._src.sharding_impls import UnspecifiedValue
+from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, JaxprEqn, Var
+from jax.extend.source_info_util import SourceInfo, new_source_info
+
+from fusedsl_primitives.jaxprs import (
+    Atom,
+    assemble,
+    close,
+    drop_dead_code,
+    keep,
+    open_jaxpr,
+    rewire,
+    substitute,
+)
+from fusedsl_primitives.locations import is_user_file
+
+# Primitives are named, since not every version has every one.
+PLAIN_CALLS = frozenset({"call", "closed_call", "eval_jaxpr", "fusion", "jit"})
+# These tell transformations what to do, so they stay until no transformation can follow.
+CALLS_WITH_RULES = frozenset({"custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2"})
+ALL_CALLS = PLAIN_CALLS | CALLS_WITH_RULES
+
+
+def flatten(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
+    """Inline every call at the top level and drop dead code. The `invars` stay as they are.
+
+    Returns the new jaxpr and the values of its `constvars`. Custom derivatives are lost.
+    """
+    flat, consts = flatten_to_operands(jaxpr)
+    constvars, invars = flat.invars[: len(consts)], flat.invars[len(consts) :]
+    unpaired = assemble(invars, flat.eqns, flat.outvars, flat.debug_info, constvars)
+    return open_jaxpr(ClosedJaxpr(unpaired, consts))
+
+
+def flatten_to_operands(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
+    """Like `flatten`, but the constants are the leading `invars`."""
+    flat, consts = inline(jaxpr, ALL_CALLS)
+    if not flat.is_high:
+        return flat, consts
+    # Some of jax.numpy (searchsorted) traces to high-level primitives that have no lowering.
+    flat, inner_consts = inline(pe.lower_jaxpr2(close(flat)), ALL_CALLS)
+    return flat, [*inner_consts, *consts]
+
+
+def inline(jaxpr: Any, calls: Collection[str] = PLAIN_CALLS) -> tuple[Jaxpr, list[Any]]:
+    """Inline `calls` and drop dead code. Constants become leading inputs and are returned."""
+    opened, _ = open_jaxpr(jaxpr)
+    inliner = _Inliner(calls)
+    outvars = inliner.append(jaxpr, opened.invars, new_source_info())
+    invars = [*inliner.consts, *opened.invars]
+    whole = assemble(invars, inliner.eqns, outvars, opened.debug_info)
+    live, used = drop_dead_code(whole, removable_inputs=len(inliner.consts))
+    return live, keep(inliner.consts.values(), used[: len(inliner.consts)])
+
+
+def called_jaxpr(eqn: JaxprEqn) -> Any | None:
+    """The body of an equation that does nothing but call it, or None for any other."""
+    if eqn.primitive.name not in ALL_CALLS or _places_its_values(eqn):
+        return None
+    return next(value for value in eqn.params.values() if isinstance(value, (Jaxpr, ClosedJaxpr)))
+
+
+def _places_its_values(eqn: JaxprEqn) -> bool:
+    shardings = [*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ())]
+    return not all(isinstance(sharding, UnspecifiedValue) for sharding in shardings)
+
+
+@dataclass
+class _Inliner:
+    calls: Collection[str]
+    eqns: list[JaxprEqn] = field(default_factory=list)
+    consts: dict[Var, Any] = field(default_factory=dict)
+
+    def append(self, closed: Any, operands: Sequence[Atom], caller: SourceInfo) -> list[Atom]:
+        """Copy a jaxpr's equations. If `caller` has a traceback, it replaces theirs."""
+        jaxpr, consts = open_jaxpr(closed)
+        renamed: dict[Var, Atom] = dict(zip(jaxpr.invars, operands, strict=True))
+        for constvar, value in zip(jaxpr.constvars, consts, strict=True):
+            renamed[constvar] = fresh = Var(constvar.aval)
+            self.consts[fresh] = value
+        for eqn in jaxpr.eqns:
+            name_stack = caller.name_stack + eqn.source_info.name_stack
+            source = eqn.source_info.replace(traceback=caller.traceback, name_stack=name_stack)
+            results = self._append_equation(rewire(eqn, renamed, source_info=source))
+            renamed.update(zip(eqn.outvars, results, strict=True))
+        return substitute(jaxpr.outvars, renamed)
+
+    def _append_equation(self, eqn: JaxprEqn) -> Sequence[Atom]:
+        body = called_jaxpr(eqn) if eqn.primitive.name in self.calls else None
+        if body is not None:
+            return self.append(body, eqn.invars, _source_for_body(eqn, body))
+        outvars = [v if isinstance(v, DropVar) else Var(v.aval) for v in eqn.outvars]
+        self.eqns.append(eqn.replace(outvars=outvars))
+        return outvars
+
+
+def _source_for_body(call: JaxprEqn, body: Any) -> SourceInfo:
+    """JAX caches the traces of its own functions, so their lines are those of an earlier caller."""
+    defined_in = open_jaxpr(body)[0].debug_info.func_filename
+    if call.primitive.name == "fusion" or is_user_file(defined_in):
+        return SourceInfo(None, call.source_info.name_stack)
+    return call.source_info
