@@ -1,0 +1,167 @@
+"""Compiles a kernel's LLVM IR for this machine and calls it from JAX, through XLA's FFI."""
+
+import ctypes
+import functools
+import hashlib
+import itertools
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+
+import jax
+import llvmlite.binding as llvm
+import numpy as np
+
+from fusedsl.backends.cpu.handler import ALIGNMENT, Plan, ScratchHome, dispatcher_ir, handler_ir
+from fusedsl.backends.cpu.host import Host, detected_features, host
+from fusedsl.errors import FusionError
+
+# For each worker. Threads have as little as 512 KiB of stack on macOS.
+STACK_SCRATCH_BYTES = 64 << 10
+HEAP_SCRATCH_BYTES = 4 << 20
+
+# XLA keeps raw pointers to code, so the libraries live as long as the process.
+_libraries: dict[str, llvm.ResourceTracker] = {}  # by digest
+_targets: set[str] = set()
+_library_numbers = itertools.count()
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class NativeKernel:
+    """LLVM IR that defines `void @program(ptr %buffers, ptr %scratch, i64 %id)`.
+
+    The function runs once for each id below `programs`, on several threads. `%buffers` holds the
+    data pointers of the operands and then the results. `%scratch` is `scratch_bytes` of
+    uninitialised, 64-byte-aligned memory that no other running program shares.
+    """
+
+    name: str
+    ir: str
+    programs: int
+    scratch_bytes: int
+    streamed: tuple[int, ...]  # the results that are written with aligned non-temporal stores
+
+
+def launch(
+    kernel: NativeKernel,
+    operands: Sequence[jax.Array],
+    results: Sequence[jax.ShapeDtypeStruct],
+    aliases: Mapping[int, int] = MappingProxyType({}),
+) -> list[jax.Array]:
+    """Call `kernel`. `aliases` maps an operand to the result that takes over its buffer."""
+    if not all(0 <= result < len(results) for result in kernel.streamed):
+        raise FusionError(f"{kernel.name} streams {kernel.streamed} of {len(results)} results")
+    plan = _plan(kernel)
+    outputs = list(results)
+    if plan.scratch_home is ScratchHome.LAST_RESULT:
+        outputs.append(jax.ShapeDtypeStruct((plan.workers, plan.scratch_bytes), np.uint8))
+    call = jax.ffi.ffi_call(_register(kernel), outputs, input_output_aliases=dict(aliases))
+    sizes = np.array([output.size * output.dtype.itemsize for output in outputs], np.int64)
+    return list(call(*operands, result_bytes=sizes))[: len(results)]
+
+
+def target_name(kernel: NativeKernel) -> str:
+    """The name under which `kernel` appears in HLO and in profiles."""
+    return f"{kernel.name}_{_digest(kernel)}"
+
+
+def assembly(kernel: NativeKernel) -> str:
+    """The machine code of `kernel`, for reading."""
+    with _lock:
+        machine = _target_machine(host())
+        return machine.emit_assembly(_optimized(kernel.name, _source(kernel), machine))
+
+
+def _plan(kernel: NativeKernel) -> Plan:
+    scratch_bytes = -(-kernel.scratch_bytes // ALIGNMENT) * ALIGNMENT
+    if scratch_bytes <= STACK_SCRATCH_BYTES:
+        home = ScratchHome.STACK
+    elif scratch_bytes <= HEAP_SCRATCH_BYTES:
+        home = ScratchHome.HEAP
+    else:
+        home = ScratchHome.LAST_RESULT
+    workers = max(1, min(kernel.programs, host().cores))
+    return Plan(kernel.programs, workers, scratch_bytes, home, kernel.streamed)
+
+
+def _source(kernel: NativeKernel) -> str:
+    return kernel.ir + handler_ir(_plan(kernel))
+
+
+def _digest(kernel: NativeKernel) -> str:
+    compiled = f"{host().cpu_name} {sorted(host().features)} {_source(kernel)}"
+    return hashlib.sha256(compiled.encode()).hexdigest()[:16]
+
+
+def _register(kernel: NativeKernel) -> str:
+    """Make `kernel` known to XLA, compiling it unless the same code is loaded already."""
+    digest, target = _digest(kernel), target_name(kernel)
+    with _lock:
+        if digest not in _libraries:
+            builder = llvm.JITLibraryBuilder().add_jit_library(_dispatcher().name)
+            _libraries[digest] = _load(kernel.name, _source(kernel), "handler", builder)
+        if target not in _targets:
+            handler = ctypes.c_void_p(_libraries[digest]["handler"])
+            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
+            _targets.add(target)
+    return target
+
+
+@functools.cache
+def _dispatcher() -> llvm.ResourceTracker:
+    source = dispatcher_ir(host().is_x86)
+    return _load("fusedsl_dispatcher", source, "fusedsl_dispatch", llvm.JITLibraryBuilder())
+
+
+def _load(
+    name: str, source: str, symbol: str, builder: llvm.JITLibraryBuilder
+) -> llvm.ResourceTracker:
+    """Compile `source` and link it into this process, which supplies the C and math libraries."""
+    machine = _target_machine(host())
+    builder.add_object_img(machine.emit_object(_optimized(name, source, machine)))
+    builder.add_current_process().export_symbol(symbol)
+    try:
+        # The linker never takes a name twice, not even after a failure.
+        return builder.link(_linker(), f"{name}.{next(_library_numbers)}")
+    except RuntimeError as error:
+        raise FusionError(f"{name} calls a function that this process lacks: {error}") from None
+
+
+def _optimized(name: str, source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    # The parser takes the alignment of loads and stores from the layout, so that comes first.
+    header = f'target datalayout = "{machine.target_data}" target triple = "{machine.triple}" '
+    try:
+        module = llvm.parse_assembly(header + source, llvm.create_context())
+        module.verify()
+    except RuntimeError as error:
+        raise FusionError(f"{name} is not valid LLVM IR: {error}") from None
+    # Kernels arrive vectorized and unrolled: these passes would only cost time.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = False
+    tuning.loop_interleaving = tuning.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+@functools.cache
+def _target_machine(cpu: Host) -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    # Absent features are named too: a virtual machine may hide some that the CPU's name implies.
+    flags = [f"-{name}" for name in detected_features() if name not in cpu.features]
+    flags += [f"+{name}" for name in sorted(cpu.features)]
+    if cpu.is_x86:
+        flags.append("-prefer-256-bit")
+    # The small code model reaches constants without spending a register on each address.
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu.cpu_name, ",".join(flags), reloc="pic", codemodel="small"
+    )
+
+
+@functools.cache
+def _linker() -> llvm.LLJIT:
+    # JITLink keeps a library's sections together, as the small code model needs.
+    return llvm.create_lljit_compiler(use_jit_link=True)
