@@ -1,0 +1,70 @@
+"""Statements: values, and the expressions that define tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from fusedsl.ir.fusion import Fusion, Location
+
+if TYPE_CHECKING:
+    from fusedsl.ir.extent import Shape
+    from fusedsl.ir.tensor import TensorView
+
+
+class Statement:
+    prefix: ClassVar[str]  # of the names of this kind
+    fusion: Fusion
+    name: str
+    position: int  # in its container
+
+    def join(self, fusion: Fusion) -> None:
+        self.fusion = fusion
+        self.position = len(fusion.container.statements)
+        self.name = fusion.container.add(self)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Val(Statement):
+    """A tensor, an axis or a scalar."""
+
+
+class TensorType(NamedTuple):
+    shape: Shape
+    dtype: Any  # a numpy dtype, or any of JAX's own in a tensor that only XLA touches
+
+
+@dataclass(eq=False, repr=False)
+class Expr(Statement):
+    """Defines tensors from tensors. A subclass adds its attributes as hashable fields."""
+
+    prefix = "e"
+    inputs: tuple[TensorView, ...]
+    outputs: tuple[TensorView, ...] = field(init=False)
+    location: Location = field(init=False)
+
+    @property
+    def output(self) -> TensorView:
+        return self.outputs[0]
+
+    @property
+    def label(self) -> str:
+        """What a user would call the operation."""
+        raise NotImplementedError
+
+    def result_types(self) -> list[TensorType]:
+        raise NotImplementedError
+
+    def attributes(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self)[len(fields(Expr)) :]}
+
+    def details(self) -> list[str]:
+        """The attributes that a reader needs beside the label and the result's type."""
+        return []
+
+    def __str__(self) -> str:
+        results = ", ".join(tensor.signature for tensor in self.outputs)
+        arguments = [tensor.name for tensor in self.inputs] + self.details()
+        return f"{results} = {self.label}({', '.join(arguments)})"

@@ -1,0 +1,207 @@
+"""Reductions, each a monoid over a tuple of values. All of them share one lowering."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax.numpy as jnp
+
+from fusedsl.ir import dtypes
+from fusedsl.ir.dtypes import BOOL, DType
+
+State = tuple[Any, ...]
+
+
+class Algebra(Protocol):
+    """Arithmetic on tiles, in which a monoid writes itself."""
+
+    def constant(self, value: Any, dtype: DType) -> Any: ...
+    def compute(self, operation: str, *operands: Any) -> Any: ...
+    def convert(self, value: Any, dtype: DType) -> Any: ...
+    def fold(self, operation: str, value: Any, axes: Any) -> Any:
+        """Combine along `axes` of a tile, by an associative row of the operation table."""
+
+
+class Monoid:
+    @property
+    def name(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def identity(self) -> list[tuple[Any, DType]]:
+        raise NotImplementedError
+
+    @property
+    def result_dtypes(self) -> list[DType]:
+        raise NotImplementedError
+
+    def absorb(self, do: Algebra, operands: State, real: Any, axes: Any) -> State:
+        """The state of a tile of operands, folded along `axes`. Only `real` lanes count."""
+        state = tuple(
+            do.compute("select", real, do.convert(operand, dtype), do.constant(identity, dtype))
+            for operand, (identity, dtype) in zip(operands, self.identity, strict=True)
+        )
+        return self.fold(do, state, axes) if axes else state
+
+    def combine(self, do: Algebra, a: State, b: State) -> State:
+        raise NotImplementedError
+
+    def fold(self, do: Algebra, state: State, axes: Any) -> State:
+        raise NotImplementedError
+
+    def finish(self, do: Algebra, state: State) -> State:
+        raise NotImplementedError
+
+    def evaluate(self, operands: Sequence[Any], axes: tuple[int, ...]) -> list[Any]:
+        """The same reduction of JAX values."""
+        raise NotImplementedError
+
+
+# For each associative operation: the reduction's name, its identity, and JAX's version.
+_PLAIN: dict[str, tuple[str, Any, Any]] = {
+    "add": ("sum", lambda dtype: 0, jnp.sum),
+    "mul": ("prod", lambda dtype: 1, jnp.prod),
+    "max": ("max", dtypes.lowest, jnp.max),
+    "min": ("min", dtypes.highest, jnp.min),
+    "or": ("any", lambda dtype: 0, jnp.bitwise_or.reduce),
+    "and": ("all", lambda dtype: ~jnp.dtype(dtype).type(0), jnp.bitwise_and.reduce),
+    "xor": ("parity", lambda dtype: 0, jnp.bitwise_xor.reduce),
+}
+
+
+@dataclass(frozen=True)
+class Plain(Monoid):
+    """One value under one associative operation, accumulated in at least float32."""
+
+    operation: str
+    dtype: DType
+
+    @property
+    def name(self) -> str:
+        return _PLAIN[self.operation][0]
+
+    @property
+    def identity(self) -> list[tuple[Any, DType]]:
+        return [(_PLAIN[self.operation][1](self.dtype), dtypes.widened(self.dtype))]
+
+    @property
+    def result_dtypes(self) -> list[DType]:
+        return [self.dtype]
+
+    def combine(self, do: Algebra, a: State, b: State) -> State:
+        return (do.compute(self.operation, a[0], b[0]),)
+
+    def fold(self, do: Algebra, state: State, axes: Any) -> State:
+        return (do.fold(self.operation, state[0], axes),)
+
+    def finish(self, do: Algebra, state: State) -> State:
+        return (do.convert(state[0], self.dtype),)
+
+    def evaluate(self, operands: Sequence[Any], axes: tuple[int, ...]) -> list[Any]:
+        value, reduce = operands[0], _PLAIN[self.operation][2]
+        if self.operation in ("add", "mul"):
+            return [reduce(value, axes, dtype=self.dtype)]
+        return [reduce(value, axes)]
+
+
+@dataclass(frozen=True)
+class Welford(Monoid):
+    """The sum of squared deviations from the mean, in one pass over the data.
+
+    The state is (count, pivot, mean - pivot, squares). The pivot is some number near the mean:
+    deviations from it are exact where the mean dwarfs the spread, which a rounded running mean's
+    are not. A tile is in registers, so it gets the plain two passes.
+    """
+
+    dtype: DType
+
+    @property
+    def name(self) -> str:
+        return "welford"
+
+    @property
+    def identity(self) -> list[tuple[Any, DType]]:
+        return [(0, dtypes.widened(self.dtype))] * 4
+
+    @property
+    def result_dtypes(self) -> list[DType]:
+        return [self.dtype]
+
+    def absorb(self, do: Algebra, operands: State, real: Any, axes: Any) -> State:
+        wide = dtypes.widened(self.dtype)
+        zero = do.constant(0, wide)
+        x = do.compute("select", real, do.convert(operands[0], wide), zero)
+        count = do.fold("add", do.convert(do.convert(real, BOOL), wide), axes)
+        if not axes:
+            return count, x, zero, do.compute("sub", x, x)  # NaN for an infinity, as in two passes
+        share = self._reciprocal(do, count)
+        pivot = do.compute("mul", do.fold("add", x, axes), share)
+        deviation = do.compute("select", real, do.compute("sub", x, pivot), zero)
+        total = do.fold("add", deviation, axes)
+        offset = do.compute("mul", total, share)
+        squares = do.fold("add", do.compute("mul", deviation, deviation), axes)
+        squares = do.compute("sub", squares, do.compute("mul", total, offset))
+        return count, pivot, offset, do.compute("max", squares, zero)
+
+    def combine(self, do: Algebra, a: State, b: State) -> State:
+        count = do.compute("add", a[0], b[0])
+        pivot = do.compute("select", do.compute("gt", a[0], do.constant(0, count.dtype)), a[1], b[1])
+        gap = do.compute("add", do.compute("sub", b[1], pivot), do.compute("sub", b[2], a[2]))
+        at_least_one = do.compute("max", count, do.constant(1, count.dtype))
+        step = do.compute("mul", gap, do.compute("div", b[0], at_least_one))
+        between = do.compute("mul", do.compute("mul", step, a[0]), gap)
+        squares = do.compute("add", a[3], do.compute("add", b[3], between))
+        return count, pivot, do.compute("add", a[2], step), squares
+
+    def fold(self, do: Algebra, state: State, axes: Any) -> State:
+        counts, pivots, offsets, squares = state
+        count = do.fold("add", counts, axes)
+        weights = do.compute("mul", counts, self._reciprocal(do, count))
+        pivot = do.fold("add", do.compute("mul", weights, pivots), axes)
+        means = do.compute("add", do.compute("sub", pivots, pivot), offsets)
+        offset = do.fold("add", do.compute("mul", weights, means), axes)
+        gaps = do.compute("sub", means, offset)
+        between = do.compute("mul", do.compute("mul", counts, gaps), gaps)
+        return count, pivot, offset, do.fold("add", do.compute("add", squares, between), axes)
+
+    def finish(self, do: Algebra, state: State) -> State:
+        return (do.convert(state[3], self.dtype),)
+
+    def evaluate(self, operands: Sequence[Any], axes: tuple[int, ...]) -> list[Any]:
+        x = operands[0].astype(dtypes.widened(self.dtype))
+        return [jnp.square(x - x.mean(axes, keepdims=True)).sum(axes).astype(self.dtype)]
+
+    @staticmethod
+    def _reciprocal(do: Algebra, count: Any) -> Any:
+        one = do.constant(1, count.dtype)
+        return do.compute("div", one, do.compute("max", count, one))
+
+
+@dataclass(frozen=True)
+class Resumed(Monoid):
+    """The second step of a reduction across the grid: its operands are states of `first`."""
+
+    first: Monoid
+
+    @property
+    def name(self) -> str:
+        return self.first.name
+
+    @property
+    def identity(self) -> list[tuple[Any, DType]]:
+        return self.first.identity
+
+    @property
+    def result_dtypes(self) -> list[DType]:
+        return self.first.result_dtypes
+
+    def combine(self, do: Algebra, a: State, b: State) -> State:
+        return self.first.combine(do, a, b)
+
+    def fold(self, do: Algebra, state: State, axes: Any) -> State:
+        return self.first.fold(do, state, axes)
+
+    def finish(self, do: Algebra, state: State) -> State:
+        return self.first.finish(do, state)

@@ -1,0 +1,143 @@
+"""The kinds of expression. There are few: variety lives in operations, views and monoids."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusedsl.ir.base import Expr, TensorType
+from fusedsl.ir.dtypes import DType
+from fusedsl.ir.extent import Shape
+from fusedsl.ir.monoids import Monoid
+from fusedsl.ir.views import View
+
+
+@dataclass(frozen=True)
+class Literal:
+    """One number, compared by its bits: NaN equals itself, and the two zeros differ."""
+
+    bits: bytes
+    dtype: DType
+
+    @staticmethod
+    def of(value: Any, dtype: DType) -> Literal:
+        with np.errstate(over="ignore"):
+            return Literal(np.asarray(value).astype(dtype).tobytes(), dtype)
+
+    @property
+    def array(self) -> np.ndarray:
+        return np.frombuffer(self.bits, self.dtype).reshape(())
+
+    @property
+    def value(self) -> Any:
+        """As a Python number."""
+        return self.array.item()
+
+    def __str__(self) -> str:
+        return str(self.array)
+
+
+@dataclass(eq=False, repr=False)
+class FullOp(Expr):
+    literal: Literal
+    shape: Shape
+
+    @property
+    def label(self) -> str:
+        return "full"
+
+    def result_types(self) -> list[TensorType]:
+        return [TensorType(self.shape, self.literal.dtype)]
+
+    def details(self) -> list[str]:
+        return [str(self.literal)]
+
+
+@dataclass(eq=False, repr=False)
+class IotaOp(Expr):
+    """Each element's coordinate along `axis`."""
+
+    shape: Shape
+    axis: int
+    dtype: DType
+
+    @property
+    def label(self) -> str:
+        return "iota"
+
+    def result_types(self) -> list[TensorType]:
+        return [TensorType(self.shape, self.dtype)]
+
+    def details(self) -> list[str]:
+        return [f"axis={self.axis}"]
+
+
+@dataclass(eq=False, repr=False)
+class ElementwiseOp(Expr):
+    """A row of the operation table, on operands of one shape."""
+
+    operation: str
+    dtype: DType
+
+    @property
+    def label(self) -> str:
+        return self.operation
+
+    def result_types(self) -> list[TensorType]:
+        return [TensorType(self.inputs[0].shape, self.dtype)]
+
+
+@dataclass(eq=False, repr=False)
+class ViewOp(Expr):
+    """Each element is an element of an operand, found by an index map."""
+
+    view: View
+
+    @property
+    def label(self) -> str:
+        return type(self.view).__name__.lower()
+
+    def result_types(self) -> list[TensorType]:
+        shape = self.view.result_shape([operand.shape for operand in self.inputs])
+        return [TensorType(shape, self.inputs[0].dtype)]
+
+    def details(self) -> list[str]:
+        return [f"{name}={value}" for name, value in vars(self.view).items() if name != "shape"]
+
+
+@dataclass(eq=False, repr=False)
+class ReductionOp(Expr):
+    """Combines operands of one shape over `axes`, which the results lack."""
+
+    monoid: Monoid
+    axes: tuple[int, ...]
+
+    @property
+    def label(self) -> str:
+        return self.monoid.name
+
+    def result_types(self) -> list[TensorType]:
+        shape = tuple(n for axis, n in enumerate(self.inputs[0].shape) if axis not in self.axes)
+        return [TensorType(shape, dtype) for dtype in self.monoid.result_dtypes]
+
+    def details(self) -> list[str]:
+        return [f"axes={self.axes}"]
+
+
+@dataclass(eq=False, repr=False)
+class OpaqueOp(Expr):
+    """An operation that is left to XLA."""
+
+    primitive: str
+    reason: str
+    run: Any  # from JAX values to a list of JAX values
+    types: tuple[TensorType, ...]
+
+    @property
+    def label(self) -> str:
+        return self.primitive
+
+    def result_types(self) -> list[TensorType]:
+        return list(self.types)

@@ -1,0 +1,110 @@
+"""Tensors, and how an expression comes to define them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
+
+from fusedsl.errors import FusionError
+from fusedsl.ir.base import Expr, TensorType, Val
+from fusedsl.ir.domain import IterDomain, TensorDomain
+from fusedsl.ir.fusion import Fusion, active_fusion, current_location
+from fusedsl.ir.nodes import ReductionOp
+
+
+class TensorView(Val):
+    """An array in a Fusion: an input, or the result of `definition`."""
+
+    prefix = "T"
+    __array_ufunc__ = None  # so that numpy leaves `array + tensor` to the tensor
+
+    def __init__(self, fusion: Fusion, type_: TensorType, definition: Expr | None = None) -> None:
+        self.shape, self.dtype = type_
+        self.definition = definition
+        self.join(fusion)
+
+    @cached_property
+    def domain(self) -> TensorDomain:
+        """The axes that computing it runs over. The results of one reduction share theirs."""
+        expr = self.definition
+        if not isinstance(expr, ReductionOp):
+            return TensorDomain([IterDomain(self.fusion, extent) for extent in self.shape])
+        if self is not expr.output:
+            return expr.output.domain
+        axes = enumerate(expr.inputs[0].shape)
+        return TensorDomain([IterDomain(self.fusion, n, axis in expr.axes) for axis, n in axes])
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.shape, self.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape, in a Fusion whose shapes are all known."""
+        return cast(tuple[int, ...], self.shape)
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.sizes)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def signature(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+    def __bool__(self) -> bool:
+        raise FusionError(
+            f"{self.signature} has no value while the Fusion is built, so Python cannot branch "
+            "on it: use ops.where"
+        )
+
+    if TYPE_CHECKING:  # the language supplies these
+
+        def __add__(self, other: Any) -> TensorView: ...
+        def __sub__(self, other: Any) -> TensorView: ...
+        def __mul__(self, other: Any) -> TensorView: ...
+        def __truediv__(self, other: Any) -> TensorView: ...
+        def __rsub__(self, other: Any) -> TensorView: ...
+        def __rtruediv__(self, other: Any) -> TensorView: ...
+        def __neg__(self) -> TensorView: ...
+        def __invert__(self) -> TensorView: ...
+        def __and__(self, other: Any) -> TensorView: ...
+        def __or__(self, other: Any) -> TensorView: ...
+        def __xor__(self, other: Any) -> TensorView: ...
+        def __lt__(self, other: Any) -> TensorView: ...
+        def __le__(self, other: Any) -> TensorView: ...
+        def __gt__(self, other: Any) -> TensorView: ...
+        def __ge__(self, other: Any) -> TensorView: ...
+
+
+def add_input(fusion: Fusion, type_: TensorType) -> TensorView:
+    fusion.inputs.append(TensorView(fusion, type_))
+    return fusion.inputs[-1]
+
+
+def define(expr: Expr) -> tuple[TensorView, ...]:
+    """Add `expr` to the active Fusion, and give its results."""
+    fusion = active_fusion()
+    for operand in expr.inputs:
+        if operand.fusion is not fusion:
+            raise FusionError(f"{expr.label}: {operand.signature} belongs to another Fusion")
+    types = expr.result_types()
+    expr.location = current_location()
+    expr.join(fusion)
+    expr.outputs = tuple(TensorView(fusion, type_, expr) for type_ in types)
+    return expr.outputs
+
+
+def redefine(expr: Expr, inputs: Sequence[TensorView]) -> tuple[TensorView, ...]:
+    """The same operation on other operands, in the active Fusion."""
+    return define(replace(expr, inputs=tuple(inputs)))

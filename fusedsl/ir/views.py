@@ -1,0 +1,212 @@
+"""Views. Each says which element of which operand lies at a coordinate, and nothing else does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, cast
+
+from jax import lax
+
+from fusedsl.ir.extent import Shape, ceil_div
+from fusedsl.ir.index import Coordinates, Index, flatten, unflatten
+from fusedsl.ir.predicate import ALWAYS, Predicate
+
+
+class Piece(NamedTuple):
+    """Where `guard` holds and no earlier piece's does, the view is `operand` at `coordinates`."""
+
+    operand: int
+    coordinates: Coordinates
+    guard: Predicate = ALWAYS
+
+
+class Operands(Protocol):
+    @property
+    def shapes(self) -> Sequence[tuple[int, ...]]: ...
+
+    def lookup(self, operand: int, coordinates: Coordinates, extent: int) -> Index:
+        """An element of an integer operand, clamped into `range(extent)`."""
+
+
+class View:
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return shapes[0]
+
+    def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
+        """The last piece needs no guard."""
+        raise NotImplementedError
+
+    def evaluate(self, *operands: Any) -> Any:
+        """The same view of JAX values."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Broadcast(View):
+    shape: Shape
+    axes: tuple[int, ...]  # where each of the operand's axes goes, in rising order
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return self.shape
+
+    def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
+        kept = zip(self.axes, operands.shapes[0], strict=True)
+        return [Piece(0, tuple(at[axis] if extent != 1 else Index() for axis, extent in kept))]
+
+    def evaluate(self, *operands: Any) -> Any:
+        return lax.broadcast_in_dim(operands[0], self.shape, self.axes)
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    shape: Shape
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return self.shape
+
+    def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
+        old, new = operands.shapes[0], cast(tuple[int, ...], self.shape)
+        coordinates: list[Index] = []
+        # Run by run, so that a coordinate out of range under a guard disturbs no other run.
+        for old_run, new_run in matching_runs(old, new):
+            coordinates += unflatten(flatten(at[new_run], new[new_run]), old[old_run])
+        return [Piece(0, tuple(coordinates))]
+
+    def evaluate(self, *operands: Any) -> Any:
+        return lax.reshape(operands[0], self.shape)
+
+
+def matching_runs(old: Sequence[int], new: Sequence[int]) -> list[tuple[slice, slice]]:
+    """Cut two shapes of one size into the shortest runs of axes that have equal sizes."""
+    old_ends = {math.prod(old[:end]): end for end in range(len(old) + 1)}
+    new_ends = {math.prod(new[:end]): end for end in range(len(new) + 1)}
+    runs, old_start, new_start = [], 0, 0
+    for size in sorted(old_ends.keys() & new_ends.keys()):
+        runs.append((slice(old_start, old_ends[size]), slice(new_start, new_ends[size])))
+        old_start, new_start = old_ends[size], new_ends[size]
+    return runs
+
+
+@dataclass(frozen=True)
+class Transpose(View):
+    permutation: tuple[int, ...]
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return tuple(shapes[0][axis] for axis in self.permutation)
+
+    def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
+        return [Piece(0, tuple(at[self.permutation.index(axis)] for axis in range(len(at))))]
+
+    def evaluate(self, *operands: Any) -> Any:
+        return lax.transpose(operands[0], self.permutation)
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    starts: Shape
+    stops: Shape
+    strides: tuple[int, ...]
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        ranges = zip(self.starts, self.stops, self.strides, strict=True)
+        return tuple(ceil_div(stop - start, stride) for start, stop, stride in ranges)
+
+    def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
+        ranges = zip(at, cast(tuple[int, ...], self.starts), self.strides, strict=True)
+        return [Piece(0, tuple(i * stride + start for i, start, stride in ranges))]
+
+    def evaluate(self, *operands: Any) -> Any:
+        return lax.slice(operands[0], cast(Any, self.starts), cast(Any, self.stops), self.strides)
+
+
+@dataclass(frozen=True)
+class Flip(View):
+    axes: tuple[int, ...]
+
+    def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
+        axes = enumerate(zip(at, operands.shapes[0], strict=True))
+        return [Piece(0, tuple(n - 1 - i if axis in self.axes else i for axis, (i, n) in axes))]
+
+    def evaluate(self, *operands: Any) -> Any:
+        return lax.rev(operands[0], self.axes)
+
+
+@dataclass(frozen=True)
+class Pad(View):
+    """The operands are the array and the scalar that fills the rest."""
+
+    widths: tuple[tuple[int, int, int], ...]  # before, after, between; the first two may crop
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return tuple(
+            n + (before + after) + (0 if n == 0 or not between else (n - 1) * between)
+            for n, (before, after, between) in zip(shapes[0], self.widths, strict=True)
+        )
+
+    def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
+        coordinates, guard = [], ALWAYS
+        for i, extent, (before, _, between) in zip(at, operands.shapes[0], self.widths, strict=True):
+            coordinates.append((i - before) // (between + 1))
+            guard &= Predicate.within(coordinates[-1], extent)
+            guard &= Predicate.all_of([-((i - before) % (between + 1))])
+        return [Piece(0, tuple(coordinates), guard), Piece(1, ())]
+
+    def evaluate(self, *operands: Any) -> Any:
+        return lax.pad(operands[0], operands[1], self.widths)
+
+
+@dataclass(frozen=True)
+class Concatenate(View):
+    axis: int
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        joined = sum((shape[self.axis] for shape in shapes[1:]), shapes[0][self.axis])
+        return (*shapes[0][: self.axis], joined, *shapes[0][self.axis + 1 :])
+
+    def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
+        pieces, along = [], at[self.axis]
+        for operand, shape in enumerate(operands.shapes):
+            coordinates = (*at[: self.axis], along, *at[self.axis + 1 :])
+            along -= shape[self.axis]
+            pieces.append(Piece(operand, coordinates, Predicate.all_of([-1 - along])))
+        return pieces
+
+    def evaluate(self, *operands: Any) -> Any:
+        return lax.concatenate(operands, self.axis)
+
+
+@dataclass(frozen=True)
+class Gather(View):
+    """XLA's gather, with starts clamped. The operands are the array and the table of starts."""
+
+    dimensions: lax.GatherDimensionNumbers
+    slice_sizes: tuple[int, ...]
+
+    def _sliced_axes(self) -> list[int]:
+        dropped = (*self.dimensions.collapsed_slice_dims, *self.dimensions.operand_batching_dims)
+        return [axis for axis in range(len(self.slice_sizes)) if axis not in dropped]
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        shape = list(shapes[1][:-1])
+        for place, axis in zip(self.dimensions.offset_dims, self._sliced_axes(), strict=True):
+            shape.insert(place, self.slice_sizes[axis])
+        return tuple(shape)
+
+    def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
+        numbers, shape = self.dimensions, operands.shapes[0]
+        batch = tuple(i for place, i in enumerate(at) if place not in numbers.offset_dims)
+        coordinates = [Index()] * len(shape)
+        for place, axis in zip(numbers.offset_dims, self._sliced_axes(), strict=True):
+            coordinates[axis] = at[place]
+        paired = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+        for axis, place in paired:
+            coordinates[axis] = batch[place]
+        for column, axis in enumerate(numbers.start_index_map):
+            room = shape[axis] - self.slice_sizes[axis] + 1
+            coordinates[axis] += operands.lookup(1, (*batch, Index.of(column)), room)
+        return [Piece(0, tuple(coordinates))]
+
+    def evaluate(self, *operands: Any) -> Any:
+        return lax.gather(operands[0], operands[1], self.dimensions, self.slice_sizes, mode="clip")
