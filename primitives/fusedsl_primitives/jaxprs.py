@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from jax._src import core, effects, source_info_util
+from jax._src import effects, source_info_util
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Literal, Var
 
@@ -59,6 +59,34 @@ def keep(items: Iterable[T], mask: Iterable[bool]) -> list[T]:
     return [item for item, kept in zip(items, mask, strict=True) if kept]
 
 
+def interleave(mask: Iterable[bool], chosen: Iterable[Any], others: Iterable[Any]) -> list[Any]:
+    """The next of `chosen` where `mask` is true, and the next of `others` elsewhere."""
+    sources = {True: iter(chosen), False: iter(others)}
+    return [next(sources[flag]) for flag in mask]
+
+
+def invert(mask: Iterable[bool]) -> list[bool]:
+    return [not flag for flag in mask]
+
+
+def dependents(jaxpr: Jaxpr, inputs: Iterable[bool]) -> set[Var]:
+    """The inputs that the mask picks, and every variable that is computed from one."""
+    found = set(keep(jaxpr.invars, inputs))
+    for eqn in jaxpr.eqns:
+        if reads_any(eqn, found):
+            found.update(eqn.outvars)
+    return found
+
+
+def dependent_outputs(jaxpr: Jaxpr, inputs: Iterable[bool]) -> list[bool]:
+    found = dependents(jaxpr, inputs)
+    return [isinstance(atom, Var) and atom in found for atom in jaxpr.outvars]
+
+
+def reads_any(eqn: JaxprEqn, values: set[Var]) -> bool:
+    return not values.isdisjoint(variables(eqn.invars))
+
+
 def drop_dead_code(jaxpr: Jaxpr, removable_inputs: int = 0) -> tuple[Jaxpr, list[bool]]:
     """`jaxpr` without dead equations, and which inputs are left. Only leading ones may go."""
     fixed = [index >= removable_inputs for index in range(len(jaxpr.invars))]
@@ -79,7 +107,7 @@ def replay(jaxpr: Jaxpr, *args: Any, apply: Callable[..., list[Any]] = bind) -> 
     values = dict(zip(jaxpr.invars, args, strict=True))
 
     def read(atom: Atom) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
+        return atom.val if isinstance(atom, Literal) else values[atom]
 
     for eqn in jaxpr.eqns:
         values.update(zip(eqn.outvars, apply(eqn, *map(read, eqn.invars)), strict=True))

@@ -1,0 +1,120 @@
+"""Choosing what a forward pass saves for its backward pass, by a minimum cut.
+
+Each value is either saved, at the price of its traffic, or recomputed from its operands. Among all
+choices the cut takes the one that moves the fewest bytes, then the one whose backward pass reads
+the fewest, then the one that repeats the fewest operations.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import networkx as nx
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from fusedsl.ir.operations import OPERATIONS
+from fusedsl_primitives import called_jaxpr, is_elementwise, open_jaxpr, variables
+
+# These find their values by index arithmetic, or only change a type.
+_VIEWS = frozenset(
+    {
+        "broadcast_in_dim",
+        "concatenate",
+        "dynamic_slice",
+        "empty",
+        "gather",
+        "iota",
+        "name",
+        "pad",
+        "pvary",
+        "reshape",
+        "rev",
+        "slice",
+        "split",
+        "squeeze",
+        "stack",
+        "stop_gradient",
+        "tile",
+        "transpose",
+        "unstack",
+    }
+)
+_ELEMENTWISE_WITH_OWN_RULES = frozenset({"add_any", "clamp", "convert_element_type", "select_n"})
+_REDUCTIONS = frozenset(f"reduce_{op}" for op in ("and", "max", "min", "or", "prod", "sum", "xor"))
+# Elementwise in form, but a mask is much cheaper to save than to draw again.
+_RANDOM_PREFIXES = ("philox", "random_", "raw_bits", "threefry")
+
+# One unit of each criterion outweighs any total of the next. Python's integers keep that exact.
+_PER_BYTE_READ = 1 << 96
+_PER_BYTE_MOVED = 1 << 192
+_SYMBOLIC_EXTENT = 1024  # stands in for an extent that `jax.export` leaves open
+
+_BACKWARD, _FORWARD = "backward", "forward"
+
+
+def choose_saved(forward: Jaxpr, needed: Sequence[Var]) -> list[Var]:
+    """The variables of `forward` to save, from which `needed` can be recomputed most cheaply."""
+    _, (backward_side, _) = nx.minimum_cut(_network(forward, needed), _BACKWARD, _FORWARD)
+    run_once = [eqn for index, eqn in enumerate(forward.eqns) if index not in backward_side]
+    candidates = [*forward.invars, *(var for eqn in run_once for var in eqn.outvars)]
+    return [var for var in candidates if var in backward_side]
+
+
+def _network(forward: Jaxpr, needed: Sequence[Var]) -> nx.DiGraph:
+    """Demand flows against the data. Nodes are variables, and equations by their index.
+
+    A variable on the backward side of the cut is available there, and an equation there is
+    repeated. An edge with no capacity cannot be cut.
+    """
+    in_memory = {*forward.invars, *variables(forward.outvars)}
+    network: nx.DiGraph = nx.DiGraph()
+    network.add_nodes_from([_BACKWARD, _FORWARD])
+    network.add_edges_from((_BACKWARD, var) for var in needed)
+
+    def offer(var: Var, producer: Hashable) -> None:
+        network.add_edge(var, producer, capacity=_price_of_saving(var, var in in_memory))
+
+    for var in forward.invars:
+        offer(var, _FORWARD)
+    for index, eqn in enumerate(forward.eqns):
+        repeatable = _is_recomputable(eqn)
+        for var in eqn.outvars:
+            offer(var, index if repeatable else _FORWARD)
+        if repeatable:
+            network.add_edge(index, _FORWARD, capacity=_operations(eqn))
+            network.add_edges_from((index, operand) for operand in variables(eqn.invars))
+    return network
+
+
+def _is_recomputable(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` costs a few operations an element. Anything else, or unknown, runs once."""
+    name = eqn.primitive.name
+    if eqn.effects or name.startswith(_RANDOM_PREFIXES):
+        return False
+    if (body := called_jaxpr(eqn)) is not None:
+        return all(map(_is_recomputable, open_jaxpr(body)[0].eqns))
+    if name in _REDUCTIONS:
+        return _elements(eqn.invars[0].aval) <= _elements(eqn.outvars[0].aval)
+    return name in _VIEWS or name in _ELEMENTWISE_WITH_OWN_RULES or is_elementwise(eqn.primitive)
+
+
+def _price_of_saving(var: Var, is_in_memory: bool) -> int:
+    is_array = isinstance(var.aval, jax.core.ShapedArray)
+    read = _elements(var.aval) * var.aval.dtype.itemsize if is_array else 0
+    moved = read if is_in_memory else 2 * read
+    # Nothing is free, or the cut would save empty arrays that the backward pass never reads.
+    return moved * _PER_BYTE_MOVED + read * _PER_BYTE_READ + 1
+
+
+def _operations(eqn: JaxprEqn) -> int:
+    name = eqn.primitive.name
+    if name in _VIEWS:
+        return 1
+    each = OPERATIONS[name].cost if name in OPERATIONS else 1
+    return 1 + each * sum(_elements(var.aval) for var in eqn.outvars)
+
+
+def _elements(aval: Any) -> int:
+    extents = getattr(aval, "shape", ())
+    return math.prod(n if isinstance(n, int) else _SYMBOLIC_EXTENT for n in extents)

@@ -1,0 +1,48 @@
+"""Opening `custom_jvp` calls after differentiation, without losing their rules.
+
+A closed call (`jax.nn.softmax` on JAX 0.12) hides its reductions from the choice of what to save.
+Simply inlining it would make the next derivative wrong. So the body is inlined behind
+`stop_gradient`, and its results pass through an identity that carries the rule.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from fusedsl_primitives.inlining import flatten_to_operands
+from fusedsl_primitives.jaxprs import assemble, bind, reads_any, replay
+from fusedsl_primitives.tracing import trace
+
+
+def open_custom_jvps(jaxpr: Jaxpr, tangents: set[Var]) -> tuple[Jaxpr, list[Any]]:
+    """Open the calls that read no tangent; `stop_gradient` on one could not be transposed."""
+
+    def can_open(eqn: JaxprEqn) -> bool:
+        if eqn.primitive.name != "custom_jvp_call" or eqn.params["symbolic_zeros"]:
+            return False
+        return not eqn.effects and not reads_any(eqn, tangents)
+
+    def apply(eqn: JaxprEqn, *args: Any) -> list[Any]:
+        return _apply_opened(eqn, args, jaxpr) if can_open(eqn) else bind(eqn, *args)
+
+    if not any(map(can_open, jaxpr.eqns)):
+        return jaxpr, []
+    return trace(partial(replay, jaxpr, apply=apply), jaxpr.in_avals)
+
+
+def _apply_opened(call: JaxprEqn, args: tuple[Any, ...], within: Jaxpr) -> list[Any]:
+    @jax.custom_jvp
+    def with_rule(results: list[Any], args: tuple[Any, ...]) -> list[Any]:
+        return results
+
+    @with_rule.defjvp
+    def rule(primals: Any, tangents: Any) -> Any:
+        return jax.jvp(partial(bind, call), primals[1], tangents[1])
+
+    inputs = [Var(atom.aval) for atom in call.invars]
+    outputs = [Var(var.aval) for var in call.outvars]
+    alone = call.replace(invars=inputs, outvars=outputs)
+    body, consts = flatten_to_operands(assemble(inputs, [alone], outputs, within.debug_info))
+    return with_rule(replay(body, *consts, *jax.lax.stop_gradient(args)), args)

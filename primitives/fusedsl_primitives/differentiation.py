@@ -1,0 +1,142 @@
+"""JVP, transposition and partial evaluation of a fusion.
+
+The JVP of `f` is two fusions. `f_forward` gives the results and the saved values, and `f_tangent`
+is linear in the tangents. Transposing `f_tangent` gives `f_backward`.
+"""
+
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax._src.interpreters import ad
+from jax._src.interpreters import partial_eval as pe
+from jax._src.util import weakref_lru_cache
+from jax.extend.core import Jaxpr
+
+from fusedsl_primitives.custom_rules import open_custom_jvps
+from fusedsl_primitives.jaxprs import (
+    dependent_outputs,
+    dependents,
+    interleave,
+    invert,
+    keep,
+    replay,
+)
+from fusedsl_primitives.primitive import Compiler, bind_fusion, fusion_p
+from fusedsl_primitives.splitting import Halves, split
+from fusedsl_primitives.tracing import trace
+
+Mask = tuple[bool, ...]
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Jaxpr, compiler: Compiler
+) -> tuple[list[Any], list[Any]]:
+    active = tuple(
+        not isinstance(tangent, ad.Zero) and _is_differentiable(aval)
+        for tangent, aval in zip(tangents, jaxpr.in_avals, strict=True)
+    )
+    halves, consts, nonzero = _linearized(jaxpr, active, compiler)
+    forward = compiler.renamed(f"{compiler.name}_forward")
+    linear = compiler.renamed(f"{compiler.name}_tangent")
+    results, saved = halves.run_early(forward, [*consts, *primals])
+    pushed = bind_fusion(linear, halves.late, [*saved, *keep(tangents, active)])
+    zeros = [ad.Zero(aval.to_tangent_aval()) for aval in keep(jaxpr.out_avals, invert(nonzero))]
+    return results, interleave(nonzero, pushed, zeros)
+
+
+@weakref_lru_cache
+def _linearized(
+    jaxpr: Jaxpr, active: Mask, compiler: Compiler
+) -> tuple[Halves, list[Any], list[bool]]:
+    """The halves of a JVP, the constants that go before the primals, and the nonzero tangents."""
+
+    def tangent_inputs(joint: Jaxpr) -> list[bool]:
+        return [False] * (len(joint.invars) - sum(active)) + [True] * sum(active)
+
+    differentiable = [_is_differentiable(aval) for aval in jaxpr.out_avals]
+    joint, consts = _trace_jvp(jaxpr, active, differentiable)
+    joint, more_consts = open_custom_jvps(joint, dependents(joint, tangent_inputs(joint)))
+
+    count = len(jaxpr.outvars)
+    moved = dependent_outputs(joint, tangent_inputs(joint))[count:]
+    joint, _ = pe.dce_jaxpr(joint, [True] * count + moved, instantiate=True)
+    nonzero = interleave(differentiable, moved, repeat(False))
+    return split(joint, tangent_inputs(joint), compiler), [*more_consts, *consts], nonzero
+
+
+def _trace_jvp(jaxpr: Jaxpr, active: Mask, differentiable: list[bool]) -> tuple[Jaxpr, list[Any]]:
+    """(primals, active tangents) -> (results, tangents of the differentiable results)."""
+
+    def jvp(primals: list[Any], tangents: list[Any]) -> list[Any]:
+        def of_active(*values: Any) -> tuple[list[Any], list[Any]]:
+            results = replay(jaxpr, *interleave(active, values, keep(primals, invert(active))))
+            return keep(results, differentiable), results
+
+        # Unlike jax.jvp, this gives a loop's primal and its tangent in separate equations.
+        _, push, results = jax.linearize(of_active, *keep(primals, active), has_aux=True)
+        return [*results, *push(*tangents)]
+
+    tangent_avals = [aval.to_tangent_aval() for aval in keep(jaxpr.in_avals, active)]
+    return trace(jvp, [jaxpr.in_avals, tangent_avals])
+
+
+def _is_differentiable(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def _transpose(
+    cotangents: Sequence[Any], *args: Any, jaxpr: Jaxpr, compiler: Compiler
+) -> list[Any]:
+    linear = tuple(map(ad.is_undefined_primal, args))
+    nonzero = tuple(not isinstance(cotangent, ad.Zero) for cotangent in cotangents)
+    transposed, consts, reached = _transposed(jaxpr, linear, nonzero)
+    backward = compiler.renamed(compiler.name.removesuffix("_tangent") + "_backward")
+    operands = [*consts, *keep(args, invert(linear)), *keep(cotangents, nonzero)]
+    return interleave(reached, bind_fusion(backward, transposed, operands), repeat(None))
+
+
+@weakref_lru_cache
+def _transposed(jaxpr: Jaxpr, linear: Mask, nonzero: Mask) -> tuple[Jaxpr, list[Any], list[bool]]:
+    """(constants, saved values, nonzero cotangents) -> cotangents of the inputs they reach."""
+    live, used = pe.dce_jaxpr(jaxpr, nonzero, instantiate=invert(linear))
+    live_linear = keep(linear, used)
+
+    def pull(saved: list[Any], cotangents: list[Any]) -> tuple[Any, ...]:
+        def push(*tangents: Any) -> list[Any]:
+            return replay(live, *interleave(live_linear, tangents, saved))
+
+        return jax.linear_transpose(push, *keep(live.in_avals, live_linear))(cotangents)
+
+    cotangent_avals = [aval.to_ct_aval() for aval in live.out_avals]
+    transposed, consts = trace(pull, [keep(jaxpr.in_avals, invert(linear)), cotangent_avals])
+    return transposed, consts, [a and b for a, b in zip(linear, used, strict=True)]
+
+
+def _partial_eval(
+    staging: pe.JaxprTrace, *args: Any, jaxpr: Jaxpr, compiler: Compiler
+) -> Sequence[Any]:
+    """Give now the results that need no unknown input, such as the primal of a fused JVP rule."""
+    tracers = [staging.to_jaxpr_tracer(arg) for arg in args]
+    unknown = tuple(not tracer.is_known() for tracer in tracers)
+
+    def postpone(late: Jaxpr, operands: Sequence[Any]) -> Sequence[Any]:
+        params = {"jaxpr": late, "compiler": compiler}
+        return staging.default_process_primitive(fusion_p, operands, params)
+
+    if not any(unknown) or all(dependent_outputs(jaxpr, unknown)):
+        return postpone(jaxpr, tracers)  # which runs it at once if every input is known
+    halves = _split_by_knowledge(jaxpr, unknown, compiler)
+    known = [tracer.pval.get_known() for tracer in keep(tracers, invert(unknown))]
+    early, saved = halves.run_early(compiler.renamed(f"{compiler.name}_forward"), known)
+    late = postpone(halves.late, [*saved, *keep(tracers, unknown)])
+    return interleave(halves.is_late_output, late, early)
+
+
+_split_by_knowledge = weakref_lru_cache(split)
+
+ad.primitive_jvps[fusion_p] = _jvp
+ad.primitive_transposes[fusion_p] = _transpose
+pe.custom_partial_eval_rules[fusion_p] = _partial_eval

@@ -1,0 +1,102 @@
+"""The fusion primitive: a jaxpr, and the compiler that will take it at lowering.
+
+Transformations rewrite the jaxpr and bind the primitive again, so what they derive is fused too.
+The jaxpr has no constants and no Refs, and its plain calls are inlined. It is hashed by identity,
+so the rules cache what they derive: a layer that is called many times is then lowered once.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Protocol, Self
+
+from jax._src import dispatch
+from jax._src.interpreters import mlir
+from jax._src.interpreters import partial_eval as pe
+from jax._src.util import weakref_lru_cache
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
+
+from fusedsl_primitives.inlining import flatten_to_operands, inline
+from fusedsl_primitives.jaxprs import keep
+from fusedsl_primitives.references import call_without_refs, uses_refs
+
+
+class Compiler(Protocol):
+    """What a fusion is handed to make its decisions. It must be hashable."""
+
+    @property
+    def name(self) -> str:
+        """The user's function, with a suffix for each transformation since."""
+
+    def renamed(self, name: str) -> Self:
+        """The same compiler, for a derived fusion."""
+
+    def choose_saved(self, forward: Jaxpr, needed: Sequence[Var]) -> Sequence[Var]:
+        """The variables of `forward` to keep, from which `needed` will be computed again."""
+
+    def run(self, jaxpr: Jaxpr, platform: str, *args: Any) -> Sequence[Any]:
+        """Compute a flat jaxpr without constants on tracers, while lowering for `platform`."""
+
+
+class _FusionPrimitive(Primitive):
+    multiple_results = True
+
+    def is_high(self, *avals: Any, **params: Any) -> bool:
+        return False  # `jaxpr_to_compile` expands the high-level primitives inside
+
+
+fusion_p = _FusionPrimitive("fusion")
+
+
+def call_fused(traced: Any, compiler: Compiler, *args: Any) -> list[Any]:
+    """Run the result of `jax.make_jaxpr` on `args` as one fusion."""
+    jaxpr, consts = inline(traced)
+    if uses_refs(jaxpr):
+        return call_without_refs(partial(bind_fusion, compiler), jaxpr, [*consts, *args])
+    return bind_fusion(compiler, jaxpr, [*consts, *args])
+
+
+def bind_fusion(compiler: Compiler, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
+    if not jaxpr.outvars and not jaxpr.effects:
+        return []
+    live, used = pe.dce_jaxpr(jaxpr, True)
+    return list(fusion_p.bind(*keep(operands, used), jaxpr=live, compiler=compiler))
+
+
+@weakref_lru_cache
+def jaxpr_to_compile(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """What a fusion's compiler is given, and the constants that go before the operands."""
+    return flatten_to_operands(jaxpr)
+
+
+def _abstract_eval(*_: Any, jaxpr: Jaxpr, compiler: Compiler) -> tuple[list[Any], Any]:
+    return [atom.aval for atom in jaxpr.outvars], jaxpr.effects
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Jaxpr, compiler: Compiler) -> Any:
+    flat, consts = jaxpr_to_compile(jaxpr)
+
+    def rule_for(platform: str) -> Any:
+        return mlir.lower_fun(lambda *xs: list(compiler.run(flat, platform, *consts, *xs)))
+
+    platforms = ctx.platforms or ctx.module_context.platforms
+    rules = {platform: rule_for(platform) for platform in platforms}
+    return mlir.lower_per_platform(ctx, compiler.name, rules, None, jaxpr.effects, *args)
+
+
+def _drop_unused(used_outputs: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    eqn = rest[-1]  # JAX 0.12 passes the liveness of Refs before it
+    if not any(used_outputs) and not pe.has_effects(eqn):
+        return [False] * len(eqn.invars), None
+    jaxpr, used_inputs = pe.dce_jaxpr(eqn.params["jaxpr"], used_outputs)
+    return used_inputs, eqn.replace(
+        invars=keep(eqn.invars, used_inputs),
+        outvars=keep(eqn.outvars, used_outputs),
+        params={**eqn.params, "jaxpr": jaxpr},
+        effects=jaxpr.effects,
+    )
+
+
+fusion_p.def_effectful_abstract_eval(_abstract_eval)
+fusion_p.def_impl(partial(dispatch.apply_primitive, fusion_p))
+mlir.register_lowering(fusion_p, _lower)
+pe.dce_rules[fusion_p] = _drop_unused

@@ -1,0 +1,49 @@
+"""Questions about jaxprs and devices that only JAX's internals can answer."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+from jax._src import xla_bridge
+from jax._src.interpreters import batching
+from jax._src.interpreters import partial_eval as pe
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+
+from fusedsl_primitives.jaxprs import open_jaxpr
+from fusedsl_primitives.primitive import fusion_p, jaxpr_to_compile
+
+
+def fusions_in(jaxpr: Any) -> list[JaxprEqn]:
+    """The fusion equations that `jax.jit` would lower, at any depth, without their dead outputs."""
+    live, _ = pe.dce_jaxpr(open_jaxpr(jaxpr)[0], True, instantiate=True)
+    return list(_walk_fusions(live))
+
+
+def _walk_fusions(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is fusion_p:
+            yield eqn
+            bodies = [jaxpr_to_compile(eqn.params["jaxpr"])[0]]  # its loops may call others
+        else:
+            bodies = list(jaxprs_in_params(eqn.params))
+        for body in bodies:
+            yield from _walk_fusions(body)
+
+
+def is_elementwise(primitive: Primitive) -> bool:
+    """Whether JAX batches `primitive` by its generic rules, as it does each elementwise one it adds.
+
+    A few have rules of their own (`select_n`, `convert_element_type`) and are not recognised.
+    """
+    rule = batching.fancy_primitive_batchers.get(primitive)
+    generic = (batching.vectorized_batcher, batching.broadcast_batcher)
+    return isinstance(rule, partial) and rule.func in generic
+
+
+def default_platform() -> str:
+    """The platform that `jax.jit` lowers for by default, as lowering names it: "cuda", not "gpu"."""
+    device = jax.config.jax_default_device  # a device, a platform's name or None
+    return xla_bridge.canonicalize_platform(
+        getattr(device, "platform", device) or jax.default_backend()
+    )

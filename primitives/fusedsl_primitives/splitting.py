@@ -1,0 +1,79 @@
+"""Splitting a jaxpr into what can run now and what must wait for its late inputs.
+
+For a derivative the late inputs are the tangents. The compiler chooses which early values are
+saved for the late half, which recomputes the others.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var
+
+from fusedsl_primitives.cse import merge_duplicates
+from fusedsl_primitives.jaxprs import (
+    assemble,
+    dependent_outputs,
+    dependents,
+    drop_dead_code,
+    invert,
+    keep,
+    reads_any,
+    variables,
+)
+from fusedsl_primitives.primitive import Compiler, bind_fusion
+
+
+@dataclass(frozen=True)
+class Halves:
+    early: Jaxpr  # early inputs -> early outputs, then saved values that are neither
+    late: Jaxpr  # saved values, then late inputs -> late outputs
+    is_late_output: list[bool]
+    saved_positions: list[int]  # among the inputs of `early` followed by its outputs
+
+    def run_early(self, compiler: Compiler, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The early outputs and the saved values."""
+        results = bind_fusion(compiler, self.early, inputs)
+        available = [*inputs, *results]
+        saved = [available[position] for position in self.saved_positions]
+        return results[: self.is_late_output.count(False)], saved
+
+
+def split(whole: Jaxpr, is_late_input: Sequence[bool], compiler: Compiler) -> Halves:
+    # Merging equations on tangents would regroup the sums of their transposes.
+    whole = merge_duplicates(whole, leave=dependents(whole, is_late_input))
+    late_values = dependents(whole, is_late_input)
+    is_late_output = dependent_outputs(whole, is_late_input)
+    early_eqns = [eqn for eqn in whole.eqns if not reads_any(eqn, late_values)]
+    late_eqns = [eqn for eqn in whole.eqns if reads_any(eqn, late_values)]
+    inputs = keep(whole.invars, invert(is_late_input))
+    outputs = keep(whole.outvars, invert(is_late_output))
+
+    read_late = dict.fromkeys(var for eqn in late_eqns for var in variables(eqn.invars))
+    needed = [var for var in read_late if var not in late_values]
+    forward = assemble(inputs, early_eqns, outputs, whole.debug_info)
+    saved = list(compiler.choose_saved(forward, needed))
+
+    at_hand = {*inputs, *variables(outputs)}
+    outputs += [var for var in saved if var not in at_hand]
+    early, _ = drop_dead_code(assemble(inputs, early_eqns, outputs, whole.debug_info))
+    late = assemble(
+        [*saved, *keep(whole.invars, is_late_input)],
+        [*_recomputation(early_eqns, needed, set(saved)), *late_eqns],
+        keep(whole.outvars, is_late_output),
+        whole.debug_info,
+    )
+    positions = {atom: i for i, atom in enumerate([*inputs, *outputs]) if isinstance(atom, Var)}
+    return Halves(early, late, is_late_output, [positions[var] for var in saved])
+
+
+def _recomputation(eqns: list[JaxprEqn], needed: list[Var], saved: set[Var]) -> list[JaxprEqn]:
+    """The equations that lead from `saved` to `needed`."""
+    missing = set(needed) - saved
+    repeated = []
+    for eqn in reversed(eqns):
+        if not missing.isdisjoint(eqn.outvars):
+            outvars = [DropVar(var.aval) if var in saved else var for var in eqn.outvars]
+            repeated.append(eqn.replace(outvars=outvars))
+            missing.update(var for var in variables(eqn.invars) if var not in saved)
+    return repeated[::-1]

@@ -1,0 +1,53 @@
+"""A compiler that only replays its jaxpr, to test the fusion primitive on its own."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from fusedsl.segment.saving import choose_saved
+from fusedsl_primitives import call_fused, fusions_in, replay
+
+
+@dataclasses.dataclass(frozen=True)
+class Replayer:
+    name: str
+    runs: list = dataclasses.field(default_factory=list, compare=False)  # (name, jaxpr, platform)
+
+    def renamed(self, name):
+        return dataclasses.replace(self, name=name)
+
+    def choose_saved(self, forward, needed):
+        return choose_saved(forward, needed)
+
+    def run(self, jaxpr, platform, *args):
+        self.runs.append((self.name, jaxpr, platform))
+        return replay(jaxpr, *args)
+
+
+def as_fusion(fn, compiler=None):
+    """`fn`, on pytrees of arrays, as one fusion."""
+    compiler = compiler or Replayer(fn.__name__)
+
+    def call(*args):
+        traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+        results = call_fused(traced, compiler, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return call
+
+
+def fusions_by_name(fn, *args):
+    return {e.params["compiler"].name: e for e in fusions_in(jax.make_jaxpr(fn)(*args))}
+
+
+def normal(*shape, seed=0):
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+    return jax.numpy.asarray(values)
+
+
+def assert_trees_close(actual, expected):
+    def compare(a, b):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5, strict=True)
+
+    jax.tree.map(compare, actual, expected)
