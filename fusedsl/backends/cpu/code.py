@@ -58,6 +58,10 @@ class Vec:
     def typed(self) -> str:
         return f"{self.type} {self.ref}"
 
+    @property
+    def is_constant(self) -> bool:
+        return self.ref.startswith("splat")
+
     def like(self, value: Operand) -> Vec:
         """`value` as a vector of this type."""
         if isinstance(value, Vec):
