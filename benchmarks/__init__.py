@@ -1,0 +1,1 @@
+"""Times fusedsl beside `jax.jit` and a plain copy. Run it with `python -m benchmarks`."""

@@ -1,0 +1,113 @@
+"""Time the reference workloads under fusedsl, under jax.jit, and as a copy of the same bytes."""
+
+import argparse
+import multiprocessing
+import os
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import jax
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from benchmarks.measure import Case, Failure, Row, measure
+from benchmarks.report import describe_machine, print_rows, write_json
+from benchmarks.workloads import WORKLOADS
+from fusedsl.options import BACKENDS
+
+# By default glibc maps each large result afresh, and page faults are much of a call's time.
+# A warm heap keeps its pages, which leaves only the gain from fusion.
+ALLOCATORS = {
+    "default": {},
+    "warm": {
+        "MALLOC_ARENA_MAX": "1",
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": "17179869184",
+    },
+}
+PASSES = {"forward": [False], "backward": [True], "both": [False, True]}
+
+
+def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
+    families = sorted({workload.family for workload in WORKLOADS.values()})
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("workloads", nargs="*", help=f"run these instead of a family: {', '.join(WORKLOADS)}")
+    add("--family", choices=[*families, "all"], default="layers", help="default: layers")
+    add("--dtype", choices=["float32", "bfloat16", "float16", "float64"], default="float32")
+    add("--passes", choices=PASSES, default="both", help="backward includes the forward pass")
+    add("--allocator", choices=[*ALLOCATORS, "both"], default="both", help="on a CPU only")
+    add("--rounds", type=int, default=11, help="timed turns for each row (default: 11)")
+    add("--backend", choices=[name for name in BACKENDS if name != "xla"])
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    options = parser.parse_args(argv)
+
+    if unknown := [name for name in options.workloads if name not in WORKLOADS]:
+        parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
+        parser.error(f"cannot write {options.json}")
+    if not chosen_cases(options, "default"):
+        parser.error("none of these workloads has a backward pass")
+    return options
+
+
+def chosen_cases(options: argparse.Namespace, allocator: str) -> list[Case]:
+    names = options.workloads or [
+        name for name, workload in WORKLOADS.items() if options.family in (workload.family, "all")
+    ]
+    cases = [
+        Case(name, backward, options.dtype, allocator, options.backend, options.rounds)
+        for name in names
+        for backward in PASSES[options.passes]
+    ]
+    return [case for case in cases if case.budget is not None]
+
+
+def measure_in_child(cases: Sequence[Case], variables: dict[str, str]) -> list[Row]:
+    """glibc reads its settings when a process starts, so each allocator needs its own."""
+    inherited = {name: os.environ[name] for name in os.environ if name not in ALLOCATORS["warm"]}
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+    with (
+        mock.patch.dict(os.environ, inherited | variables, clear=True),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child,
+        # Drawn only between rows: a refreshing thread would take a core from the kernels.
+        Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar,
+    ):
+        task = bar.add_task("", total=len(cases))
+        rows: list[Row] = []
+        for case in cases:
+            bar.update(task, description=case.label, completed=len(rows), refresh=True)
+            rows.append(child.submit(measure, case).result())
+        return rows
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = parse_options(argv)
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 110)
+    device = jax.devices("cpu" if options.backend == "cpu" else None)[0]
+    machine = describe_machine(device)
+    console.print("\n".join(f"{key:9}{value}" for key, value in machine.items()), end="\n\n")
+
+    if device.platform == "cpu":
+        allocators = [name for name in ALLOCATORS if options.allocator in (name, "both")]
+        runs = {name: ALLOCATORS[name] | {"JAX_PLATFORMS": "cpu"} for name in allocators}
+    else:
+        runs = {"default": {}}
+    rows: list[Row] = []
+    for allocator, variables in runs.items():
+        measured = measure_in_child(chosen_cases(options, allocator), variables)
+        where = f"{allocator} allocator" if device.platform == "cpu" else device.device_kind
+        print_rows(console, f"{options.dtype}, {where}, median of {options.rounds}", measured)
+        rows += measured
+    if options.json:
+        write_json(options.json, machine, rows)
+    return int(any(isinstance(row, Failure) for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,57 @@
+"""Checks a fused function's results against the same function run one operation at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.workloads import normal
+
+HALVES = (jnp.bfloat16, jnp.float16)
+# Loose enough for the reference's own long float32 sums. The tests hold the numerical promise.
+TOLERANCE = 3e-4
+HALF_TOLERANCE = 2**-6
+
+
+class WrongResultError(Exception):
+    """A fused function's result is too far from the reference."""
+
+
+def cotangent_for(outputs: Any) -> Any:
+    """Random, and small where the output is, so rounding across a ReLU's kink cannot matter."""
+    return jax.tree.map(lambda out: out * normal(out.shape, out.dtype, seed=99), outputs)
+
+
+def check(fused: Callable, plain: Callable, args: Sequence[Any]) -> None:
+    """Raise unless `fused` is near the reference, or within twice JAX's own distance from it."""
+    has_halves = any(leaf.dtype in HALVES for leaf in jax.tree.leaves(args))
+    with jax.disable_jit():
+        reference = plain(*jax.tree.map(_widened, args))
+        op_by_op = plain(*args) if has_halves else reference
+    results = fused(*args)
+    if _signature(results) != _signature(op_by_op):
+        raise WrongResultError(f"got {_signature(results)}, expected {_signature(op_by_op)}")
+    tolerance = HALF_TOLERANCE if has_halves else TOLERANCE
+    leaves = map(jax.tree.leaves, (results, reference, op_by_op, plain(*args)))
+    for index, (result, wanted, *peers) in enumerate(zip(*leaves, strict=True)):
+        limit = max(tolerance, *(2 * float(_distance(peer, wanted)) for peer in peers))
+        distance = float(_distance(result, wanted))
+        if distance > limit:
+            raise WrongResultError(f"result {index} is off by {distance:.1e}; limit {limit:.1e}")
+
+
+def _widened(array: jax.Array) -> jax.Array:
+    return array.astype(jnp.float32) if array.dtype in HALVES else array
+
+
+def _signature(results: Any) -> Any:
+    return jax.tree.map(lambda array: f"{array.dtype}{list(array.shape)}", results)
+
+
+@jax.jit
+def _distance(result: jax.Array, wanted: jax.Array) -> jax.Array:
+    """The worst element's error, relative to its own size plus that of a typical element."""
+    typical = jnp.sqrt(jnp.mean(jnp.square(wanted))) + jnp.finfo(wanted.dtype).tiny
+    errors = jnp.abs(_widened(result) - wanted) / (jnp.abs(wanted) + typical)
+    return jnp.max(jnp.nan_to_num(errors, nan=jnp.inf))

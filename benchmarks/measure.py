@@ -1,0 +1,130 @@
+"""Measures one row of the benchmark, in this process."""
+
+import random
+import statistics
+import timeit
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from benchmarks.check import WrongResultError, check, cotangent_for
+from benchmarks.floor import floors
+from benchmarks.workloads import WORKLOADS, with_backward
+from fusedsl import FusionError, explain, fuse
+
+# A warm heap stops growing after about a dozen results.
+WARM_UPS = {"default": 2, "warm": 20}
+# Waiting for a GPU takes as long as a short kernel, so one sample there is many calls.
+GPU_CALLS_PER_SAMPLE = 20
+# Kernels that move less than this share of the largest one's bytes are outside the budget.
+COUNTED_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: str
+    backward: bool
+    dtype: str
+    allocator: str
+    backend: str | None
+    rounds: int
+
+    @property
+    def label(self) -> str:
+        return self.workload + (" + backward" if self.backward else "")
+
+    @property
+    def family(self) -> str:
+        return WORKLOADS[self.workload].family
+
+    @property
+    def budget(self) -> int | None:
+        """The kernels allowed, or None for the backward pass of a workload that has none."""
+        workload = WORKLOADS[self.workload]
+        return workload.train if self.backward else workload.forward
+
+
+@dataclass(frozen=True)
+class Measurement:
+    case: Case
+    fused_ms: float
+    jit_ms: float
+    floor_ms: float
+    kernels: int
+    fallbacks: int
+
+    @property
+    def speed_up(self) -> float:
+        return self.jit_ms / self.fused_ms
+
+    @property
+    def over_floor(self) -> float:
+        return self.fused_ms / self.floor_ms
+
+
+@dataclass(frozen=True)
+class Failure:
+    case: Case
+    error: str
+    message: str
+
+
+Row = Measurement | Failure
+
+
+def measure(case: Case) -> Row:
+    try:
+        with jax.enable_x64(case.dtype == "float64"):
+            return _measure(case)
+    except (FusionError, WrongResultError) as error:
+        return Failure(case, type(error).__name__, str(error))
+
+
+def _measure(case: Case) -> Measurement:
+    workload = WORKLOADS[case.workload]
+    args = workload.make_args(case.dtype)
+    plain: Callable = workload.function
+    fused: Callable = fuse(plain, backend=case.backend, strict=True)
+    if case.backward:
+        args = (cotangent_for(jax.jit(plain)(*args)), *args)
+        plain, fused = with_backward(plain), with_backward(fused)
+    report = explain(fused, *args)
+    traffic = [kernel.bytes_moved for kernel in report.kernels]
+
+    plain, fused = jax.jit(plain), jax.jit(fused)
+    check(fused, plain, args)
+    copies = floors(jax.tree.leaves(args), jax.eval_shape(plain, *args))
+    contenders = {"fused": lambda: fused(*args), "jit": lambda: plain(*args), **copies}
+    times = median_milliseconds(contenders, WARM_UPS[case.allocator], case.rounds)
+    return Measurement(
+        case,
+        fused_ms=times["fused"],
+        jit_ms=times["jit"],
+        floor_ms=min(times[name] for name in copies),
+        kernels=sum(moved >= COUNTED_SHARE * max(traffic) for moved in traffic),
+        fallbacks=len(report.fallbacks),
+    )
+
+
+def median_milliseconds(
+    contenders: Mapping[str, Callable[[], Any]], warm_ups: int, rounds: int
+) -> dict[str, float]:
+    """Time all in turns, shuffled so that none always inherits the same one's cache."""
+    calls = 1 if jax.default_backend() == "cpu" else GPU_CALLS_PER_SAMPLE
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    shuffler = random.Random(0)
+    for _ in range(warm_ups + rounds):
+        for name in shuffler.sample(list(contenders), len(contenders)):
+            samples[name].append(_seconds_per_call(contenders[name], calls))
+    return {name: 1e3 * statistics.median(times[warm_ups:]) for name, times in samples.items()}
+
+
+def _seconds_per_call(function: Callable[[], Any], calls: int) -> float:
+    def run() -> None:
+        for _ in range(calls - 1):
+            function()
+        jax.block_until_ready(function())
+
+    return timeit.timeit(run, number=1) / calls

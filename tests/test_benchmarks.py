@@ -1,0 +1,96 @@
+"""The benchmark's harness. Nothing here depends on how long anything takes."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchmarks import __main__ as command
+from benchmarks.check import WrongResultError, check
+from benchmarks.floor import floors
+from benchmarks.measure import Case, Failure, Measurement, measure
+from benchmarks.report import summarize
+from benchmarks.workloads import WORKLOADS, Workload, layer_norm, normal, normals
+
+
+def tiny_case(monkeypatch, function, backward=False, dtype="float32"):
+    workload = Workload("layers", function, normals((8, 48), (48,), (48,)), 1, 2)
+    monkeypatch.setitem(WORKLOADS, "tiny", workload)
+    return Case("tiny", backward, dtype, "default", backend=None, rounds=1)
+
+
+@pytest.mark.parametrize(("backward", "dtype"), [(False, "bfloat16"), (True, "float32")])
+def test_a_tiny_workload_is_measured(monkeypatch, backward, dtype):
+    row = measure(tiny_case(monkeypatch, layer_norm, backward, dtype))
+    assert isinstance(row, Measurement), row
+    assert row.kernels >= 1
+    assert row.fallbacks == 0
+
+
+def test_what_cannot_be_fused_fails_its_row(monkeypatch):
+    def on_host(x, scale, bias):
+        return jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+    row = measure(tiny_case(monkeypatch, on_host))
+    assert isinstance(row, Failure)
+    assert row.error == "FusionError"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda y: y.at[3, 5].add(0.5),
+        lambda y: y.at[0, 0].set(jnp.nan),
+        lambda y: y.astype(jnp.float16),
+        lambda y: y[:1],
+    ],
+)
+def test_a_wrong_result_is_caught(spoil, dtype):
+    args = (normal((64, 64), dtype),)
+    check(jnp.tanh, jnp.tanh, args)
+    with pytest.raises(WrongResultError):
+        check(lambda x: spoil(jnp.tanh(x)), jnp.tanh, args)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the floor of a GPU is XLA's copy")
+def test_the_floor_writes_all_of_each_result():
+    x = jnp.full((1237, 1040), 7.0)
+    for copy in floors([x], (x, x[:333])).values():
+        assert [bool(jnp.all(result == 7)) for result in copy()] == [True, True]
+
+
+def test_the_summary_is_a_geometric_mean_and_the_worst_row():
+    def row(name, jit_ms):
+        case = Case(name, False, "float32", "warm", backend=None, rounds=1)
+        return Measurement(case, 1.0, jit_ms, floor_ms=0.5, kernels=1, fallbacks=0)
+
+    (summary,) = summarize([row("softmax", 8.0), row("adamw", 2.0)])
+    assert (summary.speed_up, summary.over_floor) == pytest.approx((4, 2))
+    assert summary.worst_row == "adamw"
+
+
+def test_the_command_prints_and_writes_its_rows(tmp_path, capsys):
+    path = tmp_path / "results.json"
+    options = ["--passes=forward", "--allocator=warm", "--rounds=1", f"--json={path}"]
+    assert command.main(["column_moments", *options]) == 0
+    assert "geometric mean" in capsys.readouterr().out
+    (row,) = json.loads(path.read_text())["rows"]
+    assert row["case"]["workload"] == "column_moments"
+
+
+def test_a_failed_row_fails_the_command(monkeypatch, capsys):
+    def refuse(cases, variables):
+        return [Failure(case, "FusionError", "no such luck") for case in cases]
+
+    monkeypatch.setattr(command, "measure_in_child", refuse)
+    assert command.main(["softmax"]) == 1
+    assert "no such luck" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("argv", [["softmin"], ["--rounds=0"], ["adamw", "--passes=backward"]])
+def test_bad_options_are_refused(argv):
+    with pytest.raises(SystemExit, match="2"):
+        command.parse_options(argv)
