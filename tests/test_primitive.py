@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import io_callback
+from jax.experimental import checkify, io_callback
 from jax.extend.core import check_jaxpr
 
 from fusedsl_primitives import (
@@ -92,12 +92,6 @@ def through_complex(x):
     return jnp.abs(jnp.fft.fft(x))
 
 
-def through_ref(x):
-    ref = jax.new_ref(x)
-    ref[0] = ref[1] * ref[2]
-    return ref[...]
-
-
 @pytest.mark.parametrize(
     "inner",
     [
@@ -111,7 +105,6 @@ def through_ref(x):
         dropped,
         searched,
         through_complex,
-        through_ref,
         jnp.sort,
     ],
     ids=lambda inner: inner.__name__,
@@ -195,6 +188,15 @@ def test_shard_map():
     assert_same_when_fused(layer, lambda f: gradient(shard(f), (0, 1))(x, W))
 
 
+def test_a_ref_made_inside():
+    def through_ref(x):
+        ref = jax.new_ref(x)
+        ref[0] = ref[1] * ref[2]
+        return ref[...]
+
+    assert_same_when_fused(through_ref, lambda f: (f(X), gradient(f)(X)))
+
+
 def test_refs_are_read_and_written():
     total, scale = jax.new_ref(jnp.zeros(5)), jax.new_ref(W)
 
@@ -244,6 +246,16 @@ def test_effects_in_a_backward_rule_and_without_results():
     jax.jit(as_fusion(lambda: io_callback(log.append, None, 2)))()
     jax.effects_barrier()
     assert log == [1, 2]
+
+
+def test_checkify_sees_inside():
+    def checked(x):
+        checkify.check(x.min() > 0, "not positive")
+        return jnp.log(x)
+
+    run = jax.jit(checkify.checkify(as_fusion(checked)))
+    assert "not positive" in run(X)[0].get()
+    assert run(jnp.exp(X))[0].get() is None
 
 
 def test_derived_fusions_say_what_they_are():

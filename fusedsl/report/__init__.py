@@ -1,0 +1,6 @@
+"""Telling the user what was fused."""
+
+from fusedsl.report.explain import explain
+from fusedsl.report.report import Report
+
+__all__ = ["Report", "explain"]

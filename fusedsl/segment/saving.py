@@ -100,8 +100,8 @@ def _is_recomputable(eqn: JaxprEqn) -> bool:
 
 
 def _price_of_saving(var: Var, is_in_memory: bool) -> int:
-    is_array = isinstance(var.aval, jax.core.ShapedArray)
-    read = _elements(var.aval) * var.aval.dtype.itemsize if is_array else 0
+    aval = var.aval
+    read = _elements(aval) * aval.dtype.itemsize if isinstance(aval, jax.core.ShapedArray) else 0
     moved = read if is_in_memory else 2 * read
     # Nothing is free, or the cut would save empty arrays that the backward pass never reads.
     return moved * _PER_BYTE_MOVED + read * _PER_BYTE_READ + 1

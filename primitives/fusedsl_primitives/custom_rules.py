@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from fusedsl_primitives.inlining import flatten_to_operands
-from fusedsl_primitives.jaxprs import assemble, bind, reads_any, replay
+from fusedsl_primitives.jaxprs import assemble, bind, reads_any, replay, source_of
 from fusedsl_primitives.tracing import trace
 
 
@@ -43,6 +43,10 @@ def _apply_opened(call: JaxprEqn, args: tuple[Any, ...], within: Jaxpr) -> list[
 
     inputs = [Var(atom.aval) for atom in call.invars]
     outputs = [Var(var.aval) for var in call.outvars]
-    alone = call.replace(invars=inputs, outvars=outputs)
+    alone = call.replace(invars=[*inputs], outvars=outputs)
     body, consts = flatten_to_operands(assemble(inputs, [alone], outputs, within.debug_info))
-    return with_rule(replay(body, *consts, *jax.lax.stop_gradient(args)), args)
+    with source_of(call):
+        stopped = jax.lax.stop_gradient(args)
+    results = replay(body, *consts, *stopped)
+    with source_of(call):
+        return with_rule(results, args)

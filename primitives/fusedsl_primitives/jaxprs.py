@@ -1,6 +1,7 @@
 """Taking jaxprs apart, putting them together and running them, alike on every JAX version."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from jax._src import effects, source_info_util
@@ -93,11 +94,15 @@ def drop_dead_code(jaxpr: Jaxpr, removable_inputs: int = 0) -> tuple[Jaxpr, list
     return pe.dce_jaxpr(jaxpr, True, instantiate=fixed)
 
 
+def source_of(eqn: JaxprEqn) -> AbstractContextManager[None]:
+    """A context in which new equations get the source line and name stack of `eqn`."""
+    name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    return source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack)
+
+
 def bind(eqn: JaxprEqn, *args: Any) -> list[Any]:
     """Apply an equation to new arguments, with its own context, source line and name stack."""
-    name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    source = source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack)
-    with source, eqn.ctx.manager:
+    with source_of(eqn), eqn.ctx.manager:
         results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(results) if eqn.primitive.multiple_results else [results]
 

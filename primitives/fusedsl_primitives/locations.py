@@ -1,7 +1,9 @@
 """Finding the user's source line behind an equation or a call."""
 
+import inspect
 import os
 from importlib.util import find_spec
+from traceback import walk_stack
 
 from jax._src import source_info_util, traceback_util
 from jax.extend.core import JaxprEqn
@@ -10,13 +12,18 @@ Location = tuple[str, int]  # file and line
 
 
 def user_location(eqn: JaxprEqn) -> Location | None:
-    """The innermost frame outside JAX and fusedsl at the time when `eqn` was traced."""
-    return _innermost_user_frame(eqn.source_info.traceback)
+    """The innermost frame outside JAX and fusedsl at the time when `eqn` was traced.
+
+    JAX records only the frames within the traced function, so `fuse(jnp.tanh)` has none.
+    """
+    frame = next(source_info_util.user_frames(eqn.source_info.traceback), None)
+    return None if frame is None else (frame.file_name, frame.start_line)
 
 
 def caller_location() -> Location | None:
     """The innermost frame outside JAX and fusedsl on the current Python stack."""
-    return _innermost_user_frame(source_info_util.Traceback.get_traceback())
+    stack = ((frame.f_code.co_filename, line) for frame, line in walk_stack(inspect.currentframe()))
+    return next((location for location in stack if is_user_file(location[0])), None)
 
 
 def is_user_file(path: str | None) -> bool:
@@ -26,11 +33,6 @@ def is_user_file(path: str | None) -> bool:
 def hide_from_tracebacks(path: str) -> None:
     """Have JAX filter the frames of a file or folder out of tracebacks, as it does its own."""
     traceback_util.register_exclusion(path)
-
-
-def _innermost_user_frame(traceback: source_info_util.Traceback | None) -> Location | None:
-    frame = next(source_info_util.user_frames(traceback), None)
-    return None if frame is None else (frame.file_name, frame.start_line)
 
 
 def _declare_library(package: str) -> None:

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Protocol, Self
 
-from jax._src import dispatch
+from jax._src import checkify, dispatch
 from jax._src.interpreters import mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.util import weakref_lru_cache
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
 
 from fusedsl_primitives.inlining import flatten_to_operands, inline
-from fusedsl_primitives.jaxprs import keep
+from fusedsl_primitives.jaxprs import close, keep
 from fusedsl_primitives.references import call_without_refs, uses_refs
 
 
@@ -96,7 +96,13 @@ def _drop_unused(used_outputs: list[bool], *rest: Any) -> tuple[list[bool], Jaxp
     )
 
 
+def _checkify(error: Any, enabled: Any, *args: Any, jaxpr: Jaxpr, compiler: Compiler) -> Any:
+    """`checkify` is for debugging, so it sees every operation and none is fused."""
+    return checkify.checkify_jaxpr(close(jaxpr), enabled, error, *args)
+
+
 fusion_p.def_effectful_abstract_eval(_abstract_eval)
 fusion_p.def_impl(partial(dispatch.apply_primitive, fusion_p))
 mlir.register_lowering(fusion_p, _lower)
 pe.dce_rules[fusion_p] = _drop_unused
+checkify.error_checks[fusion_p] = _checkify

@@ -32,7 +32,7 @@ def _walk_fusions(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 
 
 def is_elementwise(primitive: Primitive) -> bool:
-    """Whether JAX batches `primitive` by its generic rules, as it does each elementwise one it adds.
+    """Whether JAX batches `primitive` by its generic rules, as it does each new elementwise one.
 
     A few have rules of their own (`select_n`, `convert_element_type`) and are not recognised.
     """
@@ -42,7 +42,7 @@ def is_elementwise(primitive: Primitive) -> bool:
 
 
 def default_platform() -> str:
-    """The platform that `jax.jit` lowers for by default, as lowering names it: "cuda", not "gpu"."""
+    """The platform that `jax.jit` compiles for, as lowering names it: "cuda", not "gpu"."""
     device = jax.config.jax_default_device  # a device, a platform's name or None
     return xla_bridge.canonicalize_platform(
         getattr(device, "platform", device) or jax.default_backend()

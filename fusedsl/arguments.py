@@ -1,0 +1,46 @@
+"""Separating the arrays of a pytree, which are traced, from its other leaves, which are static."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+_TRACED = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, jax.Ref, jax.ShapeDtypeStruct)
+
+
+class StaticLeaf(NamedTuple):
+    position: int
+    value: Any
+    kind: Hashable  # tells apart values that compare equal: 1, 1.0 and True; 0.0 and -0.0
+
+
+class Skeleton(NamedTuple):
+    """A pytree without its arrays. Tuples hash and compare quickly, which every call needs."""
+
+    structure: Any
+    statics: tuple[StaticLeaf, ...]
+
+    def fill(self, arrays: Iterable[Any]) -> Any:
+        """The pytree again."""
+        leaves = list(arrays)
+        for static in self.statics:
+            leaves.insert(static.position, static.value)
+        return self.structure.unflatten(leaves)
+
+    def fill_without_statics(self, arrays: Iterable[Any]) -> Any:
+        """The pytree with None for each static leaf, so that its only leaves are `arrays`."""
+        blanks = tuple(static._replace(value=None) for static in self.statics)
+        return self._replace(statics=blanks).fill(arrays)
+
+
+def separate(tree: Any) -> tuple[Skeleton, list[Any]]:
+    leaves, structure = jax.tree_util.tree_flatten(tree)
+    arrays, statics = [], []
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, _TRACED):
+            arrays.append(leaf)
+        else:
+            kind: Any = repr(leaf) if type(leaf) in (float, complex) else type(leaf)
+            statics.append(StaticLeaf(position, leaf, kind))
+    return Skeleton(structure, tuple(statics)), arrays

@@ -1,0 +1,59 @@
+"""`explain`: what a function's fusions compile to, without running anything."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr
+
+from fusedsl.api import name_of
+from fusedsl.arguments import separate
+from fusedsl.compiler import compile_jaxpr
+from fusedsl.errors import FusionError
+from fusedsl.report.report import Report
+from fusedsl_primitives import default_platform, fusions_in, jaxpr_to_compile, variables
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Report the kernels of `fn(*args, **kwargs)`, and what is left to XLA and why.
+
+    `fn` is a fused function or any JAX function that calls some. Where it takes an array, a
+    `jax.ShapeDtypeStruct` will do. Results that `fn` does not use are dropped, as under `jax.jit`.
+    """
+    if not callable(fn):
+        raise FusionError(f"explain takes a function and then its arguments, not {fn!r}")
+    fusions = [
+        (jaxpr_to_compile(eqn.params["jaxpr"])[0], eqn.params["compiler"])
+        for eqn in fusions_in(_trace(fn, (args, kwargs)))
+    ]
+    programs = [
+        compile_jaxpr(jaxpr, compiler.name, compiler.options, default_platform())
+        for jaxpr, compiler in fusions
+    ]
+    return Report(
+        function=name_of(fn),
+        fusions=[compiler.name for _, compiler in fusions],
+        kernels=[kernel for program in programs for kernel in program.kernels],
+        fallbacks=[fallback for program in programs for fallback in program.fallbacks],
+        bytes_moved=sum(program.bytes_moved for program in programs),
+        minimum_bytes=sum(_minimum_bytes(jaxpr) for jaxpr, _ in fusions),
+    )
+
+
+def _trace(fn: Callable[..., Any], arguments: Any) -> Any:
+    skeleton, arrays = separate(arguments)
+
+    def on_arrays(*traced: Any) -> list[Any]:
+        args, kwargs = skeleton.fill(traced)
+        return separate(fn(*args, **kwargs))[1]
+
+    return jax.make_jaxpr(on_arrays)(*arrays)
+
+
+def _minimum_bytes(jaxpr: Jaxpr) -> int:
+    inputs = set(jaxpr.invars)
+    read = inputs & {var for eqn in jaxpr.eqns for var in variables(eqn.invars)}
+    written = set(variables(jaxpr.outvars)) - inputs
+    arrays = [var.aval for var in read | written if isinstance(var.aval, jax.core.ShapedArray)]
+    return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in arrays)

@@ -1,0 +1,178 @@
+"""`fuse` as a decorator: its arguments, its caching and its errors."""
+
+import dataclasses
+import functools
+import inspect
+import traceback
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fusedsl import FusionError, fuse
+from replaying import assert_trees_close, normal
+
+X, W = normal(7, 13), normal(13)
+strictly = fuse(strict=True)
+
+
+def next_line():
+    return f"{__file__}:{inspect.currentframe().f_back.f_lineno + 1}"
+
+
+def innermost_line(error):
+    """The last line of a traceback, bar those of the JAX function that refused."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = [f for f in frames if not f.filename.startswith(jax.__path__[0])][-1]
+    return f"{frame.filename}:{frame.lineno}"
+
+
+def test_with_and_without_parentheses():
+    def double(x):
+        """Twice x."""
+        return x * 2
+
+    for fused in (fuse(double), fuse()(double), fuse(strict=True)(double)):
+        assert_trees_close(fused(X), X * 2)
+        assert (fused.__name__, fused.__doc__) == ("double", "Twice x.")
+        assert inspect.signature(fused) == inspect.signature(double)
+
+
+def test_backend_xla():
+    assert_trees_close(fuse(jnp.tanh, backend="xla")(X), jnp.tanh(X))
+
+
+def test_pytrees_keywords_and_static_leaves():
+    def apply(params, x, *, activation, power=1, axis=None):
+        y = getattr(jnp, activation)(x * params["scale"]) ** power
+        return {"sum": y.sum(axis) if params["reduce"] else y, "label": activation, "none": None}
+
+    args = {"scale": np.asarray(W), "reduce": True}, X
+    result = strictly(apply)(*args, activation="tanh", power=2, axis=0)
+    assert (result["label"], result["none"]) == ("tanh", None)
+    assert_trees_close(result["sum"], apply(*args, activation="tanh", power=2, axis=0)["sum"])
+
+
+def test_methods_partials_and_callable_objects():
+    class Layer:
+        def __init__(self, weight):
+            self.weight = weight
+
+        @strictly
+        def scale(self, x):
+            return x * self.weight
+
+        def __call__(self, x):
+            return x + self.weight
+
+    assert_trees_close([Layer(W).scale(X), Layer(-W).scale(X)], [X * W, X * -W])
+    assert_trees_close(strictly(Layer(W))(X), X + W)
+    assert_trees_close(strictly(functools.partial(jnp.multiply, W))(X), W * X)
+    assert_trees_close(jax.grad(lambda w: Layer(w).scale(X).sum())(W), X.sum(0))
+
+
+def test_results_that_need_no_computation():
+    same, again, constant = strictly(lambda x: (x, x, jnp.float32(2)))(X)
+    assert_trees_close([same, again, constant], [X, X, jnp.float32(2)])
+    assert strictly(lambda x: x.shape)(X) == X.shape
+    assert strictly(lambda: {1, 2})() == {1, 2}
+
+
+def test_it_traces_once_for_each_shape_and_static_value():
+    traces = []
+
+    @strictly
+    def scale(x, factor):
+        traces.append(factor)
+        return x * factor
+
+    for x, factor in [(X, 1), (X, 1.0), (X, True), (X, 0.0), (X, -0.0), (W, 1)] * 2:
+        assert (jnp.signbit(scale(x, factor)) == jnp.signbit(x * factor)).all()
+    jax.jit(lambda x: scale(x, 1))(X)
+    assert list(map(repr, traces)) == ["1", "1.0", "True", "0.0", "-0.0", "1"]
+
+
+class Counter:
+    total = 0
+
+
+@pytest.mark.parametrize(
+    ("state", "change"),
+    [
+        ({"total": W}, lambda state, x: state.update(total=state["total"] + x)),
+        ({"steps": 0}, lambda state, x: state.update(steps=1)),
+        ([], lambda state, x: state.append(x)),
+        (Counter(), lambda state, x: setattr(state, "total", x + 1)),
+    ],
+    ids=["array", "static", "structure", "attribute"],
+)
+def test_changing_an_argument_raises(state, change):
+    with pytest.raises(FusionError, match="changes one of its arguments") as caught:
+        line = next_line()
+        fuse(change)(state, W)
+    assert str(caught.value).startswith(line)
+
+
+def test_arrays_hidden_in_a_result_raise():
+    @dataclasses.dataclass
+    class Box:
+        value: jax.Array
+
+    with pytest.raises(FusionError, match="not a pytree"):
+        fuse(lambda x: Box(x + 1))(X)
+
+
+@pytest.mark.parametrize(
+    ("args", "options", "message"),
+    [
+        ((), {"backend": "gpu"}, "backend must be None or one of"),
+        ((jnp.sin,), {"strict": "yes"}, "strict must be True or False"),
+        ((jnp.sin,), {"stict": True}, "no option 'stict'; it has backend, strict"),
+        (("cpu",), {}, "takes a function or a Fusion, not 'cpu'"),
+        ((None,), {}, "takes a function or a Fusion, not None"),
+    ],
+)
+def test_a_wrong_option_is_reported_at_the_users_line(args, options, message):
+    with pytest.raises(FusionError, match=message) as caught:
+        line = next_line()
+        fuse(*args, **options)
+    assert str(caught.value).startswith(line)
+
+
+def test_an_unhashable_static_leaf_is_named():
+    fused = fuse(lambda x, config: x)
+    with pytest.raises(FusionError, match=r"unhashable set as kwargs\['config'\]\['a'\]") as caught:
+        line = next_line()
+        fused(X, config={"a": {1}})
+    assert str(caught.value).startswith(line)
+
+
+def test_a_shape_mismatch_is_raised_from_the_users_line():
+    line = next_line()
+    fused = fuse(lambda x: x + x.T)
+    with pytest.raises(TypeError, match="incompatible shapes") as caught:
+        fused(X)
+    assert innermost_line(caught.value) == line
+
+
+def test_python_control_flow_names_the_function_and_the_argument():
+    def clipped(x, limit):
+        return x if limit[0] > 0 else -x
+
+    with pytest.raises(jax.errors.TracerBoolConversionError) as caught:
+        fuse(clipped)(X, W)
+    first = clipped.__code__.co_firstlineno
+    assert f"clipped at {__file__}:{first}" in str(caught.value)
+    assert "argument limit" in str(caught.value)
+    assert innermost_line(caught.value) == f"{__file__}:{first + 1}"
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [lambda f: f, jax.jit, lambda f: jax.jit(jax.grad(lambda x: f(x).sum()))],
+    ids=["eager", "jit", "grad"],
+)
+def test_strict_raises_fusion_error(transform):
+    with pytest.raises(FusionError, match="cholesky"):
+        transform(strictly(jnp.linalg.cholesky))(jnp.eye(3))
