@@ -89,10 +89,10 @@ FITS = [
     odd("SINH", mp.sinh, 1, {"F32": 2, "F64": 6}),
     Fit(
         "TANH",
-        "tanh(x) = u / (u + 2), with u = v (v + 2) and v = x P(x)",
-        lambda x: mp.expm1(x) / x,
-        lambda x: x * mp.exp(-x) / (mp.sinh(x) * mp.cosh(x)),
-        {"F32": Domain(0, 9.2, 9)},
+        "tanh(x) = u / (u + 2), with u = v (v + 2) and v = x + x^2 P(x)",
+        lambda x: (mp.expm1(x) - x) / x**2,
+        lambda x: x**2 * mp.exp(-x) / (mp.sinh(x) * mp.cosh(x)),
+        {"F32": Domain(0, 9.2, 8)},
     ),
     odd("SIN", mp.sin, 0.83, {"F32": 2, "F64": 5}),
     Fit(
@@ -114,8 +114,8 @@ FITS = [
     ),
     Fit(
         "ERF",
-        "erf(x) = x + x P(x^2)",
-        lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1,
+        "erf(x) = x P(x^2)",
+        lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z),
         lambda z: mp.sqrt(z) / mp.erf(mp.sqrt(z)),
         {"F64": Domain(0, 1, 11)},
     ),
@@ -172,7 +172,7 @@ def solve(fit: Fit, domain: Domain, rounded: Function) -> tuple[list[float], flo
         basis = np.stack([term(nodes) * nodes**power * weights for term in terms], axis=1)
         for _ in range(2):
             correction = Chebyshev(minimax(basis, errors()), interval).convert(kind=Polynomial).coef
-            coefficients[power : power + len(correction)] += correction
+            coefficients[power : power + len(correction)] += correction.astype(float)
         coefficients[power] = rounded(coefficients[power])
     return coefficients.tolist(), float(np.abs(errors()).max())
 
@@ -194,9 +194,17 @@ def table(fit: Fit) -> str:
 HEADER = '''\
 """The polynomials of the elementary functions. Written by scripts/fit_polynomials.py."""
 
+import math
 from typing import NamedTuple
 
 from fusedsl.ir.dtypes import F32, F64
+
+LOG_2 = math.log(2)
+# The first piece is short, so that its product with any exponent is exact.
+LOG_2_PIECES = {
+    F32: (0.693145751953125, 1.4286068203094173e-06),
+    F64: (0.6931471803691238, 1.9082149292705877e-10),
+}
 
 
 class Polynomial(NamedTuple):

@@ -54,7 +54,7 @@ def maximum(x: Vec, y: Vec) -> Vec:
     if not _needs_both_orders(x, y):
         return x.intrinsic("maximum", y)
     first, second = _bits(where(x > y, x, y)), _bits(where(y > x, y, x))
-    if "avx512f" in x.code.features:  # one three-input logic instruction
+    if "avx512f" in x.code.features:  # its three-input logic beats the subtraction
         return ((first | second) ^ ((first ^ second) & lowest(first.dtype))).view(x.dtype)
     return (first | second).view(x.dtype) - (first ^ second).view(x.dtype)
 

@@ -1,7 +1,5 @@
 """Exponentials and hyperbolic functions, from exp(x) = 2^n exp(r) with |r| <= log(2) / 2."""
 
-import math
-
 from fusedsl.backends import polynomials
 from fusedsl.backends.cpu.code import Vec, where
 from fusedsl.backends.cpu.elementary import avx512
@@ -17,14 +15,8 @@ from fusedsl.backends.cpu.elementary.floats import (
     subtract_multiple,
     times_sign,
 )
-from fusedsl.ir.dtypes import F32, F64
-
-LOG_2 = math.log(2)
-# The first piece is short, so that its product with any exponent is exact.
-LOG_2_PIECES = {
-    F32: (0.693145751953125, 1.4286068203094173e-06),
-    F64: (0.6931471803691238, 1.9082149292705877e-10),
-}
+from fusedsl.backends.polynomials import LOG_2, LOG_2_PIECES
+from fusedsl.ir.dtypes import F32
 
 
 def exp(x: Vec) -> Vec:
@@ -70,7 +62,7 @@ def tanh(x: Vec) -> Vec:
     if x.dtype == F32:
         # The quotient damps errors in a large v, so one polynomial serves for expm1 throughout.
         size = at_most(abs(x), 9.2)
-        v = size * polynomial(polynomials.TANH, size)
+        v = fma(size * size, polynomial(polynomials.TANH, size), size)
         u = fma(v, v, v + v)
     else:
         u = expm1(2.0 * at_most(abs(x), 20.0))

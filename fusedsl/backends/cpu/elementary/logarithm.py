@@ -5,7 +5,7 @@ import math
 from fusedsl.backends import polynomials
 from fusedsl.backends.cpu.code import Vec, where
 from fusedsl.backends.cpu.elementary import avx512
-from fusedsl.backends.cpu.elementary.exponential import LOG_2, exp
+from fusedsl.backends.cpu.elementary.exponential import exp
 from fusedsl.backends.cpu.elementary.floats import (
     bits_of,
     fma,
@@ -15,6 +15,7 @@ from fusedsl.backends.cpu.elementary.floats import (
     times_sign,
 )
 from fusedsl.backends.cpu.functions import libm
+from fusedsl.backends.polynomials import LOG_2
 from fusedsl.ir.dtypes import F32, F64, I32
 
 _HUGE = 2.0**60  # x + 1 rounds to x, and x^2 is still finite

@@ -4,7 +4,7 @@ import math
 
 from fusedsl.backends import polynomials
 from fusedsl.backends.cpu.code import Vec, where
-from fusedsl.backends.cpu.elementary.exponential import LOG_2, LOG_2_PIECES, exp, expm1_near_zero
+from fusedsl.backends.cpu.elementary.exponential import exp, expm1_near_zero
 from fusedsl.backends.cpu.elementary.floats import (
     Whole,
     at_most,
@@ -15,6 +15,7 @@ from fusedsl.backends.cpu.elementary.floats import (
 )
 from fusedsl.backends.cpu.elementary.logarithm import log
 from fusedsl.backends.cpu.functions import libm
+from fusedsl.backends.polynomials import LOG_2, LOG_2_PIECES
 from fusedsl.ir.dtypes import F32, F64
 
 
@@ -34,7 +35,7 @@ def _erf_float32(x: Vec) -> Vec:
 def _erf_float64(x: Vec) -> Vec:
     size = at_most(abs(x), 6.0)
     square, t = size * size, 1.0 / (1.0 + size)
-    near_zero = fma(size, polynomial(polynomials.ERF, square), size)
+    near_zero = size * polynomial(polynomials.ERF, square)
     near_one = 1.0 - t * exp(polynomial(polynomials.ERFC, t) - square)
     return times_sign(where(size < 1.0, near_zero, near_one), x)
 

@@ -1,0 +1,156 @@
+"""The exact operations that Pallas's Triton lowering lacks, or gives another meaning than JAX."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fusedsl.backends.triton import floats
+from fusedsl.backends.triton.floats import bits_of, from_bits, sign_bit, times_sign
+from fusedsl.ir.dtypes import BOOL, F32, FLOATS, HALVES, I32, SIGNED, U32, DType, lowest, widened
+
+
+def _width(x: jax.Array) -> int:
+    return 8 * x.dtype.itemsize
+
+
+def _unsigned(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, np.dtype(f"uint{_width(x)}"))
+
+
+def _all_ones(x: jax.Array) -> jax.Array:
+    return ~jnp.zeros_like(x)
+
+
+def convert(x: jax.Array, dtype: DType, interpret: bool) -> jax.Array:
+    if x.dtype == dtype:
+        return x
+    if F32 not in (x.dtype, dtype) and (x.dtype in HALVES or dtype in HALVES):
+        return convert(convert(x, F32, interpret), dtype, interpret)  # as XLA:CPU does
+    if dtype == BOOL:
+        return x != 0
+    if x.dtype in FLOATS and dtype not in FLOATS:
+        return _saturate(x, dtype)
+    result = lax.convert_element_type(x, dtype)
+    narrows = x.dtype in FLOATS and dtype.itemsize < x.dtype.itemsize
+    return floats.pinned(result) if interpret and narrows else result
+
+
+def _saturate(x: jax.Array, dtype: DType) -> jax.Array:
+    """Pallas clamps to a bound that may round out of range, and leaves NaN undefined."""
+    limits = np.iinfo(dtype)
+    end = float(limits.max + 1)
+    whole = lax.convert_element_type(jnp.where(x < end, x, 0.0), dtype)
+    highest = jnp.full_like(whole, limits.max) if dtype in SIGNED else _all_ones(whole)
+    return lax.select(x >= end, highest, whole)
+
+
+def negate(x: jax.Array) -> jax.Array:
+    return floats.negate(x) if x.dtype in FLOATS else -x
+
+
+def absolute(x: jax.Array) -> jax.Array:
+    return floats.magnitude(x) if x.dtype in FLOATS else lax.max(x, -x)
+
+
+def sign(x: jax.Array) -> jax.Array:
+    if x.dtype in FLOATS:
+        return lax.select(abs(x) > 0, times_sign(jnp.ones_like(x), x), x)
+    return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+
+
+def divide(x: jax.Array, y: jax.Array, interpret: bool) -> jax.Array:
+    if x.dtype in FLOATS:
+        return floats.divide(x, y, interpret)
+    return lax.select(y == 0, _all_ones(x), lax.div(x, _safe_divisor(x, y)))
+
+
+def remainder(x: jax.Array, y: jax.Array) -> jax.Array:
+    if x.dtype in FLOATS:
+        return lax.rem(x, y)
+    return lax.select(y == 0, x, lax.rem(x, _safe_divisor(x, y)))
+
+
+def _safe_divisor(x: jax.Array, y: jax.Array) -> jax.Array:
+    undefined = y == 0
+    if x.dtype in SIGNED:
+        undefined |= (y == -1) & (x == lowest(x.dtype))
+    return jnp.where(undefined, 1, y)
+
+
+def maximum(x: jax.Array, y: jax.Array) -> jax.Array:
+    return x | y if x.dtype == BOOL else _keeping_nan(lax.max(x, y), x, y)
+
+
+def minimum(x: jax.Array, y: jax.Array) -> jax.Array:
+    return x & y if x.dtype == BOOL else _keeping_nan(lax.min(x, y), x, y)
+
+
+def _keeping_nan(result: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+    return jnp.where((x != x) | (y != y), math.nan, result) if x.dtype in FLOATS else result
+
+
+def shift_left(x: jax.Array, amount: jax.Array) -> jax.Array:
+    return jnp.where(_unsigned(amount) < _width(x), lax.shift_left(x, amount), 0)
+
+
+def shift_right_logical(x: jax.Array, amount: jax.Array) -> jax.Array:
+    return jnp.where(_unsigned(amount) < _width(x), lax.shift_right_logical(x, amount), 0)
+
+
+def shift_right_arithmetic(x: jax.Array, amount: jax.Array) -> jax.Array:
+    capped = jnp.where(_unsigned(amount) < _width(x), amount, _width(x) - 1)
+    return lax.shift_right_arithmetic(x, capped)
+
+
+def _words(x: jax.Array) -> list[jax.Array]:
+    """The bits of `x` in int32 pieces, lowest first. Pallas counts bits reliably in those only."""
+    bits = _unsigned(x)
+    pieces = [bits, bits >> 32] if _width(x) == 64 else [bits]
+    return [piece.astype(U32).astype(I32) for piece in pieces]
+
+
+def population_count(x: jax.Array) -> jax.Array:
+    first, *others = map(lax.population_count, _words(x))
+    return sum(others, first).astype(x.dtype)
+
+
+def count_leading_zeros(x: jax.Array) -> jax.Array:
+    counts = [lax.clz(word) for word in _words(x)]
+    if _width(x) < 64:
+        return (counts[0] - (32 - _width(x))).astype(x.dtype)
+    low, high = counts
+    return jnp.where(high == 32, high + low, high).astype(x.dtype)
+
+
+def is_finite(x: jax.Array) -> jax.Array:
+    return abs(x) < math.inf
+
+
+def round_even(x: jax.Array) -> jax.Array:
+    return _round(x, lambda below: lax.floor(below * 0.5) * 2 != below)
+
+
+def round_away(x: jax.Array) -> jax.Array:
+    return _round(x, lambda below: True)
+
+
+def _round(x: jax.Array, tie_goes_up: Callable[[jax.Array], jax.Array | bool]) -> jax.Array:
+    below = lax.floor(abs(x))
+    fraction = abs(x) - below
+    up = (fraction > 0.5) | ((fraction == 0.5) & tie_goes_up(below))
+    return times_sign(lax.select(up, below + 1, below), x)
+
+
+def next_after(x: jax.Array, y: jax.Array) -> jax.Array:
+    bits = bits_of(x)
+    start, target = x.astype(widened(x.dtype)), y.astype(widened(x.dtype))
+    towards_zero = (start < target) == (bits < 0)
+    stepped = lax.select(towards_zero, bits - 1, bits + 1)
+    stepped = lax.select(bits == sign_bit(x), sign_bit(y) | 1, stepped)
+    moved = lax.select(start == target, bits_of(y), stepped)
+    not_a_number = bits_of(jnp.full_like(x, math.nan))
+    return from_bits(lax.select((start != start) | (target != target), not_a_number, moved), x)

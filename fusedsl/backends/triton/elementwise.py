@@ -1,0 +1,112 @@
+"""Triton's table of elementwise operations, on values inside a Pallas kernel."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+from jax import lax
+
+from fusedsl.backends.triton import arithmetic, elementary, floats
+from fusedsl.ir.dtypes import FLOATS, DType, widened
+
+Rule = Callable[[Sequence[jax.Array], DType, bool], jax.Array]
+Function = Callable[..., jax.Array]
+
+
+def apply(
+    operation: str, operands: Sequence[jax.Array], dtype: DType, interpret: bool
+) -> jax.Array:
+    """Trace `operation` on operands of one shape. `dtype` is the result's."""
+    return RULES[operation](operands, dtype, interpret)
+
+
+def _direct(function: Function) -> Rule:
+    """A function that works on every type as it is."""
+    return lambda operands, dtype, interpret: function(*operands)
+
+
+def _exact(function: Function) -> Rule:
+    """A function that halves compute in float32, and whose result needs no rounding."""
+    return lambda operands, dtype, interpret: function(*_widen(operands)).astype(dtype)
+
+
+def _rounded(function: Function) -> Rule:
+    """A function that halves compute in float32 and round."""
+    return _rounded_by_mode(lambda *operands, interpret: function(*operands))
+
+
+def _rounded_by_mode(function: Function) -> Rule:
+    """The same, for a function that is told whether it is being interpreted."""
+
+    def rule(operands: Sequence[jax.Array], dtype: DType, interpret: bool) -> jax.Array:
+        result = function(*_widen(operands), interpret=interpret).astype(dtype)
+        return floats.pinned(result) if interpret and dtype in FLOATS else result
+
+    return rule
+
+
+def _widen(operands: Sequence[jax.Array]) -> list[jax.Array]:
+    return [x.astype(widened(x.dtype)) for x in operands]
+
+
+RULES: dict[str, Rule] = {
+    "convert": lambda xs, dtype, interpret: arithmetic.convert(xs[0], dtype, interpret),
+    "bitcast": lambda xs, dtype, interpret: lax.bitcast_convert_type(xs[0], dtype),
+    "select": _direct(lax.select),
+    "neg": _direct(arithmetic.negate),
+    "abs": _direct(arithmetic.absolute),
+    "sign": _exact(arithmetic.sign),
+    "add": _rounded(lax.add),
+    "sub": _rounded(lax.sub),
+    "mul": _rounded(lax.mul),
+    "div": _rounded_by_mode(arithmetic.divide),
+    "rem": _exact(arithmetic.remainder),
+    "max": _exact(arithmetic.maximum),
+    "min": _exact(arithmetic.minimum),
+    "eq": _exact(lax.eq),
+    "ne": _exact(lax.ne),
+    "lt": _exact(lax.lt),
+    "le": _exact(lax.le),
+    "gt": _exact(lax.gt),
+    "ge": _exact(lax.ge),
+    "not": _direct(lax.bitwise_not),
+    "and": _direct(lax.bitwise_and),
+    "or": _direct(lax.bitwise_or),
+    "xor": _direct(lax.bitwise_xor),
+    "shift_left": _direct(arithmetic.shift_left),
+    "shift_right_logical": _direct(arithmetic.shift_right_logical),
+    "shift_right_arithmetic": _direct(arithmetic.shift_right_arithmetic),
+    "population_count": _direct(arithmetic.population_count),
+    "clz": _direct(arithmetic.count_leading_zeros),
+    "is_finite": _exact(arithmetic.is_finite),
+    "floor": _exact(lax.floor),
+    "ceil": _exact(lax.ceil),
+    "round_even": _exact(arithmetic.round_even),
+    "round_away": _exact(arithmetic.round_away),
+    "nextafter": _direct(arithmetic.next_after),
+    "sqrt": _rounded_by_mode(floats.sqrt),
+    "rsqrt": _rounded(lax.rsqrt),
+    "cbrt": _rounded(lax.cbrt),
+    "exp": _rounded(lax.exp),
+    "exp2": _rounded(lax.exp2),
+    "expm1": _rounded(lax.expm1),
+    "log": _rounded(lax.log),
+    "log1p": _rounded(lax.log1p),
+    "pow": _rounded(lax.pow),
+    "logistic": _rounded_by_mode(elementary.logistic),
+    "tanh": _rounded(lax.tanh),
+    "sinh": _rounded(lax.sinh),
+    "cosh": _rounded(lax.cosh),
+    "asinh": _rounded(lax.asinh),
+    "acosh": _rounded(lax.acosh),
+    "atanh": _rounded(lax.atanh),
+    "sin": _rounded(lax.sin),
+    "cos": _rounded(lax.cos),
+    "tan": _rounded(lax.tan),
+    "asin": _rounded(lax.asin),
+    "acos": _rounded(lax.acos),
+    "atan": _rounded(lax.atan),
+    "atan2": _rounded(lax.atan2),
+    "erf": _rounded_by_mode(elementary.erf),
+    "erfc": _rounded_by_mode(elementary.erfc),
+    "erf_inv": _rounded_by_mode(elementary.erf_inv),
+}

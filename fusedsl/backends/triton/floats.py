@@ -1,0 +1,85 @@
+"""Floating-point building blocks that are exact both on the device and in the interpreter."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.pallas import triton as plt
+
+from fusedsl.ir.dtypes import F32, F64
+
+_PTX_REGISTERS = {F32: "f", F64: "d"}
+
+
+def bits_of(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
+
+
+def from_bits(bits: jax.Array, like: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, like.dtype)
+
+
+def sign_bit(x: jax.Array) -> jax.Array:
+    bits = bits_of(x)
+    return bits & np.iinfo(bits.dtype).min
+
+
+def negate(x: jax.Array) -> jax.Array:
+    """Pallas computes 0 - x, which loses the sign of a zero."""
+    bits = bits_of(x)
+    return from_bits(bits ^ np.iinfo(bits.dtype).min, x)
+
+
+def magnitude(x: jax.Array) -> jax.Array:
+    """The device's own instruction leaves the sign of a NaN unspecified."""
+    bits = bits_of(x)
+    return from_bits(bits & np.iinfo(bits.dtype).max, x)
+
+
+def times_sign(x: jax.Array, source: jax.Array) -> jax.Array:
+    """`x`, negated where `source` has its sign bit set."""
+    return from_bits(bits_of(x) ^ sign_bit(source), x)
+
+
+def pinned(x: jax.Array) -> jax.Array:
+    """`x`, by a detour that XLA cannot see through.
+
+    The interpreter runs under XLA:CPU, which would otherwise fuse products into sums, regroup
+    constants, and drop a rounding to a narrower type that is widened again.
+    """
+    bits = bits_of(x)
+    return from_bits(lax.select(x == x, bits, bits | (1 << (jnp.finfo(x.dtype).nmant - 1))), x)
+
+
+def divide(x: jax.Array, y: jax.Array, interpret: bool) -> jax.Array:
+    if interpret:  # a divisor that depends on x cannot be turned into a reciprocal
+        return x / jnp.where(x == x, y, math.nan)
+    return _ptx("div.rn", x, y)  # Triton's own is approximate
+
+
+def sqrt(x: jax.Array, interpret: bool) -> jax.Array:
+    return lax.sqrt(x) if interpret else _ptx("sqrt.rn", x)  # libdevice's is approximate
+
+
+def multiply_add(
+    x: jax.Array, y: jax.Array | float, z: jax.Array | float, interpret: bool
+) -> jax.Array:
+    """x * y + z, in one instruction on the device."""
+    if interpret:
+        return x * y + z
+    return _ptx("fma.rn", x, *(jnp.full_like(x, v) if isinstance(v, float) else v for v in (y, z)))
+
+
+def _ptx(instruction: str, *operands: jax.Array) -> jax.Array:
+    first = operands[0]
+    registers = ", ".join(f"${number}" for number in range(len(operands) + 1))
+    [result] = plt.elementwise_inline_asm(
+        f"{instruction}.f{8 * first.dtype.itemsize} {registers};",
+        args=operands,
+        constraints="=" + ",".join(_PTX_REGISTERS[first.dtype] * (len(operands) + 1)),
+        pack=1,
+        result_shape_dtypes=[jax.ShapeDtypeStruct(first.shape, first.dtype)],
+    )
+    return result

@@ -1,0 +1,91 @@
+"""Triton's elementwise operations: their values in the interpreter, and their lowering for CUDA."""
+
+import jax
+import numpy as np
+import pytest
+from elementwise_cases import Case, cases, check, operands, same_bits
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+
+from fusedsl.backends.triton.elementwise import RULES, apply
+from fusedsl.ir.dtypes import ALL, BF16, F16, F32, F64, FLOATS
+from fusedsl.ir.operations import OPERATIONS
+
+
+def kernel(function, interpret):
+    """A Pallas call of `function`, which maps a tree of values to a list of them."""
+
+    def call(arguments):
+        def body(inputs, *outputs):
+            results = function(jax.tree.map(lambda ref: ref[...], inputs))
+            for ref, result in zip(outputs, results, strict=True):
+                ref[...] = result
+
+        shapes = [
+            jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.eval_shape(function, arguments)
+        ]
+        parameters = plt.CompilerParams()
+        return pl.pallas_call(body, shapes, interpret=interpret, compiler_params=parameters)(
+            arguments
+        )
+
+    return jax.jit(call)
+
+
+def kernel_of_cases(chosen, interpret):
+    def function(arguments):
+        pairs = zip(chosen, arguments, strict=True)
+        return [apply(case.operation, values, case.result, interpret) for case, values in pairs]
+
+    return kernel(function, interpret)
+
+
+def test_every_operation_has_a_rule():
+    assert RULES.keys() == OPERATIONS.keys()
+
+
+@pytest.mark.parametrize("dtype", ALL, ids=str)
+def test_operations_mean_what_they_do_in_jax(dtype):
+    chosen = cases(dtype)
+    with jax.enable_x64():
+        results = kernel_of_cases(chosen, interpret=True)(list(map(operands, chosen)))
+    for case, result in zip(chosen, results, strict=True):
+        check(case, np.asarray(result))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("dtype", ALL, ids=str)
+def test_operations_lower_for_the_device(dtype):
+    chosen = cases(dtype)
+    device = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="gpu")
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
+    with jax.enable_x64(), jax.sharding.use_abstract_mesh(mesh):
+        traced = kernel_of_cases(chosen, interpret=False).trace(list(map(operands, chosen)))
+        assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_the_interpreter_rounds_after_every_operation(dtype):
+    narrow = {F64: F32, F32: BF16, BF16: F16, F16: BF16}[dtype]
+
+    def chains(do, x, y):
+        one = jax.numpy.ones_like(x)
+        return [
+            do("sub", [do("mul", [x, y], dtype), x], dtype),
+            do("add", [do("add", [x, 1000 * one], dtype), -1000 * one], dtype),
+            do("div", [x, 3 * one], dtype),
+            do("convert", [do("convert", [x], narrow)], dtype),
+        ]
+
+    def in_kernel(name, values, result):
+        return apply(name, values, result, interpret=True)
+
+    def eagerly(name, values, result):
+        return OPERATIONS[name].jax(*values, *[result] * (name == "convert"))
+
+    arguments = operands(Case("add", dtype, dtype))
+    with jax.enable_x64():
+        actual = kernel(lambda pair: chains(in_kernel, *pair), interpret=True)(arguments)
+        expected = chains(eagerly, *arguments)
+    for result, reference in zip(actual, expected, strict=True):
+        assert same_bits(np.asarray(result), np.asarray(reference)).all()
