@@ -96,9 +96,12 @@ def _drop_unused(used_outputs: list[bool], *rest: Any) -> tuple[list[bool], Jaxp
     )
 
 
-def _checkify(error: Any, enabled: Any, *args: Any, jaxpr: Jaxpr, compiler: Compiler) -> Any:
+def _checkify(*args: Any, jaxpr: Jaxpr, compiler: Compiler) -> Any:
     """`checkify` is for debugging, so it sees every operation and none is fused."""
-    return checkify.checkify_jaxpr(close(jaxpr), enabled, error, *args)
+    first_operand = len(args) - len(jaxpr.invars)
+    *context, error, enabled = args[:first_operand]  # JAX 0.10 passes no context
+    arguments = [*context, close(jaxpr), enabled, error, *args[first_operand:]]
+    return checkify.checkify_jaxpr(*arguments)
 
 
 fusion_p.def_effectful_abstract_eval(_abstract_eval)
