@@ -9,7 +9,7 @@ import numpy as np
 
 from fusedsl.ir.base import Expr, TensorType
 from fusedsl.ir.dtypes import DType
-from fusedsl.ir.extent import Shape
+from fusedsl.ir.extent import Scalar, Shape
 from fusedsl.ir.monoids import Monoid
 from fusedsl.ir.views import View
 
@@ -53,6 +53,25 @@ class FullOp(Expr):
 
     def details(self) -> list[str]:
         return [str(self.literal)]
+
+
+@dataclass(eq=False, repr=False)
+class ExtentOp(Expr):
+    """Filled with a symbolic extent. It is a constant by the time that anything is compiled."""
+
+    extent: Scalar
+    shape: Shape
+    dtype: DType
+
+    @property
+    def label(self) -> str:
+        return "full"
+
+    def result_types(self) -> list[TensorType]:
+        return [TensorType(self.shape, self.dtype)]
+
+    def details(self) -> list[str]:
+        return [str(self.extent)]
 
 
 @dataclass(eq=False, repr=False)

@@ -1,0 +1,44 @@
+"""Indices and predicates as isl sets, for the questions that their own algebra cannot settle."""
+
+from collections.abc import Iterable, Sequence
+
+from fusedsl.ir.index import FloorDiv, Index, Leaf
+from fusedsl.ir.predicate import Predicate
+
+
+def always_equal(a: Index, b: Index, where: Predicate) -> bool:
+    difference = a - b
+    return holds(Predicate.all_of([difference, -difference]), where)
+
+
+def holds(claim: Predicate, where: Predicate) -> bool:
+    """Whether `claim` is true at every point at which `where` is."""
+    claim = claim.given(where)
+    if not claim.margins:
+        return True
+    import islpy  # not at the top: most programs never get here, and the import is slow
+
+    names = _names([*claim.margins, *where.margins])
+    points = islpy.Set(_set_text(names, where.margins))
+    return points.is_subset(islpy.Set(_set_text(names, claim.margins)))
+
+
+def _names(indices: Iterable[Index]) -> dict[Leaf, str]:
+    leaves = sorted({leaf for index in indices for leaf in index.leaves}, key=lambda x: x.name)
+    return {leaf: f"x{number}" for number, leaf in enumerate(leaves)}
+
+
+def _set_text(names: dict[Leaf, str], margins: Sequence[Index]) -> str:
+    constraints = [f"0 <= {name} < {leaf.extent}" for leaf, name in names.items()]
+    constraints += [f"{_text(margin, names)} >= 0" for margin in margins]
+    return f"{{ [{', '.join(names.values())}] : {' and '.join(constraints) or 'true'} }}"
+
+
+def _text(index: Index, names: dict[Leaf, str]) -> str:
+    terms = [
+        f"{coefficient} * floor(({_text(atom.numerator, names)}) / {atom.divisor})"
+        if isinstance(atom, FloorDiv)
+        else f"{coefficient} * {names[atom]}"
+        for atom, coefficient in index.terms
+    ]
+    return " + ".join([*terms, str(index.constant)])

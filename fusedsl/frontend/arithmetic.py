@@ -1,0 +1,121 @@
+"""Import rules for elementwise primitives and reductions."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from fusedsl.errors import Refusal
+from fusedsl.frontend.rules import RULES, Imported, imports
+from fusedsl.ir.dtypes import BOOL, DType, widened
+from fusedsl.ir.operations import OPERATIONS
+from fusedsl.ir.tensor import TensorView
+from fusedsl.ops.creation import iota
+from fusedsl.ops.elementwise import apply, convert, integer_power, where
+from fusedsl.ops.reductions import reduce
+
+
+def _direct(operation: str, *operands: TensorView, **params: Any) -> Imported:
+    if params.get("accuracy") is not None:
+        return Refusal("it asks for a particular accuracy")
+    if params.get("out_dtype") is not None:
+        operands = tuple(convert(x, np.dtype(params["out_dtype"])) for x in operands)
+    return apply(operation, *operands)
+
+
+def _reduction(operation: str, x: TensorView, *, axes: tuple[int, ...], **_: Any) -> TensorView:
+    return reduce(operation, x, axes)
+
+
+_REDUCTIONS = {"sum": "add", "prod": "mul"} | {n: n for n in ("max", "min", "and", "or", "xor")}
+
+# Most operations are named after their primitives. The rules below replace or add to these.
+RULES.update({name: partial(_direct, name) for name in OPERATIONS})
+RULES.update({f"reduce_{name}": partial(_reduction, op) for name, op in _REDUCTIONS.items()})
+
+
+@imports("copy", "stop_gradient", "name", "pvary", "stage")
+def _identity(*operands: TensorView, **_: Any) -> Imported:
+    return operands
+
+
+@imports("add_any")
+def _add_any(x: TensorView, y: TensorView) -> TensorView:
+    return x + y
+
+
+@imports("convert_element_type")
+def _convert(x: TensorView, *, new_dtype: DType, **_: Any) -> TensorView:
+    return convert(x, np.dtype(new_dtype))
+
+
+@imports("bitcast_convert_type")
+def _bitcast(x: TensorView, *, new_dtype: DType) -> Imported:
+    if np.dtype(new_dtype).itemsize != x.dtype.itemsize:
+        return Refusal("it changes the width of an element")
+    return apply("bitcast", x, dtype=np.dtype(new_dtype))
+
+
+@imports("select_n")
+def _select(which: TensorView, *cases: TensorView) -> TensorView:
+    chosen = cases[0]
+    for number, case in enumerate(cases[1:], 1):
+        chosen = where(which if which.dtype == BOOL else apply("ge", which, number), case, chosen)
+    return chosen
+
+
+@imports("clamp")
+def _clamp(low: TensorView, x: TensorView, high: TensorView) -> TensorView:
+    return apply("min", apply("max", x, low), high)
+
+
+@imports("round")
+def _round(x: TensorView, *, rounding_method: lax.RoundingMethod) -> TensorView:
+    to_even = rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN
+    return apply("round_even" if to_even else "round_away", x)
+
+
+@imports("square")
+def _square(x: TensorView) -> TensorView:
+    return apply("mul", x, x)
+
+
+@imports("one_minus_square")
+def _one_minus_square(x: TensorView) -> TensorView:
+    return apply("mul", apply("add", 1, x), apply("sub", 1, x))
+
+
+@imports("integer_pow")
+def _integer_pow(x: TensorView, *, y: int) -> TensorView:
+    return integer_power(x, y)
+
+
+@imports("pow")
+def _pow(x: TensorView, y: TensorView) -> TensorView:
+    return apply("pow", x, convert(y, x.dtype))
+
+
+@imports("log2")
+def _log2(x: TensorView, **_: Any) -> TensorView:
+    return convert(apply("log", convert(x, widened(x.dtype))) / math.log(2), x.dtype)
+
+
+@imports("fmuladd")  # it permits fusing, and does not demand it
+def _multiply_add(x: TensorView, y: TensorView, z: TensorView) -> TensorView:
+    return x * y + z
+
+
+@imports("polynomial")
+def _polynomial(x: TensorView, *coefficients: TensorView, **_: Any) -> TensorView:
+    wide = widened(x.dtype)
+    total = convert(coefficients[-1], wide)
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * convert(x, wide) + convert(coefficient, wide)
+    return convert(total, x.dtype)
+
+
+@imports("iota")
+def _iota(*, dtype: DType, shape: tuple[int, ...], dimension: int, **_: Any) -> TensorView:
+    return iota(tuple(map(int, shape)), dimension, np.dtype(dtype))

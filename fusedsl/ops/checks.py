@@ -1,0 +1,66 @@
+"""Checks of the arguments that many operations share."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+
+from fusedsl.errors import FusionError
+from fusedsl.ir import dtypes
+from fusedsl.ir.dtypes import DType
+from fusedsl.ir.extent import Scalar, Shape
+from fusedsl.ir.tensor import TensorView
+
+Axes = int | Sequence[int] | None
+
+
+def as_tensor(value: Any, operation: str) -> TensorView:
+    if not isinstance(value, TensorView):
+        raise FusionError(
+            f"{operation} takes a TensorView, not {type(value).__name__}: "
+            "pass arrays in through fusion.input"
+        )
+    return value
+
+
+def as_dtype(dtype: Any) -> DType:
+    """As in JAX, 64-bit types narrow unless x64 is enabled."""
+    try:
+        known = None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+    except TypeError:
+        known = None
+    if known is None or known not in dtypes.ALL:
+        raise FusionError(f"dtype must be one of {', '.join(map(str, dtypes.ALL))}, not {dtype!r}")
+    return known
+
+
+def as_integer(value: Any, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise FusionError(f"{what} must be an integer, not {value!r}") from None
+
+
+def as_shape(shape: Any, least: int = 0) -> Shape:
+    given = shape if isinstance(shape, Iterable) else (shape,)
+    extents = tuple(n if isinstance(n, Scalar) else as_integer(n, "an extent") for n in given)
+    if any(isinstance(n, int) and n < least for n in extents):
+        raise FusionError(f"the shape {extents} has a negative extent")
+    return extents
+
+
+def as_axis(axis: Any, ndim: int) -> int:
+    if not -ndim <= (number := as_integer(axis, "an axis")) < ndim:
+        raise FusionError(f"axis {axis} is out of range for a tensor of {ndim} dimensions")
+    return number % ndim
+
+
+def as_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
+    """In the order given. None means all of them."""
+    if axes is None:
+        return tuple(range(ndim))
+    found = tuple(as_axis(axis, ndim) for axis in (axes if isinstance(axes, Iterable) else [axes]))
+    if len(set(found)) != len(found):
+        raise FusionError(f"the axes {axes} name one axis twice")
+    return found

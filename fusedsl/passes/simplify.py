@@ -1,0 +1,147 @@
+"""The canonical form that later stages rely on.
+
+Equal expressions are one. Nothing empty is computed. Arithmetic and reductions see no axis of
+length one, and arithmetic comes before broadcasting, so that a tensor's size tells its cost.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from fusedsl.ir.base import Expr
+from fusedsl.ir.extent import Shape
+from fusedsl.ir.folding import fold, unchanged_operand
+from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.monoids import Plain
+from fusedsl.ir.mutator import rewrite
+from fusedsl.ir.nodes import ElementwiseOp, FullOp, IotaOp, Literal, OpaqueOp, ReductionOp, ViewOp
+from fusedsl.ir.tensor import TensorView, define
+from fusedsl.ir.views import Broadcast, Reshape, Transpose
+
+
+class Spread(NamedTuple):
+    """A tensor as `core`, which has no unit axis, laid along `axes` and repeated over the rest."""
+
+    core: TensorView
+    axes: tuple[int, ...]
+
+
+def simplify(fusion: Fusion) -> Fusion:
+    return rewrite(fusion, _Simplifier().rebuild)
+
+
+def literal_of(tensor: TensorView) -> Literal | None:
+    return tensor.definition.literal if isinstance(tensor.definition, FullOp) else None
+
+
+def _long_axes(shape: Shape) -> tuple[int, ...]:
+    return tuple(axis for axis, extent in enumerate(shape) if extent != 1)
+
+
+def _pick(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(shape[axis] for axis in axes)
+
+
+class _Simplifier:
+    def __init__(self) -> None:
+        self._made: dict[Hashable, tuple[TensorView, ...]] = {}
+
+    def rebuild(self, old: Expr, inputs: Sequence[TensorView]) -> Sequence[TensorView]:
+        expr = replace(old, inputs=tuple(inputs))
+        if isinstance(expr, OpaqueOp):
+            return define(expr)
+        if old.output.size == 0:
+            return [self._full(Literal.of(0, t.dtype), t.shape) for t in old.outputs]
+        match expr:
+            case IotaOp(shape=shape, axis=axis, dtype=dtype) if shape[axis] == 1:
+                return [self._full(Literal.of(0, dtype), shape)]
+            case IotaOp(shape=shape, axis=axis, dtype=dtype):
+                line = self._make(IotaOp((), (shape[axis],), 0, dtype))[0]
+                return [self._broadcast(Spread(line, (axis,)), shape)]
+            case ElementwiseOp():
+                return [self._elementwise(expr)]
+            case ViewOp():
+                return [self._view(expr, old.output.shape)]
+            case ReductionOp():
+                return self._reduction(expr, old.output.shape)
+        return self._make(expr)
+
+    def _make(self, expr: Expr) -> tuple[TensorView, ...]:
+        key = (type(expr), *(t.position for t in expr.inputs), *expr.attributes().values())
+        if key not in self._made:
+            self._made[key] = define(expr)
+        return self._made[key]
+
+    def _full(self, literal: Literal, shape: Shape) -> TensorView:
+        return self._make(FullOp((), literal, shape))[0]
+
+    def _reshape(self, x: TensorView, shape: Shape) -> TensorView:
+        if isinstance(x.definition, ViewOp) and isinstance(x.definition.view, Reshape):
+            x = x.definition.inputs[0]
+        return x if x.shape == shape else self._make(ViewOp((x,), Reshape(shape)))[0]
+
+    def _spread(self, x: TensorView) -> Spread:
+        match x.definition:
+            case FullOp(literal=literal):
+                return Spread(self._full(literal, ()), ())
+            case ViewOp(inputs=(core,), view=Broadcast(axes=axes)):
+                return Spread(core, axes)
+        axes = _long_axes(x.shape)
+        return Spread(self._reshape(x, _pick(x.shape, axes)), axes)
+
+    def _broadcast(self, spread: Spread, shape: Shape) -> TensorView:
+        if (literal := literal_of(spread.core)) is not None:
+            return self._full(literal, shape)
+        if spread.core.shape == shape:
+            return spread.core
+        return self._make(ViewOp((spread.core,), Broadcast(shape, spread.axes)))[0]
+
+    def _narrow(self, x: TensorView, axes: Sequence[int]) -> TensorView:
+        """`x` on only `axes`. It must not vary along any other."""
+        core, own = self._spread(x)
+        return self._broadcast(Spread(core, tuple(map(axes.index, own))), _pick(x.shape, axes))
+
+    def _elementwise(self, expr: ElementwiseOp) -> TensorView:
+        shape, literals = expr.inputs[0].shape, [literal_of(x) for x in expr.inputs]
+        if (place := unchanged_operand(expr.operation, literals)) is not None:
+            return expr.inputs[place]
+        known = [literal for literal in literals if literal is not None]
+        if len(known) == len(literals) and (result := fold(expr.operation, known, expr.dtype)):
+            return self._full(result, shape)
+        axes = tuple(sorted({axis for x in expr.inputs for axis in self._spread(x).axes}))
+        operands = tuple(self._narrow(x, axes) for x in expr.inputs)
+        return self._broadcast(Spread(self._make(replace(expr, inputs=operands))[0], axes), shape)
+
+    def _view(self, expr: ViewOp, shape: Shape) -> TensorView:
+        x = expr.inputs[0]
+        if len(expr.inputs) == 1 and (literal := literal_of(x)) is not None:
+            return self._full(literal, shape)
+        match expr.view:
+            case Broadcast(axes=axes):
+                moved = dict(enumerate(axes))
+            case Reshape() if _pick(shape, _long_axes(shape)) == _pick(x.shape, _long_axes(x.shape)):
+                moved = dict(zip(_long_axes(x.shape), _long_axes(shape), strict=True))
+            case Reshape():
+                return self._reshape(x, shape)
+            case Transpose(permutation=permutation):
+                moved = {axis: place for place, axis in enumerate(permutation)}
+            case _:
+                return self._make(expr)[0]
+        core, own = self._spread(x)
+        order = tuple(sorted(range(len(own)), key=lambda axis: moved[own[axis]]))
+        if order != tuple(range(len(own))):
+            core = self._make(ViewOp((core,), Transpose(order)))[0]
+        return self._broadcast(Spread(core, tuple(sorted(moved[axis] for axis in own))), shape)
+
+    def _reduction(self, expr: ReductionOp, shape: Shape) -> Sequence[TensorView]:
+        x, monoid = expr.inputs[0], expr.monoid
+        if isinstance(monoid, Plain):
+            if x.size == 0:
+                return [self._full(Literal.of(monoid.identity[0][0], x.dtype), shape)]
+            if all(x.shape[axis] == 1 for axis in expr.axes):
+                return [self._view(ViewOp((x,), Reshape(shape)), shape)]
+        long = _long_axes(x.shape)
+        axes = tuple(long.index(axis) for axis in expr.axes if axis in long)
+        operands = tuple(self._narrow(operand, long) for operand in expr.inputs)
+        results = self._make(ReductionOp(operands, monoid, axes))
+        return [self._broadcast(Spread(result, _long_axes(shape)), shape) for result in results]

@@ -1,0 +1,124 @@
+"""Matching the loops of several nests: which of them are, in effect, the same axis.
+
+The match is a heuristic, and nothing rests on it but speed. What is legal is tested afterwards.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+
+from fusedsl.access.body import Body
+from fusedsl.ir.index import FloorDiv, Index, Var
+from fusedsl.ir.tensor import TensorView
+from fusedsl.segment.digits import Access, Digits
+
+
+@dataclass(eq=False)
+class Axis:
+    extent: int
+    digits: dict[Body, list[Var]]  # what it is made of in each nest that has it, outermost first
+
+
+def match_axes(digits: Digits, in_memory: Container[TensorView]) -> list[Axis]:
+    """The axes of a group of nests, with the one along which memory is most contiguous last."""
+    axes = _joined(_unified(digits), digits)
+    strides = _mean_log_strides(axes, [a for a in digits.accesses if a.tensor in in_memory])
+    return sorted(axes, key=lambda axis: -strides.get(axis, math.inf))
+
+
+def _unified(digits: Digits) -> list[Axis]:
+    """Digits of different nests are one axis if they take the same steps through a tensor."""
+    axis_of = {
+        digit: Axis(digit.extent, {body: [digit]})
+        for body in digits.bodies
+        for digit in digits.of_body(body)
+        if digit.extent > 1
+    }
+    written = {access.tensor for access in digits.accesses if access.is_write}
+    first: dict[tuple[TensorView, int, int], Var] = {}
+    # Where the evidence conflicts, a dependence counts for more than a shared input.
+    for access in sorted(digits.accesses, key=lambda a: (a.tensor not in written, -a.tensor.nbytes)):
+        for digit, stride in access.offset.terms:
+            if isinstance(digit, Var):
+                kept = axis_of[first.setdefault((access.tensor, stride, digit.extent), digit)]
+                gone = axis_of[digit]
+                if kept.digits.keys().isdisjoint(gone.digits):
+                    kept.digits |= gone.digits
+                    axis_of.update({own[0]: kept for own in gone.digits.values()})
+    return list(dict.fromkeys(axis_of.values()))
+
+
+def reduced_digits(body: Body, digits: Digits) -> set[Var]:
+    return {digit for axis in body.reduced for digit in digits.of[body.variables[axis]]}
+
+
+def _joined(axes: list[Axis], digits: Digits) -> list[Axis]:
+    """Make one axis of two wherever every index treats them as one."""
+    indices = {
+        body: {index.substitute(digits.values) for index in _indices_of(body)}
+        for body in digits.bodies
+    }
+    reduced = {digit for body in digits.bodies for digit in reduced_digits(body, digits)}
+
+    def joins(outer: Axis, inner: Axis) -> bool:
+        if outer is inner or outer.digits.keys() != inner.digits.keys():
+            return False
+        pairs = [(body, own[-1], inner.digits[body][0]) for body, own in outer.digits.items()]
+        return all(
+            (a in reduced) == (b in reduced) and _continues(indices[body], a, b)
+            for body, a, b in pairs
+        )
+
+    while pair := next(((a, b) for a in axes for b in axes if joins(a, b)), None):
+        outer, inner = pair
+        outer.extent *= inner.extent
+        outer.digits = {body: own + inner.digits[body] for body, own in outer.digits.items()}
+        axes.remove(inner)
+    return axes
+
+
+def _indices_of(body: Body) -> Iterable[Index]:
+    yield body.written
+    yield from (read.offset for read in body.reads)
+    reads = set(body.reads)
+    yield from (index for node in body.nodes if node not in reads for index in node.indices)
+
+
+def _continues(indices: Iterable[Index], outer: Var, inner: Var) -> bool:
+    """Whether a step of `outer` always equals a whole turn of `inner`."""
+    return all(
+        index.coefficient(outer) == index.coefficient(inner) * inner.extent
+        and _continues((a.numerator for a, _ in index.terms if isinstance(a, FloorDiv)), outer, inner)
+        for index in indices
+    )
+
+
+def _mean_log_strides(axes: Sequence[Axis], accesses: Sequence[Access]) -> dict[Axis, float]:
+    """Weighted by the bytes that each access touches."""
+    totals: dict[Axis, float] = defaultdict(float)
+    weights: dict[Axis, float] = defaultdict(float)
+    for access in accesses:
+        weight = touched_bytes(access)
+        for axis in axes:
+            own = axis.digits.get(access.body)
+            if own and own[-1] in access.offset.leaves:
+                totals[axis] += weight * math.log2(_stride(access.offset, own[-1]))
+                weights[axis] += weight
+    return {axis: total / weights[axis] for axis, total in totals.items()}
+
+
+def _stride(offset: Index, digit: Var) -> int:
+    """The first step that `digit` takes, or one if that step stays in place."""
+    origin = dict.fromkeys(offset.leaves, Index())
+    step = offset.substitute(origin | {digit: Index.of(1)}) - offset.substitute(origin)
+    return max(abs(step.constant), 1)
+
+
+def touched_bytes(access: Access) -> int:
+    """At most; an index that comes from data counts once for each iteration."""
+    leaves = access.offset.leaves
+    reach = math.prod(leaf.extent for leaf in leaves)
+    return min(reach, access.body.iterations, access.tensor.size) * access.tensor.dtype.itemsize

@@ -1,0 +1,142 @@
+"""Where to cut a Fusion into kernels: nests are joined greedily, the largest saving first."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+
+import networkx as nx
+
+from fusedsl.access.body import Body, expand
+from fusedsl.ir.base import Expr
+from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.nodes import OpaqueOp
+from fusedsl.ir.tensor import TensorView
+from fusedsl.segment.roots import held_tensors, needed_by_xla, stored_as
+from fusedsl.segment.segment import Segment
+
+Group = frozenset[Expr]  # the definitions of some held tensors
+Accepts = Callable[[Segment], bool]
+
+NEIGHBOURS = 4  # each reader of a tensor is tried with this many of the readers after it
+WORTHWHILE_SHARE = 1 / 16  # of their traffic, for nests that have only an input in common
+
+
+def segment(fusion: Fusion, accepts: Accepts, launch_bytes: int) -> list[Segment | OpaqueOp]:
+    """The kernels and XLA's operations, in an order in which they can run.
+
+    `accepts` must take any single nest. Starting a kernel costs as much as `launch_bytes`.
+    """
+    groups = _Groups(fusion, accepts, launch_bytes)
+    pairs = groups.pairs_by_saving()
+    while any([groups.join(*pair) for pair in pairs]):  # noqa: C419  (a round tries every pair)
+        pass
+    return groups.in_order()
+
+
+class _Groups:
+    def __init__(self, fusion: Fusion, accepts: Accepts, launch_bytes: int) -> None:
+        self.accepts, self.launch_bytes = accepts, launch_bytes
+        self.needed = needed_by_xla(fusion)
+        held = held_tensors(fusion)
+        exprs = [e for e in fusion.exprs() if isinstance(e, OpaqueOp) or e.output in held]
+        self.bodies: dict[Expr, Body] = {}
+        self.readers: dict[TensorView, dict[Expr, None]] = defaultdict(dict)
+        self.group_of = {expr: Group([expr]) for expr in exprs}
+        self.graph = nx.DiGraph()
+        self.refused: set[Group] = set()
+        self.segments: dict[Group, Segment] = {}
+        for expr in reversed(exprs):  # a nest's guards may rule out all reads of a producer
+            is_read = any(tensor in self.needed or tensor in self.readers for tensor in expr.outputs)
+            if is_read or expr in fusion.effects:
+                self._add(expr, held)
+        self.graph.add_edges_from(pairwise(self.group_of[expr] for expr in fusion.effects))
+
+    def _add(self, expr: Expr, held: set[TensorView]) -> None:
+        if isinstance(expr, OpaqueOp):
+            operands = [stored_as(operand) for operand in expr.inputs]
+        else:
+            self.bodies[expr] = expand(expr.output, held)
+            operands = [read.tensor for read in self.bodies[expr].reads]
+        self.graph.add_node(self.group_of[expr])
+        for operand in operands:
+            self.readers[operand][expr] = None
+            if operand.definition in self.group_of:
+                self.graph.add_edge(self.group_of[operand.definition], self.group_of[expr])
+
+    def pairs_by_saving(self) -> list[tuple[Expr, Expr]]:
+        savings: Counter[tuple[Expr, Expr]] = Counter()
+        for tensor, all_readers in self.readers.items():
+            readers = [expr for expr in reversed(all_readers) if expr in self.bodies]
+            read = {e: self._segment(Group([e])).traffic[tensor] for e in readers}
+            for place, reader in enumerate(readers):
+                if tensor.definition in self.bodies:
+                    savings[tensor.definition, reader] += read[reader] + tensor.nbytes
+                for other in readers[place + 1 : place + 1 + NEIGHBOURS]:
+                    savings[reader, other] += min(read[reader], read[other])
+        return sorted(savings, key=lambda p: (-savings[p], p[1].position, p[0].position))
+
+    def join(self, first: Expr, second: Expr) -> bool:
+        """Try to make one kernel of two, and of whatever has to run between them."""
+        a, b = self.group_of[first], self.group_of[second]
+        if a is b or (a | b) in self.refused:
+            return False
+        between = self._between(a, b) | self._between(b, a)
+        joined = Group().union(a, b, *between)
+        if not (
+            all(expr in self.bodies for expr in joined)
+            and self._worthwhile(a, b)
+            and self.accepts(self._segment(joined))
+        ):
+            self.refused.add(a | b)
+            return False
+        self._contract({a, b, *between}, joined)
+        return True
+
+    def _between(self, start: Group, end: Group) -> set[Group]:
+        after = nx.descendants(self.graph, start)
+        return after & nx.ancestors(self.graph, end) if end in after else set()
+
+    def _worthwhile(self, a: Group, b: Group) -> bool:
+        if self.graph.has_edge(a, b) or self.graph.has_edge(b, a):
+            return True
+        one, other = self._segment(a).traffic, self._segment(b).traffic
+        saved = sum(min(one[tensor], other[tensor]) for tensor in one if tensor in other)
+        larger = max(sum(one.values()), sum(other.values()))
+        return saved + self.launch_bytes * WORTHWHILE_SHARE >= larger * WORTHWHILE_SHARE
+
+    def _contract(self, parts: set[Group], joined: Group) -> None:
+        before = {group for part in parts for group in self.graph.predecessors(part)} - parts
+        after = {group for part in parts for group in self.graph.successors(part)} - parts
+        self.graph.remove_nodes_from(parts)
+        self.graph.add_node(joined)
+        self.graph.add_edges_from([(g, joined) for g in before] + [(joined, g) for g in after])
+        self.group_of.update(dict.fromkeys(joined, joined))
+
+    def _segment(self, group: Group) -> Segment:
+        if group not in self.segments:
+            stages = [self.bodies[expr] for expr in _by_position(group)]
+            outputs = [
+                tensor
+                for stage in stages
+                for tensor in stage.tensors
+                if tensor in self.needed or not group.issuperset(self.readers.get(tensor, ()))
+            ]
+            self.segments[group] = Segment(stages, outputs)
+        return self.segments[group]
+
+    def in_order(self) -> list[Segment | OpaqueOp]:
+        parts: list[Segment | OpaqueOp] = []
+        for group in nx.lexicographical_topological_sort(self.graph, _last_position):
+            expr = next(iter(group))
+            parts.append(expr if isinstance(expr, OpaqueOp) else self._segment(group))
+        return parts
+
+
+def _by_position(exprs: Iterable[Expr]) -> list[Expr]:
+    return sorted(exprs, key=lambda expr: expr.position)
+
+
+def _last_position(group: Group) -> int:
+    return max(expr.position for expr in group)
