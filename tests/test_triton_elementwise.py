@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 import pytest
-from elementwise_cases import Case, cases, check, operands, same_bits
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from elementwise_cases import Case, cases, check, operands, same_bits
 from fusedsl.backends.triton.elementwise import RULES, apply
 from fusedsl.ir.dtypes import ALL, BF16, F16, F32, F64, FLOATS
 from fusedsl.ir.operations import OPERATIONS

@@ -22,7 +22,12 @@ def _unsigned(x: jax.Array) -> jax.Array:
 
 
 def _all_ones(x: jax.Array) -> jax.Array:
-    return ~jnp.zeros_like(x)
+    """Pallas cannot lower a constant of 2^63 or more, nor `~x`, which needs one."""
+    return lax.bitcast_convert_type(jnp.full_like(bits_of(x), -1), x.dtype)
+
+
+def invert(x: jax.Array) -> jax.Array:
+    return ~x if x.dtype == BOOL else x ^ _all_ones(x)
 
 
 def convert(x: jax.Array, dtype: DType, interpret: bool) -> jax.Array:
@@ -70,8 +75,36 @@ def divide(x: jax.Array, y: jax.Array, interpret: bool) -> jax.Array:
 
 def remainder(x: jax.Array, y: jax.Array) -> jax.Array:
     if x.dtype in FLOATS:
-        return lax.rem(x, y)
+        return _float_remainder(x, y)
     return lax.select(y == 0, x, lax.rem(x, _safe_divisor(x, y)))
+
+
+def _float_remainder(x: jax.Array, y: jax.Array) -> jax.Array:
+    """Long division of the significands. The device's own x - trunc(x / y) * y is not exact."""
+    fraction_bits = jnp.finfo(x.dtype).nmant
+    room = _width(x) - fraction_bits - 2  # how far a significand can be shifted in a signed word
+    (dividend, high), (divisor, low) = _unpack(x), _unpack(y)
+    divisor = jnp.maximum(divisor, 1)
+    defined = is_finite(x) & (abs(y) > 0)
+    gap = jnp.where(defined, jnp.maximum(high - low, 0), 0)
+
+    def step(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        rest, gap = state
+        shift = jnp.minimum(gap, room)
+        return lax.rem(rest << shift, divisor), gap - shift
+
+    rest, _ = lax.while_loop(
+        lambda state: state[1].max() > 0, step, (lax.rem(dividend, divisor), gap)
+    )
+    size = rest.astype(x.dtype) * 2.0**-fraction_bits * from_bits(low << fraction_bits, x)
+    return jnp.where(defined, lax.select(abs(x) < abs(y), x, times_sign(size, x)), math.nan)
+
+
+def _unpack(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The significand as an integer, and the biased exponent."""
+    bits, fraction_bits = bits_of(floats.magnitude(x)), jnp.finfo(x.dtype).nmant
+    exponent = jnp.maximum(bits >> fraction_bits, 1)
+    return bits - ((exponent - 1) << fraction_bits), exponent
 
 
 def _safe_divisor(x: jax.Array, y: jax.Array) -> jax.Array:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import jax
 from jax import lax
 
-from fusedsl.backends.triton import arithmetic, elementary, floats
+from fusedsl.backends.triton import arithmetic, elementary, floats, interpreted
 from fusedsl.ir.dtypes import FLOATS, DType, widened
 
 Rule = Callable[[Sequence[jax.Array], DType, bool], jax.Array]
@@ -31,11 +31,17 @@ def _exact(function: Function) -> Rule:
 
 def _rounded(function: Function) -> Rule:
     """A function that halves compute in float32 and round."""
-    return _rounded_by_mode(lambda *operands, interpret: function(*operands))
+    return _either(function, function)
+
+
+def _either(on_device: Function, in_interpreter: Function) -> Rule:
+    return _rounded_by_mode(
+        lambda *xs, interpret: (in_interpreter if interpret else on_device)(*xs)
+    )
 
 
 def _rounded_by_mode(function: Function) -> Rule:
-    """The same, for a function that is told whether it is being interpreted."""
+    """A rounded function that is told whether it is being interpreted."""
 
     def rule(operands: Sequence[jax.Array], dtype: DType, interpret: bool) -> jax.Array:
         result = function(*_widen(operands), interpret=interpret).astype(dtype)
@@ -68,7 +74,7 @@ RULES: dict[str, Rule] = {
     "le": _exact(lax.le),
     "gt": _exact(lax.gt),
     "ge": _exact(lax.ge),
-    "not": _direct(lax.bitwise_not),
+    "not": _direct(arithmetic.invert),
     "and": _direct(lax.bitwise_and),
     "or": _direct(lax.bitwise_or),
     "xor": _direct(lax.bitwise_xor),
@@ -86,23 +92,23 @@ RULES: dict[str, Rule] = {
     "sqrt": _rounded_by_mode(floats.sqrt),
     "rsqrt": _rounded(lax.rsqrt),
     "cbrt": _rounded(lax.cbrt),
-    "exp": _rounded(lax.exp),
-    "exp2": _rounded(lax.exp2),
-    "expm1": _rounded(lax.expm1),
+    "exp": _either(lax.exp, interpreted.exp),
+    "exp2": _either(lax.exp2, interpreted.exp2),
+    "expm1": _either(lax.expm1, interpreted.expm1),
     "log": _rounded(lax.log),
-    "log1p": _rounded(lax.log1p),
+    "log1p": _either(lax.log1p, interpreted.log1p),
     "pow": _rounded(lax.pow),
     "logistic": _rounded_by_mode(elementary.logistic),
-    "tanh": _rounded(lax.tanh),
-    "sinh": _rounded(lax.sinh),
-    "cosh": _rounded(lax.cosh),
+    "tanh": _either(lax.tanh, interpreted.tanh),
+    "sinh": _either(lax.sinh, interpreted.sinh),
+    "cosh": _either(lax.cosh, interpreted.cosh),
     "asinh": _rounded(lax.asinh),
     "acosh": _rounded(lax.acosh),
-    "atanh": _rounded(lax.atanh),
+    "atanh": _either(lax.atanh, interpreted.atanh),
     "sin": _rounded(lax.sin),
     "cos": _rounded(lax.cos),
     "tan": _rounded(lax.tan),
-    "asin": _rounded(lax.asin),
+    "asin": _either(lax.asin, interpreted.asin),
     "acos": _rounded(lax.acos),
     "atan": _rounded(lax.atan),
     "atan2": _rounded(lax.atan2),

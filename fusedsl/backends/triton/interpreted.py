@@ -1,0 +1,96 @@
+"""The interpreter's stand-ins for the device's elementary functions.
+
+Left alone it would use XLA:CPU's, and these are more than 4 ulp off in some version of JAX.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fusedsl.backends import polynomials
+from fusedsl.backends.polynomials import LOG_2, LOG_2_PIECES
+from fusedsl.backends.triton.floats import pinned, times_sign
+from fusedsl.backends.triton.series import (
+    at_most,
+    expm1_near_zero,
+    nearest_exponent,
+    polynomial,
+    power_of_two,
+)
+
+
+def exp(x: jax.Array) -> jax.Array:
+    n, rest = _reduce(x)
+    return _scale(1 + rest, n)
+
+
+def exp2(x: jax.Array) -> jax.Array:
+    x = _clamp(x, 1.0)
+    n = lax.floor(x + 0.5)
+    return _scale(1 + expm1_near_zero((x - n) * LOG_2, interpret=True), n)
+
+
+def expm1(x: jax.Array) -> jax.Array:
+    n, rest = _reduce(x)
+    power = power_of_two(n)
+    moderate = jnp.where(n == 0, times_sign(abs(rest), x), power * rest + (power - 1))
+    return lax.select(abs(n) < 64, moderate, _scale(1 + rest, n) - 1)
+
+
+def tanh(x: jax.Array) -> jax.Array:
+    u = pinned(expm1(2 * at_most(abs(x), 20.0)))
+    return times_sign(u / (u + 2), x)
+
+
+def sinh(x: jax.Array) -> jax.Array:
+    size = abs(x)
+    near_zero = size + size * (size * size * polynomial(polynomials.SINH, x * x, interpret=True))
+    half = _half_exp(size)
+    return times_sign(lax.select(size < 1, near_zero, half - 0.25 / half), x)
+
+
+def cosh(x: jax.Array) -> jax.Array:
+    half = _half_exp(abs(x))
+    return half + 0.25 / half
+
+
+def log1p(x: jax.Array) -> jax.Array:
+    u = pinned(1 + x)
+    lost = (x - (u - 1)) / u  # NaN where the logarithm is infinite
+    return lax.select(u == 1, x, lax.log(u) + jnp.where(lost > -1, lost, 0.0))
+
+
+def atanh(x: jax.Array) -> jax.Array:
+    size = abs(x)
+    return times_sign(0.5 * log1p(2 * size / (1 - size)), x)
+
+
+def asin(x: jax.Array) -> jax.Array:
+    return lax.select(abs(x) < math.sqrt(jnp.finfo(x.dtype).eps), x, lax.asin(x))
+
+
+def _half_exp(x: jax.Array) -> jax.Array:
+    n, rest = _reduce(x)
+    return _scale(1 + rest, n - 1)
+
+
+def _clamp(x: jax.Array, doubling: float) -> jax.Array:
+    """Limit `x` to where the result has long been 0 or infinite, but n is still small."""
+    limit = 1.5 * jnp.finfo(x.dtype).maxexp * doubling
+    return lax.clamp(jnp.full_like(x, -limit), x, jnp.full_like(x, limit))
+
+
+def _reduce(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """exp(x) = 2^n (1 + rest)"""
+    x = _clamp(x, LOG_2)
+    n = nearest_exponent(x)
+    high, low = LOG_2_PIECES[x.dtype]
+    return n, expm1_near_zero((x - n * high) - n * low, interpret=True)
+
+
+def _scale(x: jax.Array, n: jax.Array) -> jax.Array:
+    """x * 2^n, also where 2^n is not representable."""
+    half = lax.floor(n * 0.5)
+    return x * power_of_two(half) * power_of_two(n - half)
