@@ -1,6 +1,9 @@
 """Triton's elementwise operations: their values in the interpreter, and their lowering for CUDA."""
 
+import warnings
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
@@ -8,7 +11,7 @@ from jax.experimental.pallas import triton as plt
 
 from elementwise_cases import Case, cases, check, operands, same_bits
 from fusedsl.backends.triton.elementwise import RULES, apply
-from fusedsl.ir.dtypes import ALL, BF16, F16, F32, F64, FLOATS
+from fusedsl.ir.dtypes import ALL, BF16, F16, F32, F64, FLOATS, I32
 from fusedsl.ir.operations import OPERATIONS
 
 
@@ -53,15 +56,28 @@ def test_operations_mean_what_they_do_in_jax(dtype):
         check(case, np.asarray(result))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("dtype", ALL, ids=str)
-def test_operations_lower_for_the_device(dtype):
-    chosen = cases(dtype)
+def lower_for_the_device(call, arguments):
     device = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="gpu")
     mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
-    with jax.enable_x64(), jax.sharding.use_abstract_mesh(mesh):
-        traced = kernel_of_cases(chosen, interpret=False).trace(list(map(operands, chosen)))
-        assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    with jax.enable_x64(), jax.sharding.use_abstract_mesh(mesh), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # of Pallas's Triton back end
+        return call.trace(arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("dtype", ALL, ids=str)
+def test_operations_lower_for_the_device(dtype):
+    call = kernel_of_cases(cases(dtype), interpret=False)
+    assert "triton" in lower_for_the_device(call, list(map(operands, cases(dtype))))
+
+
+@pytest.mark.parametrize("dtype", [I32, F32], ids=str)
+def test_operations_on_scalar_constants_lower_for_the_device(dtype):
+    def on_constants(case):
+        constants = [jnp.ones((), array.dtype) for array in operands(case)]
+        return apply(case.operation, constants, case.result, interpret=False)
+
+    call = kernel(lambda _: list(map(on_constants, cases(dtype))), interpret=False)
+    assert "triton" in lower_for_the_device(call, [])
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -69,7 +85,7 @@ def test_the_interpreter_rounds_after_every_operation(dtype):
     narrow = {F64: F32, F32: BF16, BF16: F16, F16: BF16}[dtype]
 
     def chains(do, x, y):
-        one = jax.numpy.ones_like(x)
+        one = jnp.ones_like(x)
         return [
             do("sub", [do("mul", [x, y], dtype), x], dtype),
             do("add", [do("add", [x, 1000 * one], dtype), -1000 * one], dtype),
@@ -86,6 +102,6 @@ def test_the_interpreter_rounds_after_every_operation(dtype):
     arguments = operands(Case("add", dtype, dtype))
     with jax.enable_x64():
         actual = kernel(lambda pair: chains(in_kernel, *pair), interpret=True)(arguments)
-        expected = chains(eagerly, *arguments)
+        expected = chains(eagerly, *map(jnp.asarray, arguments))
     for result, reference in zip(actual, expected, strict=True):
         assert same_bits(np.asarray(result), np.asarray(reference)).all()

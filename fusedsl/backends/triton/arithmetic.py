@@ -18,12 +18,12 @@ def _width(x: jax.Array) -> int:
 
 
 def _unsigned(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(x, np.dtype(f"uint{_width(x)}"))
+    return floats.bitcast(x, np.dtype(f"uint{_width(x)}"))
 
 
 def _all_ones(x: jax.Array) -> jax.Array:
     """Pallas cannot lower a constant of 2^63 or more, nor `~x`, which needs one."""
-    return lax.bitcast_convert_type(jnp.full_like(bits_of(x), -1), x.dtype)
+    return floats.bitcast(jnp.full_like(bits_of(x), -1), x.dtype)
 
 
 def invert(x: jax.Array) -> jax.Array:

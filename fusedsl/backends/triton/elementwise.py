@@ -16,7 +16,7 @@ def apply(
     operation: str, operands: Sequence[jax.Array], dtype: DType, interpret: bool
 ) -> jax.Array:
     """Trace `operation` on operands of one shape. `dtype` is the result's."""
-    return RULES[operation](operands, dtype, interpret)
+    return RULES[operation]([floats.staged(x) for x in operands], dtype, interpret)
 
 
 def _direct(function: Function) -> Rule:
@@ -56,7 +56,7 @@ def _widen(operands: Sequence[jax.Array]) -> list[jax.Array]:
 
 RULES: dict[str, Rule] = {
     "convert": lambda xs, dtype, interpret: arithmetic.convert(xs[0], dtype, interpret),
-    "bitcast": lambda xs, dtype, interpret: lax.bitcast_convert_type(xs[0], dtype),
+    "bitcast": lambda xs, dtype, interpret: floats.bitcast(xs[0], dtype),
     "select": _direct(lax.select),
     "neg": _direct(arithmetic.negate),
     "abs": _direct(arithmetic.absolute),

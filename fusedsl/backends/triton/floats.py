@@ -8,17 +8,26 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import triton as plt
 
-from fusedsl.ir.dtypes import F32, F64
+from fusedsl.ir.dtypes import F32, F64, DType
 
 _PTX_REGISTERS = {F32: "f", F64: "d"}
 
 
+def staged(x: jax.Array) -> jax.Array:
+    """`x` as the result of an operation: several of Pallas's rules fail on a scalar literal."""
+    return x if x.shape else lax.select(True, x, x)
+
+
+def bitcast(x: jax.Array, dtype: DType) -> jax.Array:
+    return lax.bitcast_convert_type(staged(x), dtype)
+
+
 def bits_of(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
+    return bitcast(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
 
 
 def from_bits(bits: jax.Array, like: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(bits, like.dtype)
+    return bitcast(bits, like.dtype)
 
 
 def sign_bit(x: jax.Array) -> jax.Array:
@@ -74,6 +83,8 @@ def multiply_add(
 
 def _ptx(instruction: str, *operands: jax.Array) -> jax.Array:
     first = operands[0]
+    if not first.shape:  # inline assembly returns tensors only
+        return _ptx(instruction, *(lax.broadcast(x, (1,)) for x in operands)).max()
     registers = ", ".join(f"${number}" for number in range(len(operands) + 1))
     [result] = plt.elementwise_inline_asm(
         f"{instruction}.f{8 * first.dtype.itemsize} {registers};",
