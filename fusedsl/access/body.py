@@ -165,7 +165,9 @@ class _ViewOperands:
         return [tensor.sizes for tensor in self.tensors]
 
     def lookup(self, operand: int, coordinates: Coordinates, extent: int) -> Index:
-        return self.expansion.as_index(self.expansion.element(self.tensors[operand], coordinates), extent)
+        return self.expansion.as_index(
+            self.expansion.element(self.tensors[operand], coordinates), extent
+        )
 
 
 class _Expansion:
@@ -190,7 +192,9 @@ class _Expansion:
                 assert expr is not None
                 pieces = self._pieces(element)
                 stack.append((element, pieces))
-                stack += [(_Element(expr.inputs[p.operand], p.coordinates), None) for p in pieces[::-1]]
+                stack += [
+                    (_Element(expr.inputs[p.operand], p.coordinates), None) for p in pieces[::-1]
+                ]
             else:
                 self._elements[element] = self._assemble(element, pieces)
         return self._elements[wanted]

@@ -38,11 +38,16 @@ def _checked_arguments(fusion: Fusion, args: Sequence[Any]) -> list[Any]:
         raise FusionError(f"{fusion.name} takes {len(fusion.inputs)} arguments, not {len(args)}")
     arrays = []
     for number, (tensor, arg) in enumerate(zip(fusion.inputs, args, strict=True)):
-        if isinstance(arg, bool | int | float) and jnp.result_type(arg, tensor.dtype) == tensor.dtype:
+        if (
+            isinstance(arg, bool | int | float)
+            and jnp.result_type(arg, tensor.dtype) == tensor.dtype
+        ):
             arg = jnp.asarray(arg, tensor.dtype)
         if getattr(arg, "dtype", None) != tensor.dtype or arg.ndim != tensor.ndim:
             given = f"{arg.dtype}{list(arg.shape)}" if hasattr(arg, "dtype") else type(arg).__name__
-            raise FusionError(f"argument {number} of {fusion.name} is {given}, not {tensor.signature}")
+            raise FusionError(
+                f"argument {number} of {fusion.name} is {given}, not {tensor.signature}"
+            )
         arrays.append(arg)
     return arrays
 
@@ -105,7 +110,9 @@ def _view(expr: ViewOp, operands: list[Any], bound: Bound) -> Any:
     }
     view: Any = replace(expr.view, **shapes)  # type: ignore[type-var]
     if isinstance(view, Broadcast):  # JAX would also stretch a symbolic extent that is one
-        for declared, size, axis in zip(expr.inputs[0].shape, operands[0].shape, view.axes, strict=True):
+        for declared, size, axis in zip(
+            expr.inputs[0].shape, operands[0].shape, view.axes, strict=True
+        ):
             if declared != 1 and size != view.shape[axis]:
                 raise ValueError(f"the extents {size} and {view.shape[axis]} must be equal")
     return view.evaluate(*operands)

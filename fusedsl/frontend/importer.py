@@ -49,7 +49,9 @@ def _literal(atom: Literal) -> TensorView:
     type_ = _type_of(atom)
     if _is_plain(type_.dtype) and not type_.shape:
         return constant(atom.val, type_.dtype)
-    return define(OpaqueOp((), "constant", _no_kernels(type_.dtype), lambda: [atom.val], (type_,)))[0]
+    return define(OpaqueOp((), "constant", _no_kernels(type_.dtype), lambda: [atom.val], (type_,)))[
+        0
+    ]
 
 
 def _is_plain(dtype: Any) -> bool:
@@ -67,7 +69,9 @@ def _import(eqn: JaxprEqn, operands: list[TensorView], fusion: Fusion) -> Sequen
         return [results]
     if not isinstance(results, Refusal):
         return results
-    opaque = OpaqueOp(tuple(operands), eqn.primitive.name, results.reason, partial(bind, eqn), types)
+    opaque = OpaqueOp(
+        tuple(operands), eqn.primitive.name, results.reason, partial(bind, eqn), types
+    )
     if eqn.effects:
         fusion.effects.append(opaque)
     return define(opaque)

@@ -77,7 +77,9 @@ def _scatter(
     if any(updates.shape[place] != x.shape[axis] for axis, place in window.items()):
         return Refusal("it updates part of an axis")
 
-    batch = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True))
+    batch = dict(
+        zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+    )
     index_type = I32 if max(x.sizes, default=0) < 2**31 else I64
     hit = constant(True, BOOL)
     for column, axis in enumerate(numbers.scatter_dims_to_operand_dims):
@@ -86,7 +88,9 @@ def _scatter(
         if mode == Mode.CLIP:
             start = apply("min", apply("max", start, 0), min(highest, dtypes.highest(start.dtype)))
         # Out of range it matches no position, however its type narrows.
-        start = where(_in_range(start, highest), convert(start, index_type), constant(-1, index_type))
+        start = where(
+            _in_range(start, highest), convert(start, index_type), constant(-1, index_type)
+        )
         hit &= apply("eq", start, 0 if axis in window else iota(x.shape, axis, index_type))
     for axis in set(numbers.inserted_window_dims) - set(numbers.scatter_dims_to_operand_dims):
         hit &= apply("eq", iota(x.shape, axis, index_type), 0)

@@ -24,7 +24,9 @@ def slice_along(x: TensorView, axis: int, start: int, stop: int) -> TensorView:
 
 
 @imports("broadcast_in_dim")
-def _broadcast(x: TensorView, *, shape: Integers, broadcast_dimensions: Integers, **_: Any) -> TensorView:
+def _broadcast(
+    x: TensorView, *, shape: Integers, broadcast_dimensions: Integers, **_: Any
+) -> TensorView:
     return broadcast_in_dim(x, integers(shape), broadcast_dimensions)
 
 

@@ -55,6 +55,11 @@ class FloorDiv:
         low, high = self.numerator.bounds
         return low // self.divisor, high // self.divisor
 
+    def made_positive(self) -> tuple[Index, int]:
+        """A numerator that a machine's division floors, and what to add to the quotient."""
+        lowest = min(self.bounds[0], 0)
+        return self.numerator - lowest * self.divisor, lowest
+
 
 Leaf = Var | Data
 Atom = Var | Data | FloorDiv
@@ -141,6 +146,12 @@ class Index:
             yield atom
             if isinstance(atom, FloorDiv):
                 yield from atom.numerator.atoms()
+
+    def fits(self, bits: int) -> bool:
+        """Whether no step of computing it can reach `2**bits` in size."""
+        size = abs(self.constant) + sum(abs(c) * max(map(abs, a.bounds)) for a, c in self.terms)
+        inner = [atom for atom, _ in self.terms if isinstance(atom, FloorDiv)]
+        return size < 2**bits and all((a.numerator * 2 + a.divisor).fits(bits) for a in inner)
 
     def coefficient(self, atom: Atom) -> int:
         return next((c for other, c in self.terms if other == atom), 0)

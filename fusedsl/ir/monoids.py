@@ -147,7 +147,9 @@ class Welford(Monoid):
 
     def combine(self, do: Algebra, a: State, b: State) -> State:
         count = do.compute("add", a[0], b[0])
-        pivot = do.compute("select", do.compute("gt", a[0], do.constant(0, count.dtype)), a[1], b[1])
+        pivot = do.compute(
+            "select", do.compute("gt", a[0], do.constant(0, count.dtype)), a[1], b[1]
+        )
         gap = do.compute("add", do.compute("sub", b[1], pivot), do.compute("sub", b[2], a[2]))
         at_least_one = do.compute("max", count, do.constant(1, count.dtype))
         step = do.compute("mul", gap, do.compute("div", b[0], at_least_one))

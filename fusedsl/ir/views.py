@@ -147,7 +147,9 @@ class Pad(View):
 
     def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
         coordinates, guard = [], ALWAYS
-        for i, extent, (before, _, between) in zip(at, operands.shapes[0], self.widths, strict=True):
+        for i, extent, (before, _, between) in zip(
+            at, operands.shapes[0], self.widths, strict=True
+        ):
             coordinates.append((i - before) // (between + 1))
             guard &= Predicate.within(coordinates[-1], extent)
             guard &= Predicate.all_of([-((i - before) % (between + 1))])
@@ -200,7 +202,9 @@ class Gather(View):
         coordinates = [Index()] * len(shape)
         for place, axis in zip(numbers.offset_dims, self._sliced_axes(), strict=True):
             coordinates[axis] = at[place]
-        paired = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+        paired = zip(
+            numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
+        )
         for axis, place in paired:
             coordinates[axis] = batch[place]
         for column, axis in enumerate(numbers.start_index_map):

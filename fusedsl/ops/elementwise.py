@@ -25,7 +25,9 @@ def apply(operation: str, *operands: Any, dtype: DType | None = None) -> TensorV
     tensors = [x if isinstance(x, TensorView) else constant(x, model.dtype) for x in operands]
     shape = common_shape(operation, tensors)
     result = {"same": model.dtype, "bool": BOOL, "given": dtype}[row.result]
-    return define(ElementwiseOp(tuple(broadcast_to(x, shape) for x in tensors), operation, result))[0]
+    return define(ElementwiseOp(tuple(broadcast_to(x, shape) for x in tensors), operation, result))[
+        0
+    ]
 
 
 def convert(x: TensorView, dtype: DType) -> TensorView:

@@ -54,7 +54,10 @@ def _input(fusion: Fusion, shape: Sequence[Any], dtype: Any) -> TensorView:
     if any(isinstance(n, Scalar) and n.fusion is not fusion for n in extents):
         raise FusionError(f"the shape {extents} has an extent of another Fusion")
     pairs = zip(shape, extents, strict=True)
-    return add_input(fusion, TensorType(tuple(Scalar(fusion) if given is None else n for given, n in pairs), known))
+    return add_input(
+        fusion,
+        TensorType(tuple(Scalar(fusion) if given is None else n for given, n in pairs), known),
+    )
 
 
 def _output(fusion: Fusion, *tensors: TensorView) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from fusedsl.errors import FusionError
 from fusedsl.ir.extent import Extent, Shape, may_equal, product
-from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ir.nodes import ViewOp
+from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ir.views import Broadcast, Flip, Reshape, Transpose, View
 from fusedsl.ops.checks import Axes, as_axes, as_shape, as_tensor
 

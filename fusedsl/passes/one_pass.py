@@ -107,11 +107,13 @@ class _Hoisting:
         else:
             results, passes = redefine(expr, inputs), passes + is_large
         self._passes.update(dict.fromkeys(results, passes))
-        if expr.label in ("max", "min") and is_large or not self._from_extremum.isdisjoint(inputs):
+        if (expr.label in ("max", "min") and is_large) or not self._from_extremum.isdisjoint(inputs):
             self._from_extremum.update(results)
         return results
 
-    def _terms(self, x: TensorView, axes: Sequence[int], passes: int, depth: int) -> list[_Term] | None:
+    def _terms(
+        self, x: TensorView, axes: Sequence[int], passes: int, depth: int
+    ) -> list[_Term] | None:
         """`x` as terms whose summands are known in fewer than `passes` passes, if it can be.
 
         A late value may only scale. One that is added, as a mean is subtracted, prevents
@@ -135,10 +137,15 @@ class _Hoisting:
                 return left + [t.scaled("neg") if expr.operation == "sub" else t for t in right]
             case "mul" | "div", (a, b):
                 for varying, factor in [(a, b), (b, a)][: 2 if expr.operation == "mul" else 1]:
-                    if (small := _invariant(factor, axes)) is not None and (terms := terms_of(varying)):
+                    if (small := _invariant(factor, axes)) is not None and (
+                        terms := terms_of(varying)
+                    ):
                         return [term.scaled(expr.operation, small) for term in terms]
                     if self._passes.get(factor, 0) < passes and (terms := terms_of(varying)):
-                        return [t._replace(summand=apply(expr.operation, t.summand, factor)) for t in terms]
+                        return [
+                            t._replace(summand=apply(expr.operation, t.summand, factor))
+                            for t in terms
+                        ]
         return None
 
     @staticmethod

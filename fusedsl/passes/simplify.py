@@ -119,7 +119,9 @@ class _Simplifier:
         match expr.view:
             case Broadcast(axes=axes):
                 moved = dict(enumerate(axes))
-            case Reshape() if _pick(shape, _long_axes(shape)) == _pick(x.shape, _long_axes(x.shape)):
+            case Reshape() if _pick(shape, _long_axes(shape)) == _pick(
+                x.shape, _long_axes(x.shape)
+            ):
                 moved = dict(zip(_long_axes(x.shape), _long_axes(shape), strict=True))
             case Reshape():
                 return self._reshape(x, shape)

@@ -40,7 +40,9 @@ def _unified(digits: Digits) -> list[Axis]:
     written = {access.tensor for access in digits.accesses if access.is_write}
     first: dict[tuple[TensorView, int, int], Var] = {}
     # Where the evidence conflicts, a dependence counts for more than a shared input.
-    for access in sorted(digits.accesses, key=lambda a: (a.tensor not in written, -a.tensor.nbytes)):
+    for access in sorted(
+        digits.accesses, key=lambda a: (a.tensor not in written, -a.tensor.nbytes)
+    ):
         for digit, stride in access.offset.terms:
             if isinstance(digit, Var):
                 kept = axis_of[first.setdefault((access.tensor, stride, digit.extent), digit)]
@@ -91,7 +93,9 @@ def _continues(indices: Iterable[Index], outer: Var, inner: Var) -> bool:
     """Whether a step of `outer` always equals a whole turn of `inner`."""
     return all(
         index.coefficient(outer) == index.coefficient(inner) * inner.extent
-        and _continues((a.numerator for a, _ in index.terms if isinstance(a, FloorDiv)), outer, inner)
+        and _continues(
+            (a.numerator for a, _ in index.terms if isinstance(a, FloorDiv)), outer, inner
+        )
         for index in indices
     )
 

@@ -1,7 +1,7 @@
 """Which tensors get a loop nest of their own. All others are recomputed wherever they are read."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from fusedsl.ir.base import Expr
@@ -16,6 +16,7 @@ from fusedsl.segment.cost import cost_of
 RECOMPUTE_UP_TO = 2.5  # times its own bytes
 # A broadcast repeats its operand's arithmetic for every copy, unless a loop happens to hoist it.
 REPEAT_UP_TO = 4  # operations
+STAGE_FROM = 12  # operations, which take longer than a store and a load in cache
 
 
 class Cone(NamedTuple):
@@ -60,8 +61,21 @@ def held_tensors(fusion: Fusion) -> set[TensorView]:
     held = {*fusion.inputs, *(t for t in needed_by_xla(fusion) if not is_literal(t))}
     held.update(t for e in exprs if isinstance(e, OpaqueOp | ReductionOp) for t in e.outputs)
     uses = uses_in(exprs)
-    costly = _costly(exprs, uses, held)
-    return held | _with_several_readers(exprs, uses, held, costly)
+    return held | _with_several_readers(
+        exprs, uses, held, _costly(exprs, uses, held, _worth_keeping)
+    )
+
+
+def worth_staging(fusion: Fusion, held: set[TensorView]) -> set[TensorView]:
+    """What costs more to recompute than to keep in cache, beyond `held`."""
+
+    def is_costly(tensor: TensorView, cone: Cone, uses: Sequence[Expr]) -> bool:
+        is_shared = len(uses) > 1 and tensor.size > 1
+        return is_shared and cone.operations(tensor.size) > STAGE_FROM * tensor.size
+
+    exprs = fusion.exprs()
+    uses = uses_in(exprs)
+    return _with_several_readers(exprs, uses, held, _costly(exprs, uses, held, is_costly))
 
 
 def uses_in(exprs: Iterable[Expr]) -> dict[TensorView, list[Expr]]:
@@ -73,7 +87,10 @@ def uses_in(exprs: Iterable[Expr]) -> dict[TensorView, list[Expr]]:
 
 
 def _costly(
-    exprs: Sequence[Expr], uses: dict[TensorView, list[Expr]], held: set[TensorView]
+    exprs: Sequence[Expr],
+    uses: dict[TensorView, list[Expr]],
+    held: set[TensorView],
+    is_costly: Callable[[TensorView, Cone, Sequence[Expr]], bool],
 ) -> set[TensorView]:
     cones: dict[TensorView, Cone] = {}  # of the tensors that are recomputed
     costly = set()
@@ -85,7 +102,7 @@ def _costly(
                 frozenset().union(*(part.reads for part in parts)),
                 frozenset(own).union(*(part.arithmetic for part in parts)),
             )
-            if _worth_keeping(expr.output, cone, uses[expr.output]):
+            if is_costly(expr.output, cone, uses[expr.output]):
                 costly.add(expr.output)
             else:
                 cones[expr.output] = cone
@@ -114,6 +131,8 @@ def _with_several_readers(
         only = readers.pop() if len(readers) == 1 else None
         if not costly.isdisjoint(expr.outputs) and (only is None or isinstance(only, ViewOp)):
             kept.add(expr.output)
-        ends_paths = not isinstance(expr, ElementwiseOp) or expr.output in held or expr.output in kept
+        ends_paths = (
+            not isinstance(expr, ElementwiseOp) or expr.output in held or expr.output in kept
+        )
         reader[expr] = expr if ends_paths else only
     return kept

@@ -127,5 +127,6 @@ class Segment:
             axis
             for axis in self.kept_by(producer)
             if consumer in axis.digits
-            and [wanted[d] for d in axis.digits[producer]] == [Index.of(d) for d in axis.digits[consumer]]
+            and [wanted[d] for d in axis.digits[producer]]
+            == [Index.of(d) for d in axis.digits[consumer]]
         )

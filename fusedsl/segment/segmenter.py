@@ -48,7 +48,9 @@ class _Groups:
         self.refused: set[Group] = set()
         self.segments: dict[Group, Segment] = {}
         for expr in reversed(exprs):  # a nest's guards may rule out all reads of a producer
-            is_read = any(tensor in self.needed or tensor in self.readers for tensor in expr.outputs)
+            is_read = any(
+                tensor in self.needed or tensor in self.readers for tensor in expr.outputs
+            )
             if is_read or expr in fusion.effects:
                 self._add(expr, held)
         self.graph.add_edges_from(pairwise(self.group_of[expr] for expr in fusion.effects))

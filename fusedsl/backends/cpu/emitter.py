@@ -1,0 +1,169 @@
+"""From a Kernel to LLVM IR. A tile becomes a few vectors along its last dimension."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusedsl.backends.cpu.code import Code, Vec, constant
+from fusedsl.backends.cpu.elementwise import apply
+from fusedsl.backends.cpu.handler import ALIGNMENT
+from fusedsl.backends.cpu.host import Host
+from fusedsl.backends.cpu.indices import Chunk, Indices, index_type, shuffled, splat
+from fusedsl.backends.cpu.memory import Accesses
+from fusedsl.backends.cpu.runtime import NativeKernel
+from fusedsl.ir.dtypes import BOOL
+from fusedsl.kernel import nodes
+from fusedsl.kernel.nodes import Buffer, Kernel, Statement, Value
+
+# Buffers up to this size go on the stack, from where LLVM can move them into registers.
+REGISTER_BYTES = 512
+
+
+def emit(kernel: Kernel, name: str, cpu: Host) -> NativeKernel:
+    emitter = _Emitter(cpu)
+    stores = [s for s in nodes.walk(kernel.body) if isinstance(s, nodes.Store) and s.streaming]
+    streamed = tuple(sorted({kernel.outputs.index(store.buffer) for store in stores}))
+    text = emitter.module(kernel)
+    return NativeKernel(name, text, kernel.programs, emitter.scratch_bytes, streamed)
+
+
+class _Emitter:
+    def __init__(self, cpu: Host) -> None:
+        self.code = Code(cpu.features)
+        self.vectors: dict[Value, dict[Chunk, Vec]] = {}
+        self.indices = Indices(self.code, cpu.vector_bytes // 4, self._vector_of)
+        self.accesses = Accesses(self.indices)
+        self.allocas: list[str] = []
+        self.scratch_bytes = 0
+        self.label = "entry"  # of the current basic block
+
+    def module(self, kernel: Kernel) -> str:
+        buffers = [*kernel.inputs, *kernel.outputs]
+        self.accesses.pointers.update({buffer: f"%b{n}" for n, buffer in enumerate(buffers)})
+        rest = "%id"
+        for variable in reversed(kernel.grid):
+            self.indices.variables[variable] = self.code.assign(
+                f"urem i64 {rest}, {variable.extent}"
+            )
+            rest = self.code.assign(f"udiv i64 {rest}, {variable.extent}")
+        self._block(kernel.body)
+        # Only a parameter can promise that it overlaps no other, so the buffers are parameters.
+        pointers = "".join(f"ptr noalias %b{number}, " for number in range(len(buffers)))
+        signature = f"{pointers}ptr noalias align {ALIGNMENT} %scratch, i64 %id"
+        unpack = [
+            f"%at{n} = getelementptr ptr, ptr %buffers, i64 {n}\n%b{n} = load ptr, ptr %at{n}"
+            for n in range(len(buffers))
+        ]
+        return "\n".join(
+            [
+                *self.code.definitions.values(),
+                f"define internal void @body({signature}) alwaysinline {{\nentry:",
+                *self.allocas,
+                *self.code.lines,
+                "ret void\n}",
+                "define internal void @program(ptr noalias %buffers, ptr noalias %scratch, i64 %id) {",
+                *unpack,
+                f"call void @body({signature})\nret void\n}}\n",
+            ]
+        )
+
+    def _vector_of(self, value: Value, chunk: Chunk) -> Vec:
+        return self.vectors[value][chunk.of(value.tile)]
+
+    def _block(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            match statement:
+                case Value():
+                    chunks = self.indices.chunks(statement.tile)
+                    self.vectors[statement] = {c: self._value(statement, c) for c in chunks}
+                case nodes.Store(value=value):
+                    for chunk in self.indices.chunks(statement.tile):
+                        self.accesses.store(statement, chunk, self._vector_of(value, chunk))
+                case nodes.Allocate(buffer=buffer):
+                    self.accesses.pointers[buffer] = self._allocate(buffer)
+                case nodes.ForLoop():
+                    self._loop(statement)
+                case nodes.Case():
+                    self._case(statement)
+
+    def _allocate(self, buffer: Buffer) -> str:
+        if buffer.nbytes <= REGISTER_BYTES:
+            name = f"%{self.code.fresh('local')}"
+            self.allocas.append(f"{name} = alloca [{buffer.nbytes} x i8], align {ALIGNMENT}")
+            return name
+        start = self.scratch_bytes
+        self.scratch_bytes += -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
+        return self.code.assign(f"getelementptr i8, ptr %scratch, i64 {start}")
+
+    def _start(self, label: str) -> None:
+        self.code.emit(f"{label}:")
+        self.label = label
+
+    def _loop(self, loop: nodes.ForLoop) -> None:
+        code, stop = self.code, str(loop.variable.extent)
+        for limit in loop.stops():
+            stop = code.assign(f"call i64 @llvm.smin(i64 {stop}, i64 {self.indices.scalar(limit)})")
+        body, latch, done, counter = map(code.fresh, ("loop", "latch", "done", "i"))
+        code.emit(f"br i1 {code.assign(f'icmp sgt i64 {stop}, 0')}, label %{body}, label %{done}")
+        before = self.label
+        self._start(body)
+        code.emit(f"%{counter} = phi i64 [0, %{before}], [%{counter}.next, %{latch}]")
+        self.indices.variables[loop.variable] = f"%{counter}"
+        self._block(loop.body)
+        code.emit(f"br label %{latch}")
+        self._start(latch)
+        code.emit(f"%{counter}.next = add nuw nsw i64 %{counter}, 1")
+        more = code.assign(f"icmp slt i64 %{counter}.next, {stop}")
+        code.emit(f"br i1 {more}, label %{body}, label %{done}")
+        self._start(done)
+
+    def _case(self, case: nodes.Case) -> None:
+        value = self.indices.variables[case.variable] = self.indices.scalar(case.value)
+        inside, done = map(self.code.fresh, ("case", "done"))
+        holds = self.code.assign(f"icmp ult i64 {value}, {case.variable.extent}")
+        self.code.emit(f"br i1 {holds}, label %{inside}, label %{done}")
+        self._start(inside)
+        self._block(case.body)
+        self.code.emit(f"br label %{done}")
+        self._start(done)
+
+    def _value(self, value: Value, chunk: Chunk) -> Vec:
+        indices, lanes = self.indices, self.indices.lanes_of(value.tile)
+        match value:
+            case nodes.Constant(literal=literal):
+                return constant(self.code, literal.value, value.dtype, 1)
+            case nodes.IndexValue(index=index):
+                whole = indices.vector(
+                    indices.address(index, chunk), chunk, lanes, index_type(index)
+                )
+                return apply("convert", [whole], value.dtype)
+            case nodes.Holds(predicate=predicate):
+                mask = indices.mask(predicate, chunk, lanes)
+                return splat(
+                    constant(self.code, mask, BOOL, 1) if isinstance(mask, bool) else mask, lanes
+                )
+            case nodes.Compute(operation=operation, operands=operands):
+                vectors = [splat(self._vector_of(operand, chunk), lanes) for operand in operands]
+                return apply(operation, vectors, value.dtype)
+            case nodes.Fold():
+                return self._fold(value, chunk)
+            case nodes.Load():
+                return self.accesses.load(value, chunk)
+        raise NotImplementedError(type(value))
+
+    def _fold(self, fold: nodes.Fold, chunk: Chunk) -> Vec:
+        """Pairwise, first over whole vectors and then over the halves of the last."""
+        lanes = self.indices.lanes_of(fold.tile | fold.axes)
+        parts = [
+            splat(self._vector_of(fold.operand, Chunk(chunk.starts | part.starts)), lanes)
+            for part in self.indices.chunks(fold.axes)
+        ]
+        while len(parts) > 1:
+            pairs = [parts[start : start + 2] for start in range(0, len(parts), 2)]
+            parts = [apply(fold.operation, p, fold.dtype) if len(p) == 2 else p[0] for p in pairs]
+        total = parts[0]
+        while total.lanes > self.indices.lanes_of(fold.tile):
+            half = total.lanes // 2
+            halves = [shuffled(total, range(start, start + half)) for start in (0, half)]
+            total = apply(fold.operation, halves, fold.dtype)
+        return total

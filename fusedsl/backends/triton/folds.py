@@ -1,0 +1,47 @@
+"""Folding one axis of a block. Pallas has only sum, max and min, and its extrema drop NaN."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fusedsl.backends.triton.elementwise import apply
+from fusedsl.backends.triton.floats import bitcast
+from fusedsl.ir.dtypes import BOOL, F32, FLOATS, I32, I64
+
+_EXTREMA = {"max": lax.reduce_max, "min": lax.reduce_min}
+_ON_BOOL = {"or": "max", "and": "min"}
+
+
+def fold_axis(operation: str, block: jax.Array, axis: int, interpret: bool) -> jax.Array:
+    """The axis stays, with length one."""
+    if block.dtype == BOOL:
+        as_numbers = fold_axis(
+            _ON_BOOL.get(operation, operation), block.astype(I32), axis, interpret
+        )
+        return as_numbers != 0
+    if operation == "add":
+        return lax.expand_dims(lax.reduce_sum(block, (axis,)), (axis,))
+    if operation in _EXTREMA and block.dtype in FLOATS:
+        return _float_extremum(operation, block, axis)
+    if operation in _EXTREMA:
+        return lax.expand_dims(_EXTREMA[operation](block, (axis,)), (axis,))
+    while block.shape[axis] > 1:
+        halves = lax.split(block, [block.shape[axis] // 2] * 2, axis)
+        block = apply(operation, halves, block.dtype, interpret)
+    return block
+
+
+def _float_extremum(operation: str, block: jax.Array, axis: int) -> jax.Array:
+    """On integers that are ordered as the floats are, with NaN at the winning end."""
+    integer = I32 if block.dtype == F32 else I64
+    limits = jnp.iinfo(integer)
+
+    def mirrored(bits: jax.Array) -> Any:
+        return jnp.where(bits < 0, bits ^ limits.max, bits)
+
+    nan = limits.max if operation == "max" else limits.min
+    keys = jnp.where(block != block, nan, mirrored(bitcast(block, integer)))
+    winner = lax.expand_dims(_EXTREMA[operation](keys, (axis,)), (axis,))
+    return bitcast(mirrored(winner), block.dtype)

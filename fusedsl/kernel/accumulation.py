@@ -1,0 +1,99 @@
+"""The one lowering of every monoid: an accumulator for each serial loop that it runs over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from fusedsl.ir.index import Index, Var, flatten
+from fusedsl.ir.monoids import Monoid, State
+from fusedsl.kernel.builder import Builder
+from fusedsl.kernel.loop_tree import Loop, Nest
+from fusedsl.kernel.nodes import Buffer, Memory, Tile, TileVar, Value
+
+
+class _Accumulator(NamedTuple):
+    buffers: list[Buffer]  # one for each part of the state
+    variables: list[Var]  # that index them
+
+    @property
+    def offset(self) -> Index:
+        return flatten([Index.of(v) for v in self.variables], [v.extent for v in self.variables])
+
+
+class Accumulation:
+    """Calls `deliver` with the state of each element, once this program has absorbed its share."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        nest: Nest,
+        monoid: Monoid,
+        folds_early: bool,
+        deliver: Callable[[State], None],
+    ) -> None:
+        self.builder, self.nest, self.monoid, self.deliver = builder, nest, monoid, deliver
+        self._open: list[_Accumulator] = []
+        pairs = zip(nest.variables, nest.leaf, strict=True)
+        reduced = [v for v, axis in pairs if axis.is_reduction and v.extent > 1]
+        in_tile = Tile(v for v in reduced if isinstance(v, TileVar))
+        is_looped = any(self.carries(loop) for loop in nest.loops)
+        # Folding across lanes is slow, so it waits for the end. Folding whole vectors is not.
+        self._late = Tile(v for v in in_tile if is_looped and not (folds_early and v.position))
+        self._early = in_tile - self._late
+
+    def carries(self, loop: Loop) -> bool:
+        is_reduction = self.nest.leaf[loop.depth].is_reduction
+        return is_reduction and not loop.is_grid and loop.variable.extent > 1
+
+    def absorb(self, operands: Sequence[Value]) -> None:
+        real = self.builder.holds(self.nest.iteration[1])
+        self._pass_on(self.monoid.absorb(self.builder, tuple(operands), real, self._early))
+
+    @contextmanager
+    def around(self, loop: Loop) -> Iterator[None]:
+        """Start an accumulator before `loop`, and pass it on after."""
+        builder, kept = self.builder, self.nest.kept_from(loop.depth)
+        variables = [v for v in self.nest.variables if v in kept or v in self._late]
+        shape = [variable.extent for variable in variables]
+        name = self.nest.body.tensor.name
+        buffers = [
+            builder.allocate(name, t, shape, Memory.ACCUMULATOR) for _, t in self.monoid.identity
+        ]
+        accumulator = _Accumulator(buffers, variables)
+        with self._over(accumulator):
+            self._write(
+                accumulator, tuple(builder.constant(*part) for part in self.monoid.identity)
+            )
+        self._open.append(accumulator)
+        yield
+        self._open.pop()
+        with self._over(accumulator):
+            state = self._read(accumulator)
+            if self._late and not self._open:
+                state = self.monoid.fold(builder, state, self._late)
+            self._pass_on(state)
+
+    def _pass_on(self, state: State) -> None:
+        if not self._open:
+            return self.deliver(state)
+        accumulator = self._open[-1]
+        self._write(accumulator, self.monoid.combine(self.builder, self._read(accumulator), state))
+
+    @contextmanager
+    def _over(self, accumulator: _Accumulator) -> Iterator[None]:
+        with ExitStack() as loops:
+            for variable in accumulator.variables:
+                if not isinstance(variable, TileVar):
+                    loops.enter_context(self.builder.loop(variable))
+            yield
+
+    def _read(self, accumulator: _Accumulator) -> State:
+        return tuple(
+            self.builder.load(buffer, accumulator.offset) for buffer in accumulator.buffers
+        )
+
+    def _write(self, accumulator: _Accumulator, state: State) -> None:
+        for buffer, value in zip(accumulator.buffers, state, strict=True):
+            self.builder.store(buffer, accumulator.offset, value)

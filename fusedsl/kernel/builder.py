@@ -1,0 +1,191 @@
+"""Writes kernels. Each value is made once, in the outermost block that has all it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any
+
+from fusedsl.ir.dtypes import BOOL, DType
+from fusedsl.ir.folding import fold, unchanged_operand
+from fusedsl.ir.index import Data, Index, Var
+from fusedsl.ir.nodes import Literal
+from fusedsl.ir.operations import OPERATIONS
+from fusedsl.ir.predicate import ALWAYS, NEVER, Predicate
+from fusedsl.kernel.nodes import (
+    Allocate,
+    Block,
+    Buffer,
+    Case,
+    Compute,
+    Constant,
+    Fold,
+    ForLoop,
+    Holds,
+    IndexValue,
+    Load,
+    Memory,
+    Statement,
+    Store,
+    Tile,
+    Value,
+)
+
+
+@dataclass
+class _Scope:
+    facts: Predicate
+    statements: list[Statement] = field(default_factory=list)
+    known: dict[tuple[Any, ...], Value] = field(default_factory=dict)
+
+
+class Builder:
+    def __init__(self) -> None:
+        self._scopes = [_Scope(ALWAYS)]
+        self._levels: dict[Var | Value, int] = {}  # the grid's variables and tiles' are at 0
+        self._data: dict[Value, Data] = {}
+        self._numbers = count()
+
+    @property
+    def level(self) -> int:
+        """How many blocks are open."""
+        return len(self._scopes) - 1
+
+    def finish(self) -> list[Statement]:
+        return _without_dead_code(self._scopes[0].statements, set(), set())
+
+    def variable(self, hint: str, extent: int) -> Var:
+        return Var(f"{hint}{next(self._numbers)}", extent)
+
+    @contextmanager
+    def loop(self, variable: Var, limit: Predicate = ALWAYS) -> Iterator[None]:
+        """A loop of one iteration vanishes."""
+        if variable.extent == 1:
+            yield
+            return
+        limit = limit.given(self._scopes[-1].facts)
+        falling = Predicate(tuple(m for m in limit.margins if m.coefficient(variable) < 0))
+        with self._block(ForLoop(variable, [], falling), falling):
+            yield
+
+    @contextmanager
+    def case(self, variable: Var, value: Index) -> Iterator[None]:
+        with self._block(Case(variable, [], value), ALWAYS):
+            yield
+
+    @contextmanager
+    def _block(self, block: Block, facts: Predicate) -> Iterator[None]:
+        self._scopes.append(_Scope(self._scopes[-1].facts & facts, block.body))
+        self._levels[block.variable] = self.level
+        yield
+        self._scopes.pop()
+        self._scopes[-1].statements.append(block)  # only now, after what was hoisted out of it
+
+    def allocate(self, hint: str, dtype: DType, shape: Sequence[int], memory: Memory) -> Buffer:
+        buffer = Buffer(f"{hint}_{next(self._numbers)}", dtype, tuple(shape), memory)
+        self._scopes[-1].statements.append(Allocate(buffer))
+        return buffer
+
+    def store(
+        self, buffer: Buffer, offset: Index, value: Value, predicate: Predicate = ALWAYS
+    ) -> None:
+        predicate = predicate.given(self._scopes[-1].facts)
+        if predicate != NEVER:
+            self._scopes[-1].statements.append(Store(buffer, offset, predicate, value))
+
+    def load(
+        self, buffer: Buffer, offset: Index, predicate: Predicate = ALWAYS, written_at: int = 0
+    ) -> Value:
+        """The load is not hoisted above the level `written_at`."""
+        if buffer.memory is Memory.ACCUMULATOR:
+            return self._append(Load(buffer.dtype, buffer, offset, predicate), self.level)
+        level = max(written_at, self._level_of([offset, *predicate.margins]))
+        predicate = predicate.given(self._scopes[level].facts)
+        if predicate == NEVER:
+            return self.constant(0, buffer.dtype)
+        return self._value(level, Load, buffer.dtype, buffer, offset, predicate)
+
+    def constant(self, value: Any, dtype: DType) -> Value:
+        return self.literal(Literal.of(value, dtype))
+
+    def literal(self, literal: Literal) -> Value:
+        return self._value(0, Constant, literal.dtype, literal)
+
+    def index_value(self, index: Index, dtype: DType) -> Value:
+        if not index.terms:
+            return self.constant(index.constant, dtype)
+        return self._value(self._level_of([index]), IndexValue, dtype, index)
+
+    def as_index(self, value: Value, extent: int) -> Index:
+        """`value` must lie in `range(extent)`."""
+        if isinstance(value, Constant):
+            return Index.of(value.literal.value)
+        if value not in self._data:
+            self._data[value] = Data(f"d{next(self._numbers)}", extent, value)
+        return Index.of(self._data[value])
+
+    def holds(self, predicate: Predicate) -> Value:
+        predicate = predicate.given(self._scopes[-1].facts)
+        if predicate in (ALWAYS, NEVER):
+            return self.constant(predicate == ALWAYS, BOOL)
+        return self._value(self._level_of(predicate.margins), Holds, BOOL, predicate)
+
+    def compute(self, operation: str, *operands: Value, dtype: DType | None = None) -> Value:
+        if dtype is None:
+            dtype = BOOL if OPERATIONS[operation].result == "bool" else operands[-1].dtype
+        literals = [x.literal if isinstance(x, Constant) else None for x in operands]
+        if (place := unchanged_operand(operation, literals)) is not None:
+            return operands[place]
+        known = [literal for literal in literals if literal is not None]
+        if len(known) == len(literals) and (result := fold(operation, known, dtype)):
+            return self.literal(result)
+        level = max(self._levels[operand] for operand in operands)
+        return self._value(level, Compute, dtype, operation, operands)
+
+    def convert(self, value: Value, dtype: DType) -> Value:
+        return value if value.dtype == dtype else self.compute("convert", value, dtype=dtype)
+
+    def fold(self, operation: str, value: Value, axes: Tile) -> Value:
+        if not axes:
+            return value
+        return self._value(self._levels[value], Fold, value.dtype, operation, value, axes)
+
+    def _level_of(self, indices: Sequence[Index]) -> int:
+        leaves = [leaf for index in indices for leaf in index.leaves]
+        sources = [leaf.source if isinstance(leaf, Data) else leaf for leaf in leaves]
+        return max((self._levels.get(source, 0) for source in sources), default=0)
+
+    def _value(self, level: int, kind: type[Value], *content: Any) -> Value:
+        known, key = self._scopes[level].known, (kind, *content)
+        if key not in known:
+            known[key] = self._append(kind(*content), level)
+        return known[key]
+
+    def _append(self, value: Value, level: int) -> Value:
+        self._scopes[level].statements.append(value)
+        self._levels[value] = level
+        return value
+
+
+def _without_dead_code(
+    statements: Sequence[Statement], live: set[Value], touched: set[Buffer]
+) -> list[Statement]:
+    kept: list[Statement] = []
+    for statement in reversed(statements):
+        if isinstance(statement, Block):
+            statement = replace(statement, body=_without_dead_code(statement.body, live, touched))
+            is_needed = bool(statement.body)
+        elif isinstance(statement, Allocate):
+            is_needed = statement.buffer in touched
+        elif isinstance(statement, Store):
+            is_needed = statement.buffer.memory is not Memory.STAGED or statement.buffer in touched
+        else:
+            is_needed = statement in live
+        if is_needed:
+            live.update(statement.uses())
+            if isinstance(statement, Load | Store):
+                touched.add(statement.buffer)
+            kept.append(statement)
+    return kept[::-1]

@@ -1,0 +1,199 @@
+"""From a scheduled Fusion to a Kernel: loops, indices, predicates and allocations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
+
+from fusedsl.access import body as bodies
+from fusedsl.access.map_fusion import producer_iteration
+from fusedsl.errors import FusionError, Refusal
+from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.index import Data, Index, Leaf, Var, flatten
+from fusedsl.ir.monoids import State
+from fusedsl.ir.nodes import ReductionOp
+from fusedsl.ir.predicate import ALWAYS, Predicate
+from fusedsl.ir.tensor import TensorView
+from fusedsl.kernel.accumulation import Accumulation
+from fusedsl.kernel.builder import Builder
+from fusedsl.kernel.loop_tree import Loop, Nest, build_nests, children
+from fusedsl.kernel.nodes import Buffer, Kernel, Memory, Value
+from fusedsl.schedule.steps import Nests
+from fusedsl.schedule.target import Target
+
+
+class Lowered(NamedTuple):
+    kernel: Kernel
+    results: dict[TensorView, Buffer]
+    # Reductions across the grid. Each buffer has a part of the state, with the programs first.
+    unfinished: dict[ReductionOp, list[Buffer]]
+
+
+def lower(fusion: Fusion, scheduled: Nests, target: Target) -> Lowered:
+    return _Lowering(fusion, build_nests(fusion, scheduled), target).run()
+
+
+def _buffer_of(tensor: TensorView) -> Buffer:
+    return Buffer(tensor.name, tensor.dtype, tensor.sizes)
+
+
+def _grid_reduced(nest: Nest) -> list[Var]:
+    loops = [loop for loop in nest.loops if loop.is_grid and nest.leaf[loop.depth].is_reduction]
+    return [loop.variable for loop in loops if loop.variable.extent > 1]
+
+
+class _Lowering:
+    def __init__(self, fusion: Fusion, nests: list[Nest], target: Target) -> None:
+        self.nests, self.builder = nests, Builder()
+        self.inputs = {tensor: _buffer_of(tensor) for tensor in fusion.inputs}
+        self.owner = {tensor: nest for nest in nests for tensor in nest.body.tensors}
+        self.results = {
+            t: _buffer_of(t) for t in fusion.outputs if not _grid_reduced(self.owner[t])
+        }
+        self.unfinished: dict[ReductionOp, list[Buffer]] = {}
+        self.staged: dict[TensorView, Buffer] = {}
+        self.levels: list[int] = []  # the builder's level at each depth that is open
+        self.accumulations = {
+            nest: Accumulation(
+                self.builder,
+                nest,
+                expr.monoid,
+                target.has_scratch,
+                partial(self._finish, nest, expr),
+            )
+            for nest in nests
+            if (expr := nest.body.reduction)
+        }
+
+    def run(self) -> Lowered:
+        self._block(self.nests)
+        grid = tuple(loop.variable for loop in self.nests[0].loops if loop.is_grid)
+        partials = [buffer for buffers in self.unfinished.values() for buffer in buffers]
+        outputs = (*self.results.values(), *partials)
+        kernel = Kernel(tuple(self.inputs.values()), outputs, grid, self.builder.finish())
+        return Lowered(kernel, self.results, self.unfinished)
+
+    def _block(self, nests: Sequence[Nest]) -> None:
+        depth = len(self.levels)
+        self.levels.append(self.builder.level)
+        for nest in nests:
+            if nest.storage_depth == depth:
+                shape = [variable.extent for variable in nest.kept_from(depth)]
+                for t in nest.body.tensors:
+                    self.staged[t] = self.builder.allocate(t.name, t.dtype, shape, Memory.STAGED)
+        for child in children(nests, depth):
+            if isinstance(child, Loop):
+                self._loop(child)
+            else:
+                self._iteration(child)
+        self.levels.pop()
+
+    def _loop(self, loop: Loop) -> None:
+        with ExitStack() as stack:
+            for nest in loop.nests:
+                if nest in self.accumulations and self.accumulations[nest].carries(loop):
+                    stack.enter_context(self.accumulations[nest].around(loop))
+            if not loop.is_grid:
+                stack.enter_context(self.builder.loop(loop.variable, _limit(loop)))
+            self._block(loop.nests)
+
+    def _iteration(self, nest: Nest) -> None:
+        values = self._evaluate(nest)
+        if nest in self.accumulations:
+            self.accumulations[nest].absorb(values)
+        else:
+            self._write(nest, values)
+
+    def _finish(self, nest: Nest, expr: ReductionOp, state: State) -> None:
+        programs = _grid_reduced(nest)
+        if not programs:
+            return self._write(nest, expr.monoid.finish(self.builder, state))
+        element, exists = nest.element
+        shape = (*(variable.extent for variable in programs), *expr.output.sizes)
+        offset = flatten([*map(Index.of, programs), *element], shape)
+        names = (f"{expr.output.name}_part{number}" for number in range(len(state)))
+        self.unfinished[expr] = [
+            Buffer(n, v.dtype, shape) for n, v in zip(names, state, strict=True)
+        ]
+        for buffer, value in zip(self.unfinished[expr], state, strict=True):
+            self.builder.store(buffer, offset, value, exists)
+
+    def _write(self, nest: Nest, values: Sequence[Value]) -> None:
+        element, exists = nest.element
+        for tensor, value in zip(nest.body.tensors, values, strict=True):
+            if nest.storage_depth is not None:
+                buffer = self.staged[tensor]
+                place = [Index.of(variable) for variable in nest.kept_from(nest.storage_depth)]
+                self.builder.store(buffer, flatten(place, buffer.shape), value)
+            if tensor in self.results:
+                self.builder.store(
+                    self.results[tensor], flatten(element, tensor.sizes), value, exists
+                )
+
+    def _evaluate(self, nest: Nest) -> list[Value]:
+        builder = self.builder
+        at: dict[Leaf, Index] = dict(zip(nest.body.variables, nest.iteration[0], strict=True))
+        values: dict[bodies.Node, Value] = {}
+        for node in nest.body.nodes:
+            for leaf in (leaf for index in node.indices for leaf in index.leaves):
+                if isinstance(leaf, Data) and leaf not in at:
+                    at[leaf] = builder.as_index(values[leaf.source], leaf.extent)
+            match node:
+                case bodies.Constant(literal=literal):
+                    value = builder.literal(literal)
+                case bodies.Coordinate(index=index):
+                    value = builder.index_value(index.substitute(at), node.dtype)
+                case bodies.Compute(operation=operation, operands=operands):
+                    value = builder.compute(
+                        operation, *(values[x] for x in operands), dtype=node.dtype
+                    )
+                case bodies.Choose(guard=guard, inside=inside, outside=outside):
+                    holds = builder.holds(guard.substitute(at))
+                    value = builder.compute("select", holds, values[inside], values[outside])
+                case bodies.Read(tensor=tensor) if tensor in self.inputs:
+                    value = self._read_input(node, at)
+                case bodies.Read():
+                    value = self._read_staged(node, at, nest)
+            values[node] = value
+        return [values[node] for node in nest.body.results]
+
+    def _read_input(self, read: bodies.Read, at: dict[Leaf, Index]) -> Value:
+        """In an idle iteration a variable is out of its range, and under a guard a coordinate."""
+        safe = ALWAYS
+        for leaf in read.offset.leaves:
+            safe &= Predicate.within(at[leaf], leaf.extent)
+        axes = zip(read.coordinates, read.tensor.sizes, strict=True)
+        if any(Predicate.within(coordinate, extent) != ALWAYS for coordinate, extent in axes):
+            safe &= Predicate.within(read.offset, read.tensor.size).substitute(at)
+        return self.builder.load(self.inputs[read.tensor], read.offset.substitute(at), safe)
+
+    def _read_staged(self, read: bodies.Read, at: dict[Leaf, Index], consumer: Nest) -> Value:
+        producer, buffer = self.owner[read.tensor], self.staged[read.tensor]
+        depth = producer.depth_shared_with(consumer)
+        shared = [Index.of(variable) for variable in consumer.variables[:depth]]
+        element = tuple(coordinate.substitute(at) for coordinate in read.coordinates)
+        iteration = producer_iteration(read.tensor, element, shared, consumer.iteration[1])
+        if isinstance(iteration, Refusal):
+            names = f"{read.tensor.name} and {consumer.body.tensor.name}"
+            raise FusionError(f"{names} cannot share {depth} loops: {iteration.reason}")
+        inside = list(zip(iteration, producer.leaf, strict=True))[producer.storage_depth :]
+        offset = flatten([i for i, axis in inside if not axis.is_reduction], buffer.shape)
+        safe = Predicate.within(offset, buffer.size)
+        return self.builder.load(buffer, offset, safe, written_at=self.levels[depth])
+
+
+def _limit(loop: Loop) -> Predicate:
+    """A condition that, once it fails, leaves no real iteration in the rest of `loop`."""
+    limits = []
+    for nest in loop.nests:
+        inner = nest.variables[loop.depth :]
+        first = dict.fromkeys(inner[1:], Index())
+        falling = [
+            margin
+            for margin in nest.iteration[1].margins
+            if all(margin.coefficient(v) <= 0 and not margin.divides_by(v) for v in inner)
+        ]
+        limits.append(Predicate(tuple(falling)).substitute(first).margins)
+    return Predicate(tuple(m for m in limits[0] if all(m in others for others in limits)))

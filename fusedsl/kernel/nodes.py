@@ -1,0 +1,229 @@
+"""The kernel IR: loops over tiles.
+
+A value is a tile of static shape, with one dimension for each `TileVar` that it varies along.
+Memory is flat, and every access has an offset and a predicate for each element of its tile.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+
+from fusedsl.ir.dtypes import DType
+from fusedsl.ir.index import Data, Index, Var
+from fusedsl.ir.nodes import Literal
+from fusedsl.ir.predicate import Predicate
+
+
+@dataclass(frozen=True)
+class TileVar(Var):
+    """A dimension of tiles. Position 0 is the last, along which a vector lies."""
+
+    position: int
+
+    @staticmethod
+    def at(position: int, extent: int) -> TileVar:
+        return TileVar(f"t{position}", extent, position)
+
+
+Tile = frozenset[TileVar]
+
+
+class Memory(Enum):
+    GLOBAL = "global"
+    STAGED = "staged"  # private to a program, and written before it is first read
+    ACCUMULATOR = "accumulator"  # private to a program, and updated in place
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    memory: Memory = Memory.GLOBAL
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    @property
+    def indices(self) -> Sequence[Index]:
+        return ()
+
+    @property
+    def arguments(self) -> Sequence[Value]:
+        return ()
+
+    def uses(self) -> list[Value]:
+        """Its arguments, and the values that its indices come from."""
+        data = [leaf for index in self.indices for leaf in index.leaves if isinstance(leaf, Data)]
+        return [*self.arguments, *(leaf.source for leaf in data)]
+
+    @cached_property
+    def tile(self) -> Tile:
+        return tile_of(self.indices).union(*(value.tile for value in self.arguments))
+
+
+def tile_of(indices: Iterable[Index]) -> Tile:
+    leaves = [leaf for index in indices for leaf in index.leaves]
+    own = Tile(leaf for leaf in leaves if isinstance(leaf, TileVar))
+    return own.union(*(leaf.source.tile for leaf in leaves if isinstance(leaf, Data)))
+
+
+@dataclass(frozen=True, eq=False)
+class Value(Statement):
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Value):
+    literal: Literal
+
+
+@dataclass(frozen=True, eq=False)
+class IndexValue(Value):
+    index: Index
+
+    @property
+    def indices(self) -> Sequence[Index]:
+        return (self.index,)
+
+
+@dataclass(frozen=True, eq=False)
+class Holds(Value):
+    predicate: Predicate
+
+    @property
+    def indices(self) -> Sequence[Index]:
+        return self.predicate.margins
+
+
+@dataclass(frozen=True, eq=False)
+class Compute(Value):
+    operation: str
+    operands: tuple[Value, ...]
+
+    @property
+    def arguments(self) -> Sequence[Value]:
+        return self.operands
+
+
+@dataclass(frozen=True, eq=False)
+class Fold(Value):
+    """Combines along `axes`, even those that `operand` does not vary along."""
+
+    operation: str
+    operand: Value
+    axes: Tile
+
+    @property
+    def arguments(self) -> Sequence[Value]:
+        return (self.operand,)
+
+    @cached_property
+    def tile(self) -> Tile:
+        return self.operand.tile - self.axes
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Value):
+    """Where `predicate` fails, nothing is read and the element is arbitrary."""
+
+    buffer: Buffer
+    offset: Index
+    predicate: Predicate
+
+    @property
+    def indices(self) -> Sequence[Index]:
+        return (self.offset, *self.predicate.margins)
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Statement):
+    buffer: Buffer
+    offset: Index
+    predicate: Predicate
+    value: Value
+    streaming: bool = False  # whole aligned vectors, which need not pass through the cache
+
+    @property
+    def indices(self) -> Sequence[Index]:
+        return (self.offset, *self.predicate.margins)
+
+    @property
+    def arguments(self) -> Sequence[Value]:
+        return (self.value,)
+
+
+@dataclass(frozen=True, eq=False)
+class Allocate(Statement):
+    """The buffer lives to the end of the enclosing block, and starts undefined."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Block(Statement):
+    variable: Var
+    body: list[Statement] = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class ForLoop(Block):
+    """Counts `variable` up while `limit` holds. Each margin of `limit` falls as it rises."""
+
+    limit: Predicate
+
+    @property
+    def indices(self) -> Sequence[Index]:
+        return self.limit.margins
+
+    def stops(self) -> list[Index]:
+        """The loop ends at the least of these and the variable's extent."""
+        stops = []
+        for margin in self.limit.margins:
+            step = -margin.coefficient(self.variable)
+            stops.append((margin + Index.of(self.variable) * step) // step + 1)
+        return stops
+
+
+@dataclass(frozen=True, eq=False)
+class Case(Block):
+    """Runs once, with `variable` equal to `value`, if that lies in the variable's range."""
+
+    value: Index
+
+    @property
+    def indices(self) -> Sequence[Index]:
+        return (self.value,)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """`body` runs once for each point of `grid`, in any order."""
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    grid: tuple[Var, ...]
+    body: list[Statement]
+
+    @property
+    def programs(self) -> int:
+        return math.prod(variable.extent for variable in self.grid)
+
+
+def walk(statements: Iterable[Statement]) -> Iterator[Statement]:
+    for statement in statements:
+        yield statement
+        if isinstance(statement, Block):
+            yield from walk(statement.body)

@@ -1,0 +1,25 @@
+"""The schedulers, in the order in which they are asked. Together they take any single nest."""
+
+from collections.abc import Callable
+
+from fusedsl.errors import Refusal
+from fusedsl.schedule import columns, pointwise, rows
+from fusedsl.schedule.target import Target
+from fusedsl.schedule.tiling import Tiling
+from fusedsl.segment.segment import Segment
+
+SCHEDULERS: dict[str, Callable[[Segment, Target], Tiling | Refusal]] = {
+    "pointwise": pointwise.schedule,
+    "rows": rows.schedule,
+    "columns": columns.schedule,
+}
+
+
+def choose_tiling(segment: Segment, target: Target) -> Tiling | Refusal:
+    reasons = []
+    for name, scheduler in SCHEDULERS.items():
+        tiling = scheduler(segment, target)
+        if not isinstance(tiling, Refusal):
+            return tiling
+        reasons.append(f"{name}: {tiling.reason}")
+    return Refusal("; ".join(reasons))

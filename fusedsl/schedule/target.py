@@ -1,0 +1,49 @@
+"""The facts about a machine that schedules are made from."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    processors: int  # programs that run at once
+    # With scratch memory, a tile is a few vectors and loops do the rest, as on a CPU. Without, a
+    # program keeps values only in its tiles, which are large, as on a GPU.
+    has_scratch: bool
+    lanes: int  # 32-bit elements that one instruction works on
+    tile_elements: int  # in a tile of the best size
+    largest_tile: int  # in elements
+    fast_memory: int  # bytes that a program can keep close
+    program_bytes: int  # the least work that is worth a program of its own
+    launch_bytes: int  # what memory delivers in the time that a kernel takes to start
+    streaming_bytes: int | None = None  # from this much traffic on, stores should skip the cache
+
+
+def cpu_target(cores: int, vector_bytes: int, l2_bytes: int) -> Target:
+    lanes = vector_bytes // 4
+    return Target(
+        name="cpu",
+        processors=cores,
+        has_scratch=True,
+        lanes=lanes,
+        tile_elements=4 * lanes,
+        largest_tile=64 * lanes,
+        fast_memory=l2_bytes,
+        program_bytes=256 << 10,
+        launch_bytes=64 << 10,
+        streaming_bytes=16 << 20,
+    )
+
+
+# An H100. Other NVIDIA cards since the A100 differ mostly in the number of processors.
+GPU = Target(
+    name="the GPU",
+    processors=132,
+    has_scratch=False,
+    lanes=32,
+    tile_elements=2048,
+    largest_tile=32768,
+    fast_memory=128 << 10,
+    program_bytes=32 << 10,
+    launch_bytes=4 << 20,
+)

@@ -1,0 +1,145 @@
+"""What a scheduler decides, and the steps that follow from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from fusedsl.access.body import Body
+from fusedsl.ir.domain import ParallelType
+from fusedsl.schedule.steps import ComputeWith, Merge, Parallelize, Reorder, Split, Stage, Step
+from fusedsl.segment.axes import Axis
+from fusedsl.segment.segment import Segment
+
+Tile = dict[Axis, tuple[int, ...]]  # an axis may give a tile several dimensions, outermost first
+
+# Each serial loop of a reduction has its own accumulator, and rounding errors grow with its length.
+LONGEST_CHAIN = 64
+
+
+@dataclass(frozen=True)
+class Tiling:
+    scheduler: str
+    tiles: dict[Body, Tile]  # alike in all stages on the axes of `spans` and `outer`
+    spans: dict[Axis, int]  # for the axes that the grid cuts: the tiles that one program covers
+    outer: Sequence[Axis] = ()  # whose serial loops all stages share
+
+    def tile_count(self, stage: Body, axis: Axis) -> int:
+        return tile_count(axis, self.tiles[stage])
+
+    def serial_count(self, stage: Body, axis: Axis) -> int:
+        return self.spans.get(axis, self.tile_count(stage, axis))
+
+    @property
+    def programs(self) -> int:
+        stage = next(iter(self.tiles))
+        return math.prod(-(-self.tile_count(stage, a) // span) for a, span in self.spans.items())
+
+
+def tile_count(axis: Axis, tile: Tile) -> int:
+    return -(-axis.extent // math.prod(tile.get(axis, ())))
+
+
+class _Band(IntEnum):
+    """The parts of a nest, outermost first."""
+
+    GRID = 0
+    OUTER = 1
+    INNER = 2
+    UNIT = 3
+    TILE = 4
+
+
+class _Loop(NamedTuple):
+    band: _Band
+    axis: int  # its place in the segment's order
+    level: int  # among the loops of its axis
+    extent: int
+
+
+def steps_of(tiling: Tiling, segment: Segment) -> list[Step]:
+    steps: list[Step] = []
+    leaders: dict[Hashable, str] = {}
+    first = segment.stages[0].tensor.name
+    for stage in segment.stages:
+        nest, name = _Nest(stage), stage.tensor.name
+        loops = nest.shape(tiling, segment)
+        steps += nest.steps
+        leader = leaders.setdefault(segment.sweeps[stage], name)
+        if leader != name:
+            steps.append(ComputeWith(name, leader, sum(x.band <= _Band.INNER for x in loops)))
+        elif name != first:
+            steps.append(ComputeWith(name, first, sum(x.band <= _Band.OUTER for x in loops)))
+    return steps
+
+
+def _loops_of(
+    axis: Axis, stage: Body, tiling: Tiling, segment: Segment
+) -> Iterator[tuple[_Band, int]]:
+    """Outermost first. The extent of the first is whatever the others leave."""
+    total, count = tiling.tile_count(stage, axis), tiling.serial_count(stage, axis)
+    tile = tiling.tiles[stage].get(axis, ())
+    band = _Band.OUTER if axis in tiling.outer else _Band.INNER
+    if count < total:
+        yield _Band.GRID, -(-total // count)
+    elif count == 1 and math.prod(tile) != axis.extent:
+        yield band, 1
+    if count > 1:
+        yield from ((band, n) for n in (_chains(count) if axis in segment.reduced else [count]))
+    yield from ((_Band.TILE, n) for n in tile)
+
+
+def _chains(count: int) -> list[int]:
+    if count <= LONGEST_CHAIN:
+        return [count]
+    return [*_chains(-(-count // (LONGEST_CHAIN // 2))), LONGEST_CHAIN // 2]
+
+
+class _Nest:
+    """Writes the steps of one stage, keeping a label on each of its loops."""
+
+    def __init__(self, stage: Body) -> None:
+        self.stage, self.name = stage, stage.tensor.name
+        self.labels: list[Hashable] = list(stage.variables)
+        self.steps: list[Step] = [Stage(self.name)]
+
+    def shape(self, tiling: Tiling, segment: Segment) -> list[_Loop]:
+        stage, axes = self.stage, segment.axes_of(self.stage)
+        for variable in stage.variables:
+            digits = segment.digits.of[variable]
+            self._split(variable, digits, [digit.extent for digit in digits])
+        units = [variable for variable in stage.variables if variable.extent == 1]
+        self._reorder([*(digit for axis in axes for digit in axis.digits[stage]), *units])
+        loops = [_Loop(_Band.UNIT, 0, level, 1) for level in range(len(units))]
+        self.labels[len(self.labels) - len(units) :] = loops
+        for axis in axes:
+            self._merge(axis.digits[stage], axis)
+            found = enumerate(_loops_of(axis, stage, tiling, segment))
+            own = [_Loop(band, segment.axes.index(axis), level, n) for level, (band, n) in found]
+            self._split(axis, own, [loop.extent for loop in own])
+            loops += own
+        loops.sort()
+        self._reorder(loops)
+        kinds = {_Band.GRID: ParallelType.GRID, _Band.TILE: ParallelType.TILE}
+        self.steps += [
+            Parallelize(self.name, i, kinds[x.band]) for i, x in enumerate(loops) if x.band in kinds
+        ]
+        return loops
+
+    def _split(self, label: Hashable, parts: Sequence[Hashable], extents: Sequence[int]) -> None:
+        place = self.labels.index(label)
+        self.steps += [Split(self.name, place, extent) for extent in reversed(extents[1:])]
+        self.labels[place : place + 1] = parts
+
+    def _merge(self, parts: Sequence[Hashable], label: Hashable) -> None:
+        place = self.labels.index(parts[0])
+        self.steps += [Merge(self.name, place)] * (len(parts) - 1)
+        self.labels[place : place + len(parts)] = [label]
+
+    def _reorder(self, labels: Sequence[Hashable]) -> None:
+        if list(labels) != self.labels:
+            self.steps.append(Reorder(self.name, tuple(map(self.labels.index, labels))))
+            self.labels = list(labels)
