@@ -1,8 +1,11 @@
-"""A compiled fusion: kernels and XLA's own operations, in order, over numbered arrays."""
+"""A compiled fusion: a Fusion in which only kernels, XLA's operations and free views are left."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
+
+from fusedsl.frontend.evaluate import evaluate
+from fusedsl.ir.fusion import Fusion, describe
+from fusedsl.ir.nodes import OpaqueOp
 
 
 @dataclass(frozen=True)
@@ -20,37 +23,20 @@ class Fallback:
     location: str
 
 
-class Call(NamedTuple):
-    run: Callable[..., Sequence[Any]]
-    operands: Sequence[int]
+@dataclass(eq=False, repr=False)
+class KernelCall(OpaqueOp):
+    report: KernelReport
 
 
-@dataclass
 class Program:
-    """Arrays are numbered as they appear: the arguments, then the results of each call."""
-
-    arrays: int  # how many there are so far
-    calls: list[Call] = field(default_factory=list)
-    results: list[int] = field(default_factory=list)
-    kernels: list[KernelReport] = field(default_factory=list)
-    fallbacks: list[Fallback] = field(default_factory=list)
-    bytes_moved: int = 0
-
-    def add_call(
-        self, run: Callable[..., Sequence[Any]], operands: Sequence[int], results: int
-    ) -> range:
-        self.calls.append(Call(run, operands))
-        self.arrays += results
-        return range(self.arrays - results, self.arrays)
-
-    def add_program(self, part: "Program", operands: Sequence[int]) -> range:
-        self.kernels += part.kernels
-        self.fallbacks += part.fallbacks
-        self.bytes_moved += part.bytes_moved
-        return self.add_call(part, operands, len(part.results))
+    def __init__(self, fusion: Fusion) -> None:
+        self.fusion = fusion
+        calls = [expr for expr in fusion.exprs() if isinstance(expr, OpaqueOp)]
+        left = [call for call in calls if not isinstance(call, KernelCall)]
+        self.kernels = [call.report for call in calls if isinstance(call, KernelCall)]
+        self.fallbacks = [Fallback(x.label, x.reason, describe(x.location)) for x in left]
+        self.bytes_moved = sum(kernel.bytes_moved for kernel in self.kernels)
+        self.bytes_moved += sum(t.nbytes for call in left for t in (*call.inputs, *call.outputs))
 
     def __call__(self, *args: Any) -> list[Any]:
-        arrays = list(args)
-        for call in self.calls:
-            arrays += call.run(*(arrays[number] for number in call.operands))
-        return [arrays[number] for number in self.results]
+        return evaluate(self.fusion, args)

@@ -206,7 +206,7 @@ class _Expansion:
         if not isinstance(expr, ViewOp):
             return [Piece(operand, element.at) for operand in range(len(expr.inputs))]
         *guarded, last = expr.view.pieces(element.at, _ViewOperands(self, expr.inputs))
-        possible = []
+        possible: list[Piece] = []
         for piece in guarded:
             if piece.guard == ALWAYS:
                 return [*possible, piece]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -26,7 +27,9 @@ def as_function(fusion: Fusion) -> Callable[..., Any]:
     frozen.inputs, frozen.outputs = list(fusion.inputs), list(fusion.outputs)
 
     def function(*args: Any) -> Any:
-        results = evaluate(frozen, _checked_arguments(frozen, args))
+        arrays = _checked_arguments(frozen, args)
+        apply = partial(_apply_checked, bound=_bind_extents(frozen, arrays))
+        results = evaluate(frozen, arrays, apply)
         return results[0] if len(results) == 1 else tuple(results)
 
     function.__name__ = function.__qualname__ = fusion.name
@@ -50,19 +53,6 @@ def _checked_arguments(fusion: Fusion, args: Sequence[Any]) -> list[Any]:
             )
         arrays.append(arg)
     return arrays
-
-
-def evaluate(fusion: Fusion, args: Sequence[Any]) -> list[Any]:
-    bound = _bind_extents(fusion, args)
-    values = dict(zip(fusion.inputs, args, strict=True))
-    for expr in fusion.exprs():
-        operands = [values[operand] for operand in expr.inputs]
-        try:
-            results = _apply(expr, operands, bound)
-        except (TypeError, ValueError) as error:
-            raise FusionError(f"{expr.label} at {describe(expr.location)}: {error}") from None
-        values.update(zip(expr.outputs, results, strict=True))
-    return [values[tensor] for tensor in fusion.outputs]
 
 
 def _bind_extents(fusion: Fusion, args: Sequence[Any]) -> Bound:
@@ -116,3 +106,22 @@ def _view(expr: ViewOp, operands: list[Any], bound: Bound) -> Any:
             if declared != 1 and size != view.shape[axis]:
                 raise ValueError(f"the extents {size} and {view.shape[axis]} must be equal")
     return view.evaluate(*operands)
+
+
+def _apply_checked(expr: Expr, operands: list[Any], bound: Bound) -> list[Any]:
+    """Only now can symbolic extents turn out to disagree."""
+    try:
+        return _apply(expr, operands, bound)
+    except (TypeError, ValueError) as error:
+        raise FusionError(f"{describe(expr.location)}: {expr.label}: {error}") from None
+
+
+def evaluate(
+    fusion: Fusion, args: Sequence[Any], apply: Callable[..., list[Any]] | None = None
+) -> list[Any]:
+    apply = apply or partial(_apply, bound={})
+    values = dict(zip(fusion.inputs, args, strict=True))
+    for expr in fusion.exprs():
+        results = apply(expr, [values[operand] for operand in expr.inputs])
+        values.update(zip(expr.outputs, results, strict=True))
+    return [values[tensor] for tensor in fusion.outputs]

@@ -15,7 +15,7 @@ from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
 from fusedsl.ir.nodes import OpaqueOp
 from fusedsl.ir.tensor import TensorView, add_input, define
 from fusedsl.ops.creation import constant
-from fusedsl_primitives import bind, user_location
+from fusedsl_primitives import bind, replay, user_location
 from fusedsl_primitives.builtin import is_builtin
 
 
@@ -34,6 +34,17 @@ def import_jaxpr(jaxpr: Jaxpr, name: str) -> Fusion:
             tensors.update(zip(eqn.outvars, results, strict=True))
         with located_at(None):
             fusion.outputs = [read(atom) for atom in jaxpr.outvars]
+    return fusion
+
+
+def import_whole(jaxpr: Jaxpr, name: str, reason: str) -> Fusion:
+    """All of `jaxpr` as one operation that is left to XLA."""
+    fusion = Fusion(name)
+    inputs = tuple(add_input(fusion, _type_of(var)) for var in jaxpr.invars)
+    types = tuple(map(_type_of, jaxpr.outvars))
+    fusion.effects.append(OpaqueOp(inputs, name, reason, partial(replay, jaxpr), types))
+    with FusionGuard(fusion), located_at(user_location(jaxpr.eqns[0]) if jaxpr.eqns else None):
+        fusion.outputs += define(fusion.effects[0])
     return fusion
 
 

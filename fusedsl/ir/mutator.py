@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from fusedsl.ir.base import Expr
 from fusedsl.ir.fusion import Fusion, FusionGuard, exprs_behind, located_at
@@ -12,37 +12,44 @@ from fusedsl.ir.tensor import TensorView, add_input, redefine
 Rule = Callable[[Expr, Sequence[TensorView]], Sequence[TensorView]]
 
 
+class Cloner:
+    """Fills a new Fusion with what `rule` makes of old expressions, each at its own source line."""
+
+    def __init__(self, name: str, inputs: Sequence[TensorView], rule: Rule = redefine) -> None:
+        self.fusion, self.rule = Fusion(name), rule
+        self.moved = {tensor: add_input(self.fusion, tensor.type) for tensor in inputs}
+
+    def copy(self, exprs: Iterable[Expr]) -> None:
+        """`exprs`, and whatever they need that has not moved yet."""
+        statements = self.fusion.container.statements
+        with FusionGuard(self.fusion):
+            for expr in exprs_behind(exprs, self.moved):
+                start = len(statements)
+                with located_at(expr.location):
+                    results = self.rule(expr, [self.moved[operand] for operand in expr.inputs])
+                self.moved.update(zip(expr.outputs, results, strict=True))
+                if expr in expr.fusion.effects:
+                    self.fusion.effects += [s for s in statements[start:] if isinstance(s, Expr)]
+
+    def clones_of(self, tensors: Sequence[TensorView]) -> list[TensorView]:
+        self.copy(t.definition for t in tensors if t.definition and t not in self.moved)
+        return [self.moved[tensor] for tensor in tensors]
+
+    def finish(self, outputs: Sequence[TensorView]) -> Fusion:
+        self.fusion.outputs = self.clones_of(outputs)
+        return self.fusion
+
+
 def rewrite(fusion: Fusion, rule: Rule = redefine) -> Fusion:
-    """A new Fusion in which `rule` has rebuilt each expression, at its own source line."""
-    return _rebuild(fusion.name, fusion.inputs, fusion.exprs(), fusion.outputs, rule)
+    """A new Fusion in which `rule` has rebuilt each expression."""
+    cloner = Cloner(fusion.name, fusion.inputs, rule)
+    cloner.copy(fusion.exprs())
+    return cloner.finish(fusion.outputs)
 
 
 def extract(name: str, inputs: Sequence[TensorView], outputs: Sequence[TensorView]) -> Fusion:
     """The part of a Fusion that lies between `inputs` and `outputs`, as one of its own."""
-    given = set(inputs)
-    last = [t.definition for t in outputs if t.definition is not None and t not in given]
-    return _rebuild(name, inputs, exprs_behind(last, given), outputs, redefine)
-
-
-def _rebuild(
-    name: str,
-    inputs: Sequence[TensorView],
-    exprs: Sequence[Expr],
-    outputs: Sequence[TensorView],
-    rule: Rule,
-) -> Fusion:
-    new = Fusion(name)
-    moved = {tensor: add_input(new, tensor.type) for tensor in inputs}
-    with FusionGuard(new):
-        for expr in exprs:
-            start = len(new.container.statements)
-            with located_at(expr.location):
-                results = rule(expr, [moved[operand] for operand in expr.inputs])
-            moved.update(zip(expr.outputs, results, strict=True))
-            if expr in expr.fusion.effects:
-                new.effects += [s for s in new.container.statements[start:] if isinstance(s, Expr)]
-    new.outputs = [moved[tensor] for tensor in outputs]
-    return new
+    return Cloner(name, inputs).finish(outputs)
 
 
 def structure(fusion: Fusion) -> Hashable:

@@ -75,7 +75,7 @@ def _deviating(squares: TensorView, axes: tuple[int, ...]) -> TensorView | None:
 
 
 class _Term(NamedTuple):
-    """The sum of `summand`, with each (operation, operands) of `scalings` applied to it in turn."""
+    """The sum of `summand`, with each (operation, operands) of `scalings` applied in turn."""
 
     summand: TensorView
     scalings: tuple[tuple[str, tuple[TensorView, ...]], ...] = ()
@@ -107,7 +107,9 @@ class _Hoisting:
         else:
             results, passes = redefine(expr, inputs), passes + is_large
         self._passes.update(dict.fromkeys(results, passes))
-        if (expr.label in ("max", "min") and is_large) or not self._from_extremum.isdisjoint(inputs):
+        if (expr.label in ("max", "min") and is_large) or not self._from_extremum.isdisjoint(
+            inputs
+        ):
             self._from_extremum.update(results)
         return results
 

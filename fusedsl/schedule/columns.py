@@ -4,7 +4,14 @@ from collections.abc import Sequence
 
 from fusedsl.access.body import Body
 from fusedsl.errors import Refusal
-from fusedsl.schedule.sizing import block, checked, cut_into_programs, elements, vectors
+from fusedsl.schedule.sizing import (
+    block,
+    checked,
+    cut_into_programs,
+    elements,
+    is_second_step,
+    vectors,
+)
 from fusedsl.schedule.target import Target
 from fusedsl.schedule.tiling import Tile, Tiling
 from fusedsl.segment.axes import Axis
@@ -60,7 +67,8 @@ def _strips(
 def _blocks(
     segment: Segment, target: Target, outer: Sequence[Axis], columns: Sequence[Axis]
 ) -> dict[Body, Tile]:
-    strip = block(columns, 2 * target.lanes)
+    # A second step has no third, so it finds its programs in narrower strips.
+    strip = block(columns, target.lanes // 4 if is_second_step(segment) else 2 * target.lanes)
     tiles = {}
     for stage in segment.stages:
         down = [a for a in segment.axes_of(stage) if a not in columns and a not in outer]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from fusedsl.access.body import Body
 from fusedsl.errors import Refusal
 from fusedsl.ir.dtypes import widened
+from fusedsl.ir.monoids import Resumed
 from fusedsl.schedule.target import Target
 from fusedsl.schedule.tiling import Tile, Tiling, tile_count
 from fusedsl.segment.axes import Axis
@@ -38,7 +39,7 @@ def block(axes: Sequence[Axis], budget: int) -> Tile:
 
 
 def vectors(segment: Segment, target: Target, outer: Sequence[Axis]) -> dict[Body, Tile]:
-    """A vector along each sweep's most contiguous axis, and a few of them to each reduction step."""
+    """A vector along each sweep's most contiguous axis; a few of them to a reduction's step."""
     sweeps: dict[object, list[Body]] = {}
     for stage in segment.stages:
         sweeps.setdefault(segment.sweeps[stage], []).append(stage)
@@ -78,12 +79,20 @@ def cut_into_programs(
         pieces = min(count, -(-wanted // programs))
         if axis in segment.reduced:  # cutting it takes a second kernel
             is_busy = programs >= min(wanted, 2 * target.processors)
-            pieces = 1 if is_busy else min(pieces, _affordable_pieces(segment, axis))
+            pieces = (
+                1
+                if is_busy or is_second_step(segment)
+                else min(pieces, _affordable_pieces(segment, axis))
+            )
         elif not target.has_scratch:
             pieces = count
         spans[axis] = -(-count // pieces)
         programs *= -(-count // spans[axis])
     return spans
+
+
+def is_second_step(segment: Segment) -> bool:
+    return any(s.reduction and isinstance(s.reduction.monoid, Resumed) for s in segment.stages)
 
 
 def _affordable_pieces(segment: Segment, axis: Axis) -> int:

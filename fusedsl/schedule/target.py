@@ -15,7 +15,7 @@ class Target:
     largest_tile: int  # in elements
     fast_memory: int  # bytes that a program can keep close
     program_bytes: int  # the least work that is worth a program of its own
-    launch_bytes: int  # what memory delivers in the time that a kernel takes to start
+    launch_bytes: int  # below this much work, a kernel's time is mostly that of starting it
     streaming_bytes: int | None = None  # from this much traffic on, stores should skip the cache
 
 
@@ -30,7 +30,7 @@ def cpu_target(cores: int, vector_bytes: int, l2_bytes: int) -> Target:
         largest_tile=64 * lanes,
         fast_memory=l2_bytes,
         program_bytes=256 << 10,
-        launch_bytes=64 << 10,
+        launch_bytes=512 << 10,
         streaming_bytes=16 << 20,
     )
 

@@ -34,6 +34,11 @@ class Tiling:
         return self.spans.get(axis, self.tile_count(stage, axis))
 
     @property
+    def cut_axes(self) -> list[Axis]:
+        stage = next(iter(self.tiles))
+        return [axis for axis, span in self.spans.items() if span < self.tile_count(stage, axis)]
+
+    @property
     def programs(self) -> int:
         stage = next(iter(self.tiles))
         return math.prod(-(-self.tile_count(stage, a) // span) for a, span in self.spans.items())

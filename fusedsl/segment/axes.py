@@ -24,9 +24,16 @@ class Axis:
 
 def match_axes(digits: Digits, in_memory: Container[TensorView]) -> list[Axis]:
     """The axes of a group of nests, with the one along which memory is most contiguous last."""
-    axes = _joined(_unified(digits), digits)
+    axes = _paired_by_extent(_joined(_unified(digits), digits), digits)
     strides = _mean_log_strides(axes, [a for a in digits.accesses if a.tensor in in_memory])
-    return sorted(axes, key=lambda axis: -strides.get(axis, math.inf))
+    return sorted(axes, key=lambda axis: -strides.get(axis, _log_stride_as_written(axis, digits)))
+
+
+def _log_stride_as_written(axis: Axis, digits: Digits) -> float:
+    """For an axis that moves through no memory: its stride if its nest's points were stored."""
+    body, own = next(iter(axis.digits.items()))
+    ordered = digits.of_body(body)
+    return math.log2(math.prod(digit.extent for digit in ordered[ordered.index(own[-1]) + 1 :]))
 
 
 def _unified(digits: Digits) -> list[Axis]:
@@ -51,6 +58,25 @@ def _unified(digits: Digits) -> list[Axis]:
                     kept.digits |= gone.digits
                     axis_of.update({own[0]: kept for own in gone.digits.values()})
     return list(dict.fromkeys(axis_of.values()))
+
+
+def _paired_by_extent(axes: list[Axis], digits: Digits) -> list[Axis]:
+    """Nests that have no tensor in common can still share loops of equal length."""
+    reduced = {digit for body in digits.bodies for digit in reduced_digits(body, digits)}
+
+    def is_reduced(axis: Axis) -> bool:
+        return any(own[0] in reduced for own in axis.digits.values())
+
+    paired: list[Axis] = []
+    for axis in axes:
+        for other in paired:
+            is_alike = other.extent == axis.extent and is_reduced(other) == is_reduced(axis)
+            if is_alike and other.digits.keys().isdisjoint(axis.digits):
+                other.digits |= axis.digits
+                break
+        else:
+            paired.append(axis)
+    return paired
 
 
 def reduced_digits(body: Body, digits: Digits) -> set[Var]:

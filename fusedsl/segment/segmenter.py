@@ -32,6 +32,8 @@ def segment(fusion: Fusion, accepts: Accepts, launch_bytes: int) -> list[Segment
     pairs = groups.pairs_by_saving()
     while any([groups.join(*pair) for pair in pairs]):  # noqa: C419  (a round tries every pair)
         pass
+    for pair in groups.small_neighbours():
+        groups.join(*pair)
     return groups.in_order()
 
 
@@ -79,6 +81,18 @@ class _Groups:
                     savings[reader, other] += min(read[reader], read[other])
         return sorted(savings, key=lambda p: (-savings[p], p[1].position, p[0].position))
 
+    def small_neighbours(self) -> list[tuple[Expr, Expr]]:
+        """Kernels that take less time to run than to start, and feed or follow the same one."""
+        pairs = []
+        for group in sorted(self.graph, key=_last_position):
+            for side in (self.graph.successors(group), self.graph.predecessors(group)):
+                small = _by_position(_by_position(g)[-1] for g in side if self._is_small(g))
+                pairs += [(a, b) for i, a in enumerate(small) for b in small[i + 1 :][:NEIGHBOURS]]
+        return pairs
+
+    def _is_small(self, group: Group) -> bool:
+        return group <= self.bodies.keys() and self._segment(group).cost <= self.launch_bytes
+
     def join(self, first: Expr, second: Expr) -> bool:
         """Try to make one kernel of two, and of whatever has to run between them."""
         a, b = self.group_of[first], self.group_of[second]
@@ -103,10 +117,12 @@ class _Groups:
     def _worthwhile(self, a: Group, b: Group) -> bool:
         if self.graph.has_edge(a, b) or self.graph.has_edge(b, a):
             return True
+        if self._is_small(a) and self._is_small(b):
+            return True
         one, other = self._segment(a).traffic, self._segment(b).traffic
         saved = sum(min(one[tensor], other[tensor]) for tensor in one if tensor in other)
         larger = max(sum(one.values()), sum(other.values()))
-        return saved + self.launch_bytes * WORTHWHILE_SHARE >= larger * WORTHWHILE_SHARE
+        return saved >= larger * WORTHWHILE_SHARE
 
     def _contract(self, parts: set[Group], joined: Group) -> None:
         before = {group for part in parts for group in self.graph.predecessors(part)} - parts

@@ -61,7 +61,7 @@ class _Emitter:
                 *self.allocas,
                 *self.code.lines,
                 "ret void\n}",
-                "define internal void @program(ptr noalias %buffers, ptr noalias %scratch, i64 %id) {",
+                "define internal void @program(ptr %buffers, ptr %scratch, i64 %id) {",
                 *unpack,
                 f"call void @body({signature})\nret void\n}}\n",
             ]

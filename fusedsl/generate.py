@@ -1,0 +1,104 @@
+"""Replaces the segments of a Fusion by calls of generated kernels.
+
+A reduction across the grid leaves a second step behind, because a kernel boundary is how programs
+wait for each other. So small segments are put off for a round, in which they can join those steps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from fusedsl.backends.registry import Backend, Launcher
+from fusedsl.ir.base import TensorType
+from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
+from fusedsl.ir.monoids import Resumed
+from fusedsl.ir.mutator import Cloner, structure
+from fusedsl.ir.nodes import OpaqueOp, ReductionOp
+from fusedsl.ir.tensor import TensorView, define
+from fusedsl.kernel.lower import Lowered, lower
+from fusedsl.program import KernelCall, KernelReport
+from fusedsl.schedule.planning import cut_out, plan
+from fusedsl.schedule.schedulers import choose_tiling
+from fusedsl.schedule.steps import apply_steps
+from fusedsl.segment.segment import Segment
+from fusedsl.segment.segmenter import segment
+
+
+class _Generated(NamedTuple):
+    fusion: Fusion  # the segment on its own
+    lowered: Lowered
+    launcher: Launcher
+    report: KernelReport
+
+
+def generate_kernels(fusion: Fusion, backend: Backend) -> Fusion:
+    generator, target = _Generator(backend), backend.target
+    while True:
+        parts = segment(fusion, lambda s: bool(choose_tiling(s, target)), target.launch_bytes)
+        segments = [part for part in parts if isinstance(part, Segment)]
+        large = [s for s in segments if s.cost > target.launch_bytes or _has_two_steps(s, backend)]
+        kernels = {s: generator.generate(s, fusion.name) for s in large}
+        if not any(kernel.lowered.unfinished for kernel in kernels.values()):
+            kernels |= {s: generator.generate(s, fusion.name) for s in segments if s not in kernels}
+        fusion = _with_calls(fusion, parts, kernels)
+        if not any(kernel.lowered.unfinished for kernel in kernels.values()):
+            return fusion
+
+
+def _has_two_steps(candidate: Segment, backend: Backend) -> bool:
+    tiling = choose_tiling(candidate, backend.target)
+    return bool(tiling) and not candidate.reduced.isdisjoint(tiling.cut_axes)  # type: ignore[union-attr]
+
+
+class _Generator:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.known: dict[Hashable, _Generated] = {}  # so that equal segments compile once
+
+    def generate(self, whole: Segment, name: str) -> _Generated:
+        part, backend = cut_out(whole, name), self.backend
+        key = structure(part.fusion)
+        if key not in self.known:
+            scheduler, steps = plan(part, backend.target)
+            lowered = lower(part.fusion, apply_steps(steps, part.fusion), backend.target)
+            kernel = backend.legalize(lowered.kernel)
+            moved = sum(whole.traffic[tensor] for tensor in whole.inputs)
+            moved += sum(buffer.nbytes for buffer in kernel.outputs)
+            report = KernelReport(
+                f"fusedsl_{name}_{len(self.known)}", scheduler, backend.name, moved
+            )
+            launcher = backend.emit(kernel, report.name)
+            self.known[key] = _Generated(part.fusion, lowered, launcher, report)
+        return self.known[key]
+
+
+def _with_calls(
+    fusion: Fusion, parts: Sequence[Segment | OpaqueOp], kernels: dict[Segment, _Generated]
+) -> Fusion:
+    cloner = Cloner(fusion.name, fusion.inputs)
+    for part in parts:
+        if isinstance(part, OpaqueOp):
+            cloner.copy([part])
+        elif part in kernels:
+            operands = cloner.clones_of(part.inputs)
+            last = part.stages[-1].tensor.definition
+            with FusionGuard(cloner.fusion), located_at(last.location if last else None):
+                cloner.moved.update(zip(part.outputs, _call(kernels[part], operands), strict=True))
+        else:
+            cloner.clones_of(part.outputs)
+    return cloner.finish(fusion.outputs)
+
+
+def _call(generated: _Generated, operands: Sequence[TensorView]) -> list[TensorView]:
+    lowered, report = generated.lowered, generated.report
+    types = tuple(TensorType(buffer.shape, buffer.dtype) for buffer in lowered.kernel.outputs)
+    made = define(KernelCall(tuple(operands), report.name, "", generated.launcher, types, report))
+    tensors = dict(zip(lowered.kernel.outputs, made, strict=True))
+    results = {tensor: tensors[buffer] for tensor, buffer in lowered.results.items()}
+    for expr, buffers in lowered.unfinished.items():
+        states = tuple(tensors[buffer] for buffer in buffers)
+        programs = tuple(range(states[0].ndim - expr.output.ndim))
+        finished = define(ReductionOp(states, Resumed(expr.monoid), programs))
+        results.update(zip(expr.outputs, finished, strict=True))
+    return [results[tensor] for tensor in generated.fusion.outputs]
