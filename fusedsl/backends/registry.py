@@ -8,6 +8,7 @@ import jax
 
 from fusedsl.errors import FusionError
 from fusedsl.kernel.nodes import Kernel
+from fusedsl.kernel.prefetch import prefetch_inputs
 from fusedsl.kernel.streaming import stream_stores
 from fusedsl.kernel.unswitch import unswitch
 from fusedsl.options import Options
@@ -25,8 +26,11 @@ class Backend:
     interpret: bool = False
 
     def legalize(self, kernel: Kernel) -> Kernel:
-        # On a GPU, masks cost next to nothing.
-        return stream_stores(unswitch(kernel), self.target) if self.name == "cpu" else kernel
+        if self.name != "cpu":  # on a GPU, masks cost next to nothing and warps hide latency
+            return kernel
+        kernel = unswitch(kernel)
+        kernel = stream_stores(kernel, self.target)
+        return prefetch_inputs(kernel, self.target)
 
     def emit(self, kernel: Kernel, name: str) -> Launcher:
         """Each back end is imported when first used: LLVM and Pallas are both slow to load."""

@@ -166,6 +166,18 @@ class Store(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class Prefetch(Statement):
+    """A hint that these elements will be read soon. They may lie outside the buffer."""
+
+    buffer: Buffer
+    offset: Index
+
+    @property
+    def indices(self) -> Sequence[Index]:
+        return (self.offset,)
+
+
+@dataclass(frozen=True, eq=False)
 class Allocate(Statement):
     """The buffer lives to the end of the enclosing block, and starts undefined."""
 

@@ -60,6 +60,8 @@ def _text(statement: Statement, names: dict[Value, str]) -> str:
         case nodes.Store(buffer=buffer, offset=offset, predicate=predicate, value=value):
             how = " streaming" if statement.streaming else ""
             return f"{buffer.name}[{offset}] = {names[value]}{_when('if', predicate)}{how}"
+        case nodes.Prefetch(buffer=buffer, offset=offset):
+            return f"prefetch {buffer.name}[{offset}]"
         case nodes.Allocate(buffer=buffer):
             return f"{buffer.memory.value} {_declared(buffer)}"
         case nodes.ForLoop(variable=variable, limit=limit):

@@ -79,6 +79,9 @@ class _Emitter:
                 case nodes.Store(value=value):
                     for chunk in self.indices.chunks(statement.tile):
                         self.accesses.store(statement, chunk, self._vector_of(value, chunk))
+                case nodes.Prefetch():
+                    for chunk in self.indices.chunks(statement.tile):
+                        self.accesses.prefetch(statement, chunk)
                 case nodes.Allocate(buffer=buffer):
                     self.accesses.pointers[buffer] = self._allocate(buffer)
                 case nodes.ForLoop():

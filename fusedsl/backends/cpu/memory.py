@@ -6,7 +6,7 @@ from fusedsl.backends.cpu.code import Vec, constant, memory_type
 from fusedsl.backends.cpu.elementwise import from_memory, to_memory
 from fusedsl.backends.cpu.indices import Address, Chunk, Indices, index_type, literal_vector, splat
 from fusedsl.ir.dtypes import BOOL, I32
-from fusedsl.kernel.nodes import Buffer, Load, Memory, Store
+from fusedsl.kernel.nodes import Buffer, Load, Memory, Prefetch, Store
 
 # Lanes that lie within this many vectors are loaded whole and shuffled, which beats a gather.
 WIDEST_SPAN = 4
@@ -80,6 +80,12 @@ class Accesses:
             self.code.emit(f"store {data}, ptr {pointer}, align {align}, !nontemporal !{{i32 1}}")
         else:
             self.code.emit(f"store {data}, ptr {pointer}, align {itemsize}")
+
+    def prefetch(self, prefetch: Prefetch, chunk: Chunk) -> None:
+        pointer = self._pointer(
+            prefetch.buffer, self.indices.address(prefetch.offset, chunk), chunk
+        )
+        self.code.emit(f"call void @llvm.prefetch(ptr {pointer}, i32 0, i32 3, i32 1)")  # into L1
 
     def _pointer(self, buffer: Buffer, address: Address, chunk: Chunk) -> str:
         """To the part of `address` that all lanes share."""
