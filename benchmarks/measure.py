@@ -15,7 +15,7 @@ from benchmarks.workloads import WORKLOADS, with_backward
 from fusedsl import FusionError, explain, fuse
 
 # A warm heap stops growing after about a dozen results.
-WARM_UPS = {"default": 2, "warm": 20}
+WARM_UPS = {"default": 1, "warm": 10}  # in turns, of two calls each
 # Waiting for a GPU takes as long as a short kernel, so one sample there is many calls.
 GPU_CALLS_PER_SAMPLE = 20
 # Kernels that move less than this share of the largest one's bytes are outside the budget.
@@ -127,4 +127,6 @@ def _seconds_per_call(function: Callable[[], Any], calls: int) -> float:
             function()
         jax.block_until_ready(function())
 
-    return timeit.timeit(run, number=1) / calls
+    # XLA frees temporaries after it has answered. With a call of its own first, each contender
+    # pays for that itself, as in a training loop, and not whichever comes next.
+    return timeit.timeit(run, setup=run, number=1) / calls
