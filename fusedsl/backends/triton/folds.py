@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from fusedsl.backends.triton.elementwise import apply
@@ -15,22 +16,27 @@ _ON_BOOL = {"or": "max", "and": "min"}
 
 
 def fold_axis(operation: str, block: jax.Array, axis: int, interpret: bool) -> jax.Array:
-    """The axis stays, with length one."""
     if block.dtype == BOOL:
         as_numbers = fold_axis(
             _ON_BOOL.get(operation, operation), block.astype(I32), axis, interpret
         )
         return as_numbers != 0
     if operation == "add":
-        return lax.expand_dims(lax.reduce_sum(block, (axis,)), (axis,))
+        return lax.reduce_sum(block, (axis,))
     if operation in _EXTREMA and block.dtype in FLOATS:
         return _float_extremum(operation, block, axis)
     if operation in _EXTREMA:
-        return lax.expand_dims(_EXTREMA[operation](block, (axis,)), (axis,))
+        return _EXTREMA[operation](block, (axis,))
     while block.shape[axis] > 1:
         halves = lax.split(block, [block.shape[axis] // 2] * 2, axis)
         block = apply(operation, halves, block.dtype, interpret)
-    return block
+    return _without_unit(block, axis)
+
+
+def _without_unit(block: jax.Array, axis: int) -> jax.Array:
+    """Triton cannot reshape to a scalar."""
+    bits = bitcast(block, np.dtype(f"int{8 * block.dtype.itemsize}"))
+    return bitcast(lax.reduce_max(bits, (axis,)), block.dtype)
 
 
 def _float_extremum(operation: str, block: jax.Array, axis: int) -> jax.Array:
@@ -43,5 +49,5 @@ def _float_extremum(operation: str, block: jax.Array, axis: int) -> jax.Array:
 
     nan = limits.max if operation == "max" else limits.min
     keys = jnp.where(block != block, nan, mirrored(bitcast(block, integer)))
-    winner = lax.expand_dims(_EXTREMA[operation](keys, (axis,)), (axis,))
+    winner = _EXTREMA[operation](keys, (axis,))
     return bitcast(mirrored(winner), block.dtype)

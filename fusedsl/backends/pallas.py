@@ -1,0 +1,159 @@
+"""What the Pallas emitters share: loops, indices, and private buffers that live in registers.
+
+A value is a JAX array with one dimension for each variable of its tile.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+
+import jax
+from jax import lax
+
+from fusedsl.ir.dtypes import I32, I64, DType
+from fusedsl.ir.index import Atom, Data, Index, Var
+from fusedsl.ir.predicate import Predicate
+from fusedsl.kernel import nodes
+from fusedsl.kernel.nodes import Buffer, Kernel, Statement, Tile, TileVar, Value, tile_of
+from fusedsl.kernel.tiles import in_order, is_in_registers, shape_of, whole_tile
+
+SCALAR = Tile()
+
+
+def index_type(kernel: Kernel) -> DType:
+    indices = (index for statement in nodes.walk(kernel.body) for index in statement.indices)
+    return I32 if all(index.fits(31) for index in indices) else I64
+
+
+class Emitter:
+    """Traces the body of one program. A back end supplies memory accesses and arithmetic."""
+
+    def __init__(self, kernel: Kernel, program: jax.Array) -> None:
+        self.index_type = index_type(kernel)
+        self.values: dict[Value | Var, jax.Array] = {}
+        self.registers: dict[Buffer, jax.Array] = {}
+        rest = program.astype(self.index_type)
+        for variable in reversed(kernel.grid[1:]):
+            self.values[variable] = lax.rem(rest, self.number(variable.extent))
+            rest = lax.div(rest, self.number(variable.extent))
+        self.values.update(dict.fromkeys(kernel.grid[:1], rest))
+
+    def load(self, load: nodes.Load) -> jax.Array:
+        raise NotImplementedError
+
+    def store(self, store: nodes.Store, block: jax.Array) -> None:
+        raise NotImplementedError
+
+    def apply(
+        self, operation: str, operands: Sequence[jax.Array], dtype: DType, tile: Tile
+    ) -> jax.Array:
+        raise NotImplementedError
+
+    def fold(self, operation: str, block: jax.Array, axis: int) -> jax.Array:
+        raise NotImplementedError
+
+    def iota(self, variable: TileVar) -> jax.Array:
+        return lax.iota(I32, variable.extent)
+
+    def spread(self, block: jax.Array, own: Tile, tile: Tile) -> jax.Array:
+        """From the tile `own` to one with more variables."""
+        if own == tile:
+            return block
+        places = [in_order(tile).index(variable) for variable in in_order(own)]
+        return lax.broadcast_in_dim(block, shape_of(tile), places)
+
+    def block(self, statements: Iterable[Statement]) -> None:
+        for statement in statements:
+            self.statement(statement)
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case Value():
+                self.values[statement] = self._value(statement)
+            case nodes.Store(buffer=buffer, value=value) if is_in_registers(buffer):
+                self.registers[buffer] = self.over(value, whole_tile(statement))
+            case nodes.Store(value=value):
+                self.store(statement, self.over(value, statement.tile))
+            case nodes.ForLoop():
+                self._loop(statement)
+            case nodes.Allocate():
+                pass
+            case _:
+                raise NotImplementedError(type(statement))
+
+    def over(self, value: Value, tile: Tile) -> jax.Array:
+        return self.spread(self.values[value], value.tile, tile)
+
+    def _loop(self, loop: nodes.ForLoop) -> None:
+        stored = {s.buffer for s in nodes.walk(loop.body) if isinstance(s, nodes.Store)}
+        before = dict(self.registers)
+        carried = [buffer for buffer in before if buffer in stored]
+
+        def step(counter: jax.Array, state: list[jax.Array]) -> list[jax.Array]:
+            self.values[loop.variable] = counter
+            self.registers = before | dict(zip(carried, state, strict=True))
+            self.block(loop.body)
+            return [self.registers[buffer] for buffer in carried]
+
+        stops = (self.index(stop, SCALAR) for stop in loop.stops())
+        stop = functools.reduce(lax.min, stops, self.number(loop.variable.extent))
+        state = lax.fori_loop(self.number(0), stop, step, [before[buffer] for buffer in carried])
+        self.registers = before | dict(zip(carried, state, strict=True))
+
+    def _value(self, value: Value) -> jax.Array:
+        tile = value.tile
+        match value:
+            case nodes.Constant(literal=literal):
+                return lax.full((), literal.array)
+            case nodes.IndexValue(index=index):
+                return self.apply("convert", [self.index(index, tile)], value.dtype, tile)
+            case nodes.Holds(predicate=predicate):
+                return self.holds(predicate, tile)
+            case nodes.Compute(operation=operation, operands=operands):
+                blocks = [self.over(operand, tile) for operand in operands]
+                return self.apply(operation, blocks, value.dtype, tile)
+            case nodes.Fold(operation=operation, operand=operand, axes=axes):
+                block = self.over(operand, operand.tile | axes)
+                for axis, variable in reversed(list(enumerate(in_order(operand.tile | axes)))):
+                    block = self.fold(operation, block, axis) if variable in axes else block
+                return block
+            case nodes.Load(buffer=buffer) if is_in_registers(buffer):
+                return lax.reshape(self.registers[buffer], shape_of(whole_tile(value)))
+            case nodes.Load():
+                return self.load(value)
+        raise NotImplementedError(type(value))
+
+    def holds(self, predicate: Predicate, tile: Tile) -> jax.Array:
+        tests = []
+        for margin in predicate.margins:
+            # As `rising < bound`, in which Triton can see how many neighbours agree.
+            rising, own = Index(tuple((a, -c) for a, c in margin.terms if c < 0)), tile_of([margin])
+            test = lax.lt(self.index(rising, own), self.index(margin + rising + 1, own))
+            tests.append(self.spread(test, own, tile))
+        return functools.reduce(lax.bitwise_and, tests)
+
+    def number(self, value: int) -> jax.Array:
+        return lax.full((), value, self.index_type)
+
+    def index(self, index: Index, tile: Tile) -> jax.Array:
+        """Terms are summed over their own tiles first, so that little is done for each element."""
+        sums = {SCALAR: self.number(index.constant)}
+        for atom, coefficient in index.terms:
+            own, term = tile_of([Index(((atom, 1),))]), self._atom(atom)
+            if coefficient != 1:
+                term = lax.mul(term, self.spread(self.number(coefficient), SCALAR, own))
+            sums[own] = lax.add(sums[own], term) if own in sums else term
+        return functools.reduce(lax.add, (self.spread(x, own, tile) for own, x in sums.items()))
+
+    def _atom(self, atom: Atom) -> jax.Array:
+        if isinstance(atom, TileVar):
+            return self.iota(atom).astype(self.index_type)
+        if isinstance(atom, Var):
+            return self.values[atom]
+        if isinstance(atom, Data):
+            return self.values[atom.source].astype(self.index_type)
+        numerator, lowest = atom.made_positive()
+        own = tile_of([numerator])
+        quotient = lax.div(self.index(numerator, own), self.index(Index.of(atom.divisor), own))
+        return lax.add(quotient, self.index(Index.of(lowest), own)) if lowest else quotient
