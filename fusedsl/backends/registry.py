@@ -1,6 +1,7 @@
 """The back ends, behind one interface."""
 
 import functools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import jax
 from fusedsl.errors import FusionError
 from fusedsl.kernel.nodes import Kernel
 from fusedsl.kernel.prefetch import prefetch_inputs
+from fusedsl.kernel.proofs import prove
 from fusedsl.kernel.streaming import stream_stores
 from fusedsl.kernel.unswitch import unswitch
 from fusedsl.options import Options
@@ -25,6 +27,10 @@ class Backend:
     target: Target
     interpret: bool = False
 
+    def taking(self, kernel: Kernel, name: str) -> tuple["Backend", str]:
+        """The back end that will emit `kernel`, and why, if it is not this one."""
+        return self, ""
+
     def legalize(self, kernel: Kernel) -> Kernel:
         if self.name != "cpu":  # on a GPU, masks cost next to nothing and warps hide latency
             return kernel
@@ -34,6 +40,8 @@ class Backend:
 
     def emit(self, kernel: Kernel, name: str) -> Launcher:
         """Each back end is imported when first used: LLVM and Pallas are both slow to load."""
+        if os.environ.get("FUSEDSL_PROVE"):
+            prove(kernel, name)
         if self.name == "triton":
             from fusedsl.backends.triton import emitter as triton
 

@@ -1,0 +1,128 @@
+"""Proofs, by isl, that a kernel stays inside its buffers and that its programs do not race.
+
+Running a kernel shows neither: Pallas's interpreter clamps what is out of bounds and runs programs
+one after another, and a processor seldom minds a stray read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations_with_replacement
+from typing import NamedTuple
+
+from fusedsl.access.relations import holds
+from fusedsl.ir import dtypes
+from fusedsl.ir.index import Data, Index, Leaf
+from fusedsl.ir.predicate import Predicate
+from fusedsl.kernel import nodes
+from fusedsl.kernel.nodes import Kernel, Load, Memory, Statement, Store, Value
+
+
+class UnsafeKernelError(AssertionError):
+    """A fault of the compiler's, whatever the program was."""
+
+
+class _Access(NamedTuple):
+    statement: Load | Store
+    where: tuple[Index, ...]  # the margins of its mask and of the blocks around it
+
+    @property
+    def leaves(self) -> set[Leaf]:
+        return {leaf for index in (self.statement.offset, *self.where) for leaf in index.leaves}
+
+    def __str__(self) -> str:
+        access = self.statement
+        verb = "store to" if isinstance(access, Store) else "load of"
+        return f"the {verb} {access.buffer.name}[{access.offset}] where {Predicate(self.where)}"
+
+
+def prove(kernel: Kernel, name: str) -> None:
+    accesses = list(_accesses(kernel.body, ()))
+    faults = (*_unclamped(accesses), *_out_of_bounds(accesses), *_races(kernel, accesses))
+    if faults:
+        raise UnsafeKernelError(f"{name}: {'; '.join(faults)}")
+
+
+def _accesses(statements: Iterable[Statement], facts: tuple[Index, ...]) -> Iterator[_Access]:
+    for statement in statements:
+        match statement:
+            case Load() | Store():
+                yield _Access(statement, (*facts, *statement.predicate.margins))
+            case nodes.ForLoop(body=body, limit=limit):
+                yield from _accesses(body, (*facts, *limit.margins))
+            case nodes.Case(body=body, variable=variable, value=value):
+                yield from _accesses(body, (*facts, *_zero(value - Index.of(variable))))
+            case nodes.Block():
+                raise NotImplementedError(type(statement))
+
+
+def _zero(index: Index) -> tuple[Index, Index]:
+    return index, -index
+
+
+def _out_of_bounds(accesses: Sequence[_Access]) -> Iterator[str]:
+    for access in accesses:
+        offset, size = access.statement.offset, access.statement.buffer.size
+        # Not `Predicate.within`, which would settle it by the arithmetic that chose the masks.
+        if not holds(Predicate((offset, size - 1 - offset)), Predicate(access.where)):
+            yield f"{access} may lie outside its {size} elements"
+
+
+def _unclamped(accesses: Sequence[_Access]) -> Iterator[str]:
+    """The other proofs take the extent of an index from data on trust."""
+    for leaf in {leaf for access in accesses for leaf in access.leaves}:
+        if isinstance(leaf, Data):
+            low, high = _range_of(leaf.source)
+            if low < 0 or high >= leaf.extent:
+                yield f"{leaf.name} comes from data, and is not clamped to range({leaf.extent})"
+
+
+def _range_of(value: Value) -> tuple[int, int]:
+    least, most = int(dtypes.lowest(value.dtype)), int(dtypes.highest(value.dtype))
+    match value:
+        case nodes.Constant(literal=literal):
+            return int(literal.value), int(literal.value)
+        case nodes.Compute(operation="max" | "min" as operation, operands=operands):
+            lows, highs = zip(*map(_range_of, operands), strict=True)
+            pick = max if operation == "max" else min
+            return pick(lows), pick(highs)
+    return least, most
+
+
+def _races(kernel: Kernel, accesses: Sequence[_Access]) -> Iterator[str]:
+    written = {a.statement.buffer for a in accesses if isinstance(a.statement, Store)}
+    for buffer in (buffer for buffer in written if buffer.memory is Memory.GLOBAL):
+        touching = [access for access in accesses if access.statement.buffer is buffer]
+        for a, b in combinations_with_replacement(touching, 2):
+            has_store = isinstance(a.statement, Store) or isinstance(b.statement, Store)
+            if has_store and _can_meet(kernel, a, b):
+                yield f"{a} may meet {'itself' if a is b else b} in another program or lane"
+
+
+def _can_meet(kernel: Kernel, a: _Access, b: _Access) -> bool:
+    """Whether two programs, or two lanes of one store, can reach the same element."""
+    distinct: list[Leaf] = [*kernel.grid, *(a.statement.tile if a is b else ())]
+    twins = {
+        leaf: Index.of(replace(leaf, name=f"{leaf.name}'"))
+        for leaf in {*b.leaves, *distinct}
+        if not (isinstance(leaf, Data) and _is_uniform(leaf.source))
+    }
+    same_element = _zero(a.statement.offset - b.statement.offset.substitute(twins))
+    where = (*a.where, *(margin.substitute(twins) for margin in b.where), *same_element)
+    same_place = [margin for leaf in distinct for margin in _zero(Index.of(leaf) - twins[leaf])]
+    return not holds(Predicate(tuple(same_place)), Predicate(where))
+
+
+def _is_uniform(value: Value) -> bool:
+    """Whether it is the same in every program, iteration and lane."""
+    pending, seen = [value], {value}
+    while pending:
+        current = pending.pop()
+        leaves = [leaf for index in current.indices for leaf in index.leaves]
+        is_private = isinstance(current, Load) and current.buffer.memory is not Memory.GLOBAL
+        if is_private or not all(isinstance(leaf, Data) for leaf in leaves):
+            return False
+        pending += (fresh := set(current.uses()) - seen)
+        seen |= fresh
+    return True
