@@ -1,0 +1,204 @@
+"""Compiles a JAX function for an NVIDIA GPU that this machine need not have.
+
+XLA is handed a description of the card in place of a driver's answers, and NVIDIA's assembler
+comes from its wheel. Nothing is autotuned, so on a real card XLA may choose other tiles.
+"""
+
+import functools
+import math
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, files, version
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+from jax.experimental import topologies
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    major: int  # of its compute capability
+    processors: int
+    clock_ghz: float
+    shared_bytes: int  # of one processor
+    l2_bytes: int
+    bytes_per_second: int
+
+    @property
+    def architecture(self) -> str:
+        return f"sm_{self.major}0{'a' if self.major >= 9 else ''}"
+
+
+H100 = Card("NVIDIA H100 80GB HBM3", 9, 132, 1.98, 228 << 10, 50 << 20, 3_352_320_000_000)
+A100 = Card("NVIDIA A100-SXM4-80GB", 8, 108, 1.41, 164 << 10, 40 << 20, 2_039_040_000_000)
+
+
+@dataclass(frozen=True)
+class Assembled:
+    """One kernel, as the assembler reports it."""
+
+    name: str
+    registers: int  # of a thread
+    spilled_bytes: int
+    load_bits: list[int]  # for each instruction that reads global memory, a thread's share
+    store_bits: list[int]
+    has_bulk_loads: bool  # which the copy engine does, a whole tile at a time
+
+    @property
+    def loads_wide(self) -> bool:
+        """Whether it reads mostly 128 bits at a time, or better."""
+        wide = sum(bits for bits in self.load_bits if bits >= 128)
+        return self.has_bulk_loads or 2 * wide >= sum(self.load_bits)
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    bytes_moved: int  # of its operands and results, each counted whole and once
+
+
+@dataclass(frozen=True)
+class Compiled:
+    card: Card
+    hlo: str  # optimized
+    ptx: list[str]  # of the generated kernels; a library's have none
+
+    def assembled(self) -> list[Assembled]:
+        return [kernel for module in self.ptx for kernel in _assemble(module, self.card)]
+
+    def traffic(self) -> list[int]:
+        return [launch.bytes_moved for launch in self.launches()]
+
+    def launches(self) -> list[Launch]:
+        entry = self.hlo.partition("\nENTRY ")[2].partition("\n}")[0]
+        sizes: dict[str, int] = {}
+        launches = []
+        for found in _INSTRUCTION.finditer(entry):
+            if found["opcode"] in ("while", "conditional", "call"):
+                raise ValueError(f"cannot count the launches inside {found['name']}")
+            results = [_array_bytes(array) for array in _ARRAY.finditer(found["type"])]
+            if "__cublas" in found["attributes"] and len(results) > 1:
+                del results[-1]  # its workspace
+            sizes[found["name"]] = sum(results)
+            if found["opcode"] not in _NO_LAUNCH:
+                operands = set(re.findall(r"%[\w.-]+", found["operands"]))
+                ours = re.search(r"fusedsl_\w+", found["attributes"])
+                moved = sum(results) + sum(sizes[name] for name in operands)
+                launches.append(Launch(ours[0] if ours else found["name"][1:], moved))
+        return launches
+
+
+_INSTRUCTION = re.compile(
+    r"^\s+(ROOT )?(?P<name>%\S+) = (?P<type>.+?) (?P<opcode>[a-z][a-z-]*)"
+    r"\((?P<operands>[^)]*)\)(?P<attributes>.*)$",
+    re.MULTILINE,
+)
+_ARRAY = re.compile(r"\b[a-z]+(?P<bits>\d*)\w*\[(?P<shape>[\d,]*)\]")
+_NO_LAUNCH = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
+
+
+def _array_bytes(array: re.Match[str]) -> int:
+    elements = math.prod(int(extent) for extent in array["shape"].split(",") if extent)
+    return elements * int(array["bits"] or 8) // 8
+
+
+def is_installed() -> bool:
+    """Whether the compilers are here. Their wheels are for Linux only."""
+    try:
+        return bool(version("jax-cuda13-plugin") and version("nvidia-cuda-nvcc"))
+    except PackageNotFoundError:
+        return False
+
+
+def compile_for(card: Card, function: Callable[..., Any], *args: Any) -> Compiled:
+    """Only the shapes and types of `args` matter.
+
+    Mosaic GPU compiles a kernel once in a process, and shows its PTX only then.
+    """
+    place = _sharding(card)
+    types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=place), args)
+    with _ptx_dump() as folder, lowering_for(card):
+        lowered = jax.jit(function, out_shardings=place).lower(*types)
+        executable = lowered.compile({"xla_dump_to": str(folder), "xla_dump_emitter_re": "ptx"})
+        modules = [path.read_text() for path in sorted(folder.glob("*.ptx"))]
+    return Compiled(card, executable.as_text() or "", [m for m in modules if ".entry" in m])
+
+
+def lowering_for(card: Card) -> Any:
+    """A context in which Pallas lowers for `card`."""
+    device = jax.sharding.AbstractDevice(device_kind=card.name, num_cores=None, platform="gpu")
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
+@contextmanager
+def _ptx_dump() -> Iterator[Path]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
+    ):
+        yield Path(folder)
+
+
+@functools.cache
+def _sharding(card: Card) -> jax.sharding.Sharding:
+    features = "feature_extension: ACCELERATED_FEATURES" if card.major >= 9 else ""
+    facts = {
+        "core_count": card.processors,
+        "clock_rate_ghz": card.clock_ghz,
+        "fpus_per_core": 128 if card.major >= 9 else 64,
+        "l2_cache_size": card.l2_bytes,
+        "memory_bandwidth": card.bytes_per_second,
+        "device_memory_size": 80 << 30,
+        "shared_memory_per_core": card.shared_bytes,
+        "shared_memory_per_block_optin": card.shared_bytes - 1024,
+        "shared_memory_per_block": 48 << 10,
+        "registers_per_core_limit": 1 << 16,
+        "registers_per_block_limit": 1 << 16,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+    }
+    description = f"""
+        platform_name: "CUDA"
+        device_description_str: "{card.name}"
+        dnn_version_info {{ major: 9 minor: 10 }}
+        gpu_device_info {{
+            cuda_compute_capability {{ major: {card.major} {features} }}
+            {" ".join(f"{name}: {value}" for name, value in facts.items())}
+        }}"""
+    one = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=description)
+    return jax.sharding.SingleDeviceSharding(one.devices[0])
+
+
+def _assemble(module: str, card: Card) -> Iterator[Assembled]:
+    [ptxas] = (path.locate() for path in files("nvidia-cuda-nvcc") or () if path.name == "ptxas")
+    command = [str(ptxas), "--verbose", f"--gpu-name={card.architecture}", "-o", os.devnull, "-"]
+    log = subprocess.run(command, input=module, text=True, capture_output=True, check=True).stderr
+    reports = {part.partition("'")[0]: part for part in log.split("entry function '")[1:]}
+    for code in module.split(".entry ")[1:]:
+        name = code.partition("(")[0]
+        copied = re.findall(r"cp\.async\.c[ag]\.shared.*\],\s*(\w+)", code)
+        yield Assembled(
+            name,
+            registers=int(re.findall(r"Used (\d+) registers", reports[name])[0]),
+            spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill", reports[name]))),
+            load_bits=_access_bits("ld", code) + [8 * int(size, 0) for size in copied],
+            store_bits=_access_bits("st", code),
+            has_bulk_loads="cp.async.bulk" in code and "mbarrier::complete_tx" in code,
+        )
+
+
+def _access_bits(verb: str, code: str) -> list[int]:
+    accesses = re.findall(rf"\b{verb}(?:\.\w+)*?\.global\S*?(?:\.v(\d))?\.[a-z](\d+)\s", code)
+    return [int(count or 1) * int(bits) for count, bits in accesses]
