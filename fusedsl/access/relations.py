@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from fusedsl.ir.index import FloorDiv, Index, Leaf
-from fusedsl.ir.predicate import Predicate
+from fusedsl.ir.index import FloorDiv, Index, Leaf, Var
+from fusedsl.ir.predicate import NEVER, Predicate
 
 
 def always_equal(a: Index, b: Index, where: Predicate) -> bool:
@@ -11,10 +11,19 @@ def always_equal(a: Index, b: Index, where: Predicate) -> bool:
     return holds(Predicate.all_of([difference, -difference]), where)
 
 
+def never_equal(a: Sequence[Index], b: Sequence[Index]) -> bool:
+    """Whether no point of one is a point of the other, with their variables chosen apart."""
+    apart = {
+        v: Index.of(Var(f"{v.name}'", v.extent)) for i in b for v in i.leaves if isinstance(v, Var)
+    }
+    differences = [x - y.substitute(apart) for x, y in zip(a, b, strict=True)]
+    return holds(NEVER, Predicate.all_of([*differences, *(-d for d in differences)]))
+
+
 def holds(claim: Predicate, where: Predicate) -> bool:
     """Whether `claim` is true at every point at which `where` is."""
     claim = claim.given(where)
-    if not claim.margins:
+    if not claim.margins or where == NEVER:
         return True
     import islpy  # not at the top: most programs never get here, and the import is slow
 

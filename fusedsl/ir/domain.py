@@ -17,7 +17,12 @@ from fusedsl.ir.predicate import ALWAYS, Predicate
 class ParallelType(Enum):
     SERIAL = "serial"
     GRID = "grid"  # one program for each value, in any order
-    TILE = "tile"  # all values at once, as an axis of the kernel's tiles
+    TILE = "tile"  # all values at once, as an axis of the kernel's tiles; a CPU unrolls it
+    VECTORIZE = "vectorize"  # the same, but a CPU lays it along the lanes of a vector
+
+    @property
+    def is_in_tile(self) -> bool:
+        return self in (ParallelType.TILE, ParallelType.VECTORIZE)
 
 
 class IterDomain(Val):
@@ -104,6 +109,25 @@ class TensorDomain:
     def _record(self, transform: Split | Merge, fusion: Fusion) -> None:
         transform.join(fusion)
         self.transforms.append(transform)
+
+    def resized(self, sizes: Sequence[int]) -> TensorDomain:
+        """The same transforms, of a box of another size."""
+        pairs = zip(self.logical, sizes, strict=True)
+        new = TensorDomain([IterDomain(axis.fusion, n, axis.is_reduction) for axis, n in pairs])
+        same = dict(zip(self.logical, new.logical, strict=True))
+        for transform in self.transforms:
+            if isinstance(transform, Split):
+                new.leaf = [same[transform.source]]
+                new.split(0, transform.inner.size)
+                same[transform.outer], same[transform.inner] = new.leaf
+            else:
+                new.leaf = [same[transform.outer], same[transform.inner]]
+                new.merge(0)
+                same[transform.merged] = new.leaf[0]
+        new.leaf = [same[axis] for axis in self.leaf]
+        for axis in self.leaf:
+            same[axis].parallel_type = axis.parallel_type
+        return new
 
     def to_logical(self, leaf: Sequence[Index]) -> tuple[Coordinates, Predicate]:
         """The point that an iteration visits, and whether the iteration is a real one."""

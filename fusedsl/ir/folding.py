@@ -1,5 +1,6 @@
 """Operations on constants, for those that numpy computes exactly as a kernel would."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -39,6 +40,15 @@ def fold(operation: str, operands: Sequence[Literal], dtype: DType) -> Literal |
         return None
     with np.errstate(all="ignore"):
         return Literal.of(function(*(operand.array for operand in operands)), dtype)
+
+
+def exact_reciprocal(divisor: Literal | None) -> Literal | None:
+    """Of a power of two, if both are far from the subnormals of every type."""
+    if divisor is None or divisor.dtype not in FLOATS:
+        return None
+    fraction, exponent = math.frexp(divisor.value)
+    is_exact = abs(fraction) == 0.5 and abs(exponent) < 14
+    return Literal.of(1 / divisor.value, divisor.dtype) if is_exact else None
 
 
 def unchanged_operand(operation: str, operands: Sequence[Literal | None]) -> int | None:

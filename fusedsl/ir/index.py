@@ -160,6 +160,13 @@ class Index:
         """Whether `leaf` occurs inside a division."""
         return any(isinstance(a, FloorDiv) and leaf in a.numerator.leaves for a, _ in self.terms)
 
+    def evaluate(self, values: Mapping[Any, int]) -> int:
+        return self.constant + sum(
+            c
+            * (a.numerator.evaluate(values) // a.divisor if isinstance(a, FloorDiv) else values[a])
+            for a, c in self.terms
+        )
+
     def substitute(self, values: Mapping[Any, Index]) -> Index:
         if self.leaves.isdisjoint(values):
             return self

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import jax.numpy as jnp
 
 from fusedsl.ir import dtypes
-from fusedsl.ir.dtypes import BOOL, DType
+from fusedsl.ir.dtypes import DType
 
 State = tuple[Any, ...]
 
@@ -97,13 +97,58 @@ class Plain(Monoid):
         return (do.fold(self.operation, state[0], axes),)
 
     def finish(self, do: Algebra, state: State) -> State:
-        return (do.convert(state[0], self.dtype),)
+        total = state[0]
+        if self.operation == "add":  # a sum starts from 0.0, so it is never -0.0
+            total = do.compute("add", total, do.constant(0, total.dtype))
+        return (do.convert(total, self.dtype),)
 
     def evaluate(self, operands: Sequence[Any], axes: tuple[int, ...]) -> list[Any]:
         value, reduce = operands[0], _PLAIN[self.operation][2]
         if self.operation in ("add", "mul"):
             return [reduce(value, axes, dtype=self.dtype)]
         return [reduce(value, axes)]
+
+
+@dataclass(frozen=True)
+class Position(Monoid):
+    """Of the first extremum, or of the first NaN. The operands are values and their positions."""
+
+    operation: str  # "max" or "min"
+    dtype: DType
+    index_dtype: DType
+
+    @property
+    def name(self) -> str:
+        return f"arg{self.operation}"
+
+    @property
+    def identity(self) -> list[tuple[Any, DType]]:
+        value = Plain(self.operation, self.dtype).identity[0]
+        return [value, (dtypes.highest(self.index_dtype), self.index_dtype)]
+
+    @property
+    def result_dtypes(self) -> list[DType]:
+        return [self.index_dtype]
+
+    def combine(self, do: Algebra, a: State, b: State) -> State:
+        best = do.compute(self.operation, a[0], b[0])
+        return best, do.compute("min", self._if_best(do, a, best), self._if_best(do, b, best))
+
+    def fold(self, do: Algebra, state: State, axes: Any) -> State:
+        best = do.fold(self.operation, state[0], axes)
+        return best, do.fold("min", self._if_best(do, state, best), axes)
+
+    def finish(self, do: Algebra, state: State) -> State:
+        return (state[1],)
+
+    def evaluate(self, operands: Sequence[Any], axes: tuple[int, ...]) -> list[Any]:
+        find = jnp.argmax if self.operation == "max" else jnp.argmin
+        return [find(operands[0], axes[0]).astype(self.index_dtype)]
+
+    def _if_best(self, do: Algebra, state: State, best: Any) -> Any:
+        value, position = state
+        is_best = do.compute("or", do.compute("eq", value, best), do.compute("ne", value, value))
+        return do.compute("select", is_best, position, do.constant(*self.identity[1]))
 
 
 @dataclass(frozen=True)
@@ -133,14 +178,13 @@ class Welford(Monoid):
         wide = dtypes.widened(self.dtype)
         zero = do.constant(0, wide)
         x = do.compute("select", real, do.convert(operands[0], wide), zero)
-        count = do.fold("add", do.convert(do.convert(real, BOOL), wide), axes)
+        count = do.fold("add", do.convert(real, wide), axes)
         if not axes:
             return count, x, zero, do.compute("sub", x, x)  # NaN for an infinity, as in two passes
-        share = self._reciprocal(do, count)
-        pivot = do.compute("mul", do.fold("add", x, axes), share)
+        pivot = self._per(do, do.fold("add", x, axes), count)
         deviation = do.compute("select", real, do.compute("sub", x, pivot), zero)
         total = do.fold("add", deviation, axes)
-        offset = do.compute("mul", total, share)
+        offset = self._per(do, total, count)
         squares = do.fold("add", do.compute("mul", deviation, deviation), axes)
         squares = do.compute("sub", squares, do.compute("mul", total, offset))
         return count, pivot, offset, do.compute("max", squares, zero)
@@ -151,8 +195,7 @@ class Welford(Monoid):
             "select", do.compute("gt", a[0], do.constant(0, count.dtype)), a[1], b[1]
         )
         gap = do.compute("add", do.compute("sub", b[1], pivot), do.compute("sub", b[2], a[2]))
-        at_least_one = do.compute("max", count, do.constant(1, count.dtype))
-        step = do.compute("mul", gap, do.compute("div", b[0], at_least_one))
+        step = do.compute("mul", gap, self._per(do, b[0], count))
         between = do.compute("mul", do.compute("mul", step, a[0]), gap)
         squares = do.compute("add", a[3], do.compute("add", b[3], between))
         return count, pivot, do.compute("add", a[2], step), squares
@@ -160,10 +203,9 @@ class Welford(Monoid):
     def fold(self, do: Algebra, state: State, axes: Any) -> State:
         counts, pivots, offsets, squares = state
         count = do.fold("add", counts, axes)
-        weights = do.compute("mul", counts, self._reciprocal(do, count))
-        pivot = do.fold("add", do.compute("mul", weights, pivots), axes)
+        pivot = self._per(do, do.fold("add", do.compute("mul", counts, pivots), axes), count)
         means = do.compute("add", do.compute("sub", pivots, pivot), offsets)
-        offset = do.fold("add", do.compute("mul", weights, means), axes)
+        offset = self._per(do, do.fold("add", do.compute("mul", counts, means), axes), count)
         gaps = do.compute("sub", means, offset)
         between = do.compute("mul", do.compute("mul", counts, gaps), gaps)
         return count, pivot, offset, do.fold("add", do.compute("add", squares, between), axes)
@@ -176,9 +218,8 @@ class Welford(Monoid):
         return [jnp.square(x - x.mean(axes, keepdims=True)).sum(axes).astype(self.dtype)]
 
     @staticmethod
-    def _reciprocal(do: Algebra, count: Any) -> Any:
-        one = do.constant(1, count.dtype)
-        return do.compute("div", one, do.compute("max", count, one))
+    def _per(do: Algebra, total: Any, count: Any) -> Any:
+        return do.compute("div", total, do.compute("max", count, do.constant(1, count.dtype)))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from fusedsl.ir.base import Expr, TensorType
 from fusedsl.ir.dtypes import DType
 from fusedsl.ir.extent import Scalar, Shape
 from fusedsl.ir.monoids import Monoid
-from fusedsl.ir.views import View
+from fusedsl.ir.views import Update, View
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,20 @@ class ViewOp(Expr):
 
 
 @dataclass(eq=False, repr=False)
+class OverwriteOp(Expr):
+    """An `Update` done in place: its nest runs over the update, and the array lends its memory."""
+
+    view: Update
+
+    @property
+    def label(self) -> str:
+        return "overwrite"
+
+    def result_types(self) -> list[TensorType]:
+        return [self.inputs[0].type]
+
+
+@dataclass(eq=False, repr=False)
 class ReductionOp(Expr):
     """Combines operands of one shape over `axes`, which the results lack."""
 
@@ -150,7 +164,7 @@ class OpaqueOp(Expr):
     """An operation that is left to XLA."""
 
     primitive: str
-    reason: str
+    reason: str  # empty if it is no fallback: a kernel, a loop, the same bytes as another type
     run: Any  # from JAX values to a list of JAX values
     types: tuple[TensorType, ...]
 

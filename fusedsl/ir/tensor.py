@@ -12,7 +12,7 @@ from fusedsl.errors import FusionError
 from fusedsl.ir.base import Expr, TensorType, Val
 from fusedsl.ir.domain import IterDomain, TensorDomain
 from fusedsl.ir.fusion import Fusion, active_fusion, current_location
-from fusedsl.ir.nodes import ReductionOp
+from fusedsl.ir.nodes import OverwriteOp, ReductionOp
 
 
 class TensorView(Val):
@@ -31,7 +31,8 @@ class TensorView(Val):
         """The axes that computing it runs over. The results of one reduction share theirs."""
         expr = self.definition
         if not isinstance(expr, ReductionOp):
-            return TensorDomain([IterDomain(self.fusion, extent) for extent in self.shape])
+            shape = expr.inputs[1].shape if isinstance(expr, OverwriteOp) else self.shape
+            return TensorDomain([IterDomain(self.fusion, extent) for extent in shape])
         if self is not expr.output:
             return expr.output.domain
         axes = enumerate(expr.inputs[0].shape)

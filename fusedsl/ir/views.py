@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol, cast
 
+import jax
 from jax import lax
 
 from fusedsl.ir.extent import Shape, ceil_div
@@ -177,6 +179,85 @@ class Concatenate(View):
 
     def evaluate(self, *operands: Any) -> Any:
         return lax.concatenate(operands, self.axis)
+
+
+@dataclass(frozen=True)
+class Window(View):
+    """Sliding windows: the first half of the axes picks a window, the second a place in it."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        axes = zip(shapes[0], self.sizes, self.strides, self.dilations, strict=True)
+        counts = (ceil_div(n - (size - 1) * gap, stride) for n, size, stride, gap in axes)
+        return (*(max(n, 0) if isinstance(n, int) else n for n in counts), *self.sizes)
+
+    def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
+        axes = zip(at, at[len(self.sizes) :], self.strides, self.dilations, strict=False)
+        return [Piece(0, tuple(window * stride + i * gap for window, i, stride, gap in axes))]
+
+    def evaluate(self, *operands: Any) -> Any:
+        shape, ndim = cast(Any, self.result_shape([operands[0].shape])), len(self.sizes)
+        at = [lax.broadcasted_iota(int, shape, axis) for axis in range(2 * ndim)]
+        axes = zip(at, at[ndim:], self.strides, self.dilations, strict=False)
+        return operands[0][tuple(window * stride + i * gap for window, i, stride, gap in axes)]
+
+
+@dataclass(frozen=True)
+class _Placed(View):
+    """A box whose start comes from data, clamped so that the box lies inside the array.
+
+    The last operands are the starts, one for each axis. Each has the shape of `batch_axes`, along
+    which the box is whole and starts anew.
+    """
+
+    batch_axes: tuple[int, ...]
+
+    def corner(self, at: Coordinates, sizes: Sequence[int], operands: Operands) -> Coordinates:
+        batch, first = tuple(at[axis] for axis in self.batch_axes), len(operands.shapes) - len(at)
+        axes = enumerate(zip(operands.shapes[0], sizes, strict=True))
+        return tuple(operands.lookup(first + axis, batch, n - size + 1) for axis, (n, size) in axes)
+
+    def _batched(self, function: Any, arrays: Sequence[Any], starts: Sequence[Any]) -> Any:
+        """`function(*arrays, starts)` for each batch, on arrays that lack the batch axes."""
+        for depth, axis in reversed(list(enumerate(sorted(self.batch_axes)))):
+            function = jax.vmap(function, (*[axis - depth] * len(arrays), 0), axis - depth)
+        return function(*arrays, [x for a, x in enumerate(starts) if a not in self.batch_axes])
+
+
+@dataclass(frozen=True)
+class DynamicSlice(_Placed):
+    shape: Shape
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return self.shape
+
+    def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
+        corner = self.corner(at, cast(tuple[int, ...], self.shape), operands)
+        return [Piece(0, tuple(i + start for i, start in zip(at, corner, strict=True)))]
+
+    def evaluate(self, *operands: Any) -> Any:
+        sizes = [n for axis, n in enumerate(self.shape) if axis not in self.batch_axes]
+        take = partial(lax.dynamic_slice, slice_sizes=sizes, allow_negative_indices=False)
+        return self._batched(take, operands[:1], operands[1:])
+
+
+@dataclass(frozen=True)
+class Update(_Placed):
+    """The first operand, with the second in the place of a box of it."""
+
+    def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
+        sizes, inside, guard = operands.shapes[1], [], ALWAYS
+        for i, start, size in zip(at, self.corner(at, sizes, operands), sizes, strict=True):
+            inside.append(i - start if size != 1 else Index())
+            guard &= Predicate.within(i - start, size)
+        return [Piece(1, tuple(inside), guard), Piece(0, at)]
+
+    def evaluate(self, *operands: Any) -> Any:
+        put = partial(lax.dynamic_update_slice, allow_negative_indices=False)
+        return self._batched(put, operands[:2], operands[2:])
 
 
 @dataclass(frozen=True)

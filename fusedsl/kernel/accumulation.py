@@ -35,17 +35,14 @@ class Accumulation:
     ) -> None:
         self.builder, self.nest, self.monoid, self.deliver = builder, nest, monoid, deliver
         self._open: list[_Accumulator] = []
-        pairs = zip(nest.variables, nest.leaf, strict=True)
-        reduced = [v for v, axis in pairs if axis.is_reduction and v.extent > 1]
-        in_tile = Tile(v for v in reduced if isinstance(v, TileVar))
+        in_tile = Tile(v for v in nest.reduced if isinstance(v, TileVar) and v.extent > 1)
         is_looped = any(self.carries(loop) for loop in nest.loops)
         # Folding across lanes is slow, so it waits for the end. Folding whole vectors is not.
-        self._late = Tile(v for v in in_tile if is_looped and not (folds_early and v.position))
+        self._late = Tile(v for v in in_tile if is_looped and (v.is_vector or not folds_early))
         self._early = in_tile - self._late
 
     def carries(self, loop: Loop) -> bool:
-        is_reduction = self.nest.leaf[loop.depth].is_reduction
-        return is_reduction and not loop.is_grid and loop.variable.extent > 1
+        return loop.variable in self.nest.reduced and not loop.is_grid and loop.variable.extent > 1
 
     def absorb(self, operands: Sequence[Value]) -> None:
         real = self.builder.holds(self.nest.iteration[1])

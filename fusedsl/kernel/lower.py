@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -11,7 +12,7 @@ from fusedsl.access import body as bodies
 from fusedsl.access.map_fusion import producer_iteration
 from fusedsl.errors import FusionError, Refusal
 from fusedsl.ir.fusion import Fusion
-from fusedsl.ir.index import Data, Index, Leaf, Var, flatten
+from fusedsl.ir.index import Coordinates, Data, Index, Leaf, Var, flatten
 from fusedsl.ir.monoids import State
 from fusedsl.ir.nodes import ReductionOp
 from fusedsl.ir.predicate import ALWAYS, Predicate
@@ -40,8 +41,21 @@ def _buffer_of(tensor: TensorView) -> Buffer:
 
 
 def _grid_reduced(nest: Nest) -> list[Var]:
-    loops = [loop for loop in nest.loops if loop.is_grid and nest.leaf[loop.depth].is_reduction]
+    loops = [loop for loop in nest.loops if loop.is_grid and loop.variable in nest.reduced]
     return [loop.variable for loop in loops if loop.variable.extent > 1]
+
+
+def _staged_offset(nest: Nest, iteration: Sequence[Index]) -> Index:
+    """Of what an iteration writes. `iteration` ends with the positions in its innermost loops."""
+    at = dict(zip(reversed(nest.variables), reversed(iteration), strict=False))
+    kept = nest.kept_from(nest.storage_depth or 0)
+    return flatten([at[variable] for variable in kept], [variable.extent for variable in kept])
+
+
+def _staged_size(nest: Nest) -> int:
+    extents = [variable.extent for variable in nest.kept_from(nest.storage_depth or 0)]
+    # A shifted reader's idle lanes run past a window's end. With room there, they need no mask.
+    return math.prod(extents) + (2 * extents[-1] if nest.window and extents else 0)
 
 
 class _Lowering:
@@ -69,10 +83,15 @@ class _Lowering:
 
     def run(self) -> Lowered:
         self._block(self.nests)
-        grid = tuple(loop.variable for loop in self.nests[0].loops if loop.is_grid)
+        grid = tuple(loop.variable for loop in self.nests[-1].loops if loop.is_grid)
         partials = [buffer for buffers in self.unfinished.values() for buffer in buffers]
         outputs = (*self.results.values(), *partials)
-        kernel = Kernel(tuple(self.inputs.values()), outputs, grid, self.builder.finish())
+        aliases = {
+            self.inputs[source]: self.results[nest.body.tensor]
+            for nest in self.nests
+            if (source := nest.body.overwritten) is not None
+        }
+        kernel = Kernel(tuple(self.inputs.values()), outputs, grid, self.builder.finish(), aliases)
         return Lowered(kernel, self.results, self.unfinished)
 
     def _block(self, nests: Sequence[Nest]) -> None:
@@ -80,9 +99,9 @@ class _Lowering:
         self.levels.append(self.builder.level)
         for nest in nests:
             if nest.storage_depth == depth:
-                shape = [variable.extent for variable in nest.kept_from(depth)]
                 for t in nest.body.tensors:
-                    self.staged[t] = self.builder.allocate(t.name, t.dtype, shape, Memory.STAGED)
+                    size = _staged_size(nest)
+                    self.staged[t] = self.builder.allocate(t.name, t.dtype, [size], Memory.STAGED)
         for child in children(nests, depth):
             if isinstance(child, Loop):
                 self._loop(child)
@@ -100,17 +119,17 @@ class _Lowering:
             self._block(loop.nests)
 
     def _iteration(self, nest: Nest) -> None:
-        values = self._evaluate(nest)
+        values, element = self._evaluate(nest)
         if nest in self.accumulations:
             self.accumulations[nest].absorb(values)
         else:
-            self._write(nest, values)
+            self._write(nest, values, element)
 
     def _finish(self, nest: Nest, expr: ReductionOp, state: State) -> None:
         programs = _grid_reduced(nest)
-        if not programs:
-            return self._write(nest, expr.monoid.finish(self.builder, state))
         element, exists = nest.element
+        if not programs:
+            return self._write(nest, expr.monoid.finish(self.builder, state), element)
         shape = (*(variable.extent for variable in programs), *expr.output.sizes)
         offset = flatten([*map(Index.of, programs), *element], shape)
         names = (f"{expr.output.name}_part{number}" for number in range(len(state)))
@@ -120,44 +139,51 @@ class _Lowering:
         for buffer, value in zip(self.unfinished[expr], state, strict=True):
             self.builder.store(buffer, offset, value, exists)
 
-    def _write(self, nest: Nest, values: Sequence[Value]) -> None:
-        element, exists = nest.element
+    def _write(self, nest: Nest, values: Sequence[Value], element: Coordinates) -> None:
         for tensor, value in zip(nest.body.tensors, values, strict=True):
             if nest.storage_depth is not None:
-                buffer = self.staged[tensor]
-                place = [Index.of(variable) for variable in nest.kept_from(nest.storage_depth)]
-                self.builder.store(buffer, flatten(place, buffer.shape), value)
+                offset = _staged_offset(nest, [Index.of(variable) for variable in nest.variables])
+                self.builder.store(self.staged[tensor], offset, value)
             if tensor in self.results:
-                self.builder.store(
-                    self.results[tensor], flatten(element, tensor.sizes), value, exists
-                )
+                offset, exists = flatten(element, tensor.sizes), nest.element[1]
+                self.builder.store(self.results[tensor], offset, value, exists)
 
-    def _evaluate(self, nest: Nest) -> list[Value]:
-        builder = self.builder
+    def _evaluate(self, nest: Nest) -> tuple[list[Value], Coordinates]:
+        """The body's results, and the element that they are for."""
         at: dict[Leaf, Index] = dict(zip(nest.body.variables, nest.iteration[0], strict=True))
         values: dict[bodies.Node, Value] = {}
-        for node in nest.body.nodes:
-            for leaf in (leaf for index in node.indices for leaf in index.leaves):
+
+        def bind_data(indices: Sequence[Index]) -> None:
+            for leaf in (leaf for index in indices for leaf in index.leaves):
                 if isinstance(leaf, Data) and leaf not in at:
-                    at[leaf] = builder.as_index(values[leaf.source], leaf.extent)
-            match node:
-                case bodies.Constant(literal=literal):
-                    value = builder.literal(literal)
-                case bodies.Coordinate(index=index):
-                    value = builder.index_value(index.substitute(at), node.dtype)
-                case bodies.Compute(operation=operation, operands=operands):
-                    value = builder.compute(
-                        operation, *(values[x] for x in operands), dtype=node.dtype
-                    )
-                case bodies.Choose(guard=guard, inside=inside, outside=outside):
-                    holds = builder.holds(guard.substitute(at))
-                    value = builder.compute("select", holds, values[inside], values[outside])
-                case bodies.Read(tensor=tensor) if tensor in self.inputs:
-                    value = self._read_input(node, at)
-                case bodies.Read():
-                    value = self._read_staged(node, at, nest)
-            values[node] = value
-        return [values[node] for node in nest.body.results]
+                    at[leaf] = self.builder.as_index(values[leaf.source], leaf.extent)
+
+        for node in nest.body.nodes:
+            bind_data(node.indices)
+            values[node] = self._value(node, nest, at, values)
+        bind_data(nest.body.element)
+        element = tuple(coordinate.substitute(at) for coordinate in nest.body.element)
+        return [values[node] for node in nest.body.results], element
+
+    def _value(
+        self, node: bodies.Node, nest: Nest, at: dict[Leaf, Index], values: dict[bodies.Node, Value]
+    ) -> Value:
+        builder = self.builder
+        match node:
+            case bodies.Constant(literal=literal):
+                return builder.literal(literal)
+            case bodies.Coordinate(index=index):
+                return builder.index_value(index.substitute(at), node.dtype)
+            case bodies.Compute(operation=operation, operands=operands):
+                return builder.compute(operation, *(values[x] for x in operands), dtype=node.dtype)
+            case bodies.Choose(guard=guard, inside=inside, outside=outside):
+                holds = builder.holds(guard.substitute(at))
+                return builder.compute("select", holds, values[inside], values[outside])
+            case bodies.Read(tensor=tensor) if tensor in self.inputs:
+                return self._read_input(node, at)
+            case bodies.Read():
+                return self._read_staged(node, at, nest)
+        raise NotImplementedError(type(node))
 
     def _read_input(self, read: bodies.Read, at: dict[Leaf, Index]) -> Value:
         """In an idle iteration a variable is out of its range, and under a guard a coordinate."""
@@ -172,14 +198,15 @@ class _Lowering:
     def _read_staged(self, read: bodies.Read, at: dict[Leaf, Index], consumer: Nest) -> Value:
         producer, buffer = self.owner[read.tensor], self.staged[read.tensor]
         depth = producer.depth_shared_with(consumer)
-        shared = [Index.of(variable) for variable in consumer.variables[:depth]]
+        shared = [Index.of(variable) for variable in consumer.variables[producer.borrowed : depth]]
         element = tuple(coordinate.substitute(at) for coordinate in read.coordinates)
-        iteration = producer_iteration(read.tensor, element, shared, consumer.iteration[1])
+        if producer.window:
+            element = producer.window.from_tensor(element)
+        iteration = producer_iteration(producer.domain, element, shared, consumer.iteration[1])
         if isinstance(iteration, Refusal):
             names = f"{read.tensor.name} and {consumer.body.tensor.name}"
             raise FusionError(f"{names} cannot share {depth} loops: {iteration.reason}")
-        inside = list(zip(iteration, producer.leaf, strict=True))[producer.storage_depth :]
-        offset = flatten([i for i, axis in inside if not axis.is_reduction], buffer.shape)
+        offset = _staged_offset(producer, iteration)
         safe = Predicate.within(offset, buffer.size)
         return self.builder.load(buffer, offset, safe, written_at=self.levels[depth])
 
@@ -187,7 +214,7 @@ class _Lowering:
 def _limit(loop: Loop) -> Predicate:
     """A condition that, once it fails, leaves no real iteration in the rest of `loop`."""
     limits = []
-    for nest in loop.nests:
+    for nest in (nest for nest in loop.nests if nest.borrowed <= loop.depth):
         inner = nest.variables[loop.depth :]
         first = dict.fromkeys(inner[1:], Index())
         falling = [

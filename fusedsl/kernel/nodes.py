@@ -20,16 +20,32 @@ from fusedsl.ir.predicate import Predicate
 
 @dataclass(frozen=True)
 class TileVar(Var):
-    """A dimension of tiles. Position 0 is the last, along which a vector lies."""
+    """A dimension of tiles. Position 0 is the last."""
 
     position: int
+    is_vector: bool = False  # on a CPU it lies along a vector's lanes, and is not unrolled
 
     @staticmethod
-    def at(position: int, extent: int) -> TileVar:
-        return TileVar(f"t{position}", extent, position)
+    def at(position: int, extent: int, is_vector: bool = False) -> TileVar:
+        return TileVar(f"t{position}", extent, position, is_vector)
 
 
 Tile = frozenset[TileVar]
+
+
+def vector_of(tile: Tile) -> tuple[TileVar, ...]:
+    return tuple(sorted((v for v in tile if v.is_vector), key=lambda v: -v.position))
+
+
+def contiguous_lanes(offset: Index, tile: Tile) -> int:
+    """The length of the tile's vectors if `offset` steps through each one by one, or else 0."""
+    lanes = 1
+    for variable in reversed(vector_of(tile)):
+        if offset.coefficient(variable) != lanes or offset.divides_by(variable):
+            return 0
+        lanes *= variable.extent
+    data = (leaf.source for leaf in offset.leaves if isinstance(leaf, Data))
+    return 0 if any(vector_of(value.tile) for value in data) else lanes
 
 
 class Memory(Enum):
@@ -228,6 +244,12 @@ class Kernel:
     outputs: tuple[Buffer, ...]
     grid: tuple[Var, ...]
     body: list[Statement]
+    # An input whose memory an output takes over, with the elements that no store replaces.
+    aliases: dict[Buffer, Buffer] = field(default_factory=dict)
+
+    @property
+    def alias_numbers(self) -> dict[int, int]:
+        return {self.inputs.index(a): self.outputs.index(b) for a, b in self.aliases.items()}
 
     @property
     def programs(self) -> int:

@@ -23,6 +23,7 @@ from fusedsl.kernel.nodes import (
     Load,
     Prefetch,
     Statement,
+    contiguous_lanes,
     walk,
 )
 from fusedsl.schedule.target import Target
@@ -59,9 +60,8 @@ def _streams(statements: Sequence[Statement], loops: tuple[ForLoop, ...]) -> Ite
 
 
 def _is_contiguous(load: Load) -> bool:
-    lane = next((variable for variable in load.tile if variable.position == 0), None)
     is_plain = all(isinstance(leaf, Var) for leaf in load.offset.leaves)
-    return lane is not None and is_plain and abs(load.offset.coefficient(lane)) == 1
+    return is_plain and contiguous_lanes(load.offset, load.tile) > 1
 
 
 def _distance(stream: _Stream, readers: Sequence[_Stream], target: Target) -> int:

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fusedsl.ir.predicate import ALWAYS
-from fusedsl.kernel.nodes import Block, Buffer, Kernel, Statement, Store
+from fusedsl.kernel.nodes import (
+    Block,
+    Buffer,
+    Kernel,
+    Statement,
+    Store,
+    contiguous_lanes,
+    vector_of,
+)
 from fusedsl.schedule.target import Target
 
 LEAST_VECTOR_BYTES = 16
@@ -16,7 +24,7 @@ def stream_stores(kernel: Kernel, target: Target) -> Kernel:
     if target.streaming_bytes is None or traffic < target.streaming_bytes:
         return kernel
     large = {buffer for buffer in kernel.outputs if buffer.nbytes >= target.streaming_bytes // 4}
-    return replace(kernel, body=_marked(kernel.body, large))
+    return replace(kernel, body=_marked(kernel.body, large - set(kernel.aliases.values())))
 
 
 def _marked(statements: Sequence[Statement], large: set[Buffer]) -> list[Statement]:
@@ -32,12 +40,10 @@ def _marked(statements: Sequence[Statement], large: set[Buffer]) -> list[Stateme
 
 def _is_aligned(store: Store) -> bool:
     """Whether it writes whole vectors, each at a multiple of its length."""
-    lane = next((variable for variable in store.tile if variable.position == 0), None)
-    if lane is None or store.predicate != ALWAYS or store.offset.divides_by(lane):
-        return False
-    others = [c for atom, c in store.offset.terms if atom != lane] + [store.offset.constant]
+    lanes, along = contiguous_lanes(store.offset, store.tile), vector_of(store.tile)
+    others = [c for atom, c in store.offset.terms if atom not in along] + [store.offset.constant]
     return (
-        store.offset.coefficient(lane) == 1
-        and lane.extent * store.buffer.dtype.itemsize >= LEAST_VECTOR_BYTES
-        and all(coefficient % lane.extent == 0 for coefficient in others)
+        store.predicate == ALWAYS
+        and lanes * store.buffer.dtype.itemsize >= LEAST_VECTOR_BYTES
+        and all(coefficient % lanes == 0 for coefficient in others)
     )

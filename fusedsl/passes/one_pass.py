@@ -2,22 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from fusedsl.ir.base import Expr
 from fusedsl.ir.dtypes import F32, F64
+from fusedsl.ir.folding import exact_reciprocal
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.monoids import Plain, Welford
 from fusedsl.ir.mutator import rewrite
 from fusedsl.ir.nodes import ElementwiseOp, Literal, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView, define, redefine
 from fusedsl.ir.views import Broadcast
-from fusedsl.ops.elementwise import apply
+from fusedsl.ops.elementwise import apply, where
 from fusedsl.ops.reductions import reduce
 from fusedsl.ops.views import broadcast_in_dim
 from fusedsl.passes.simplify import literal_of
-
-MOST_TERMS = 8
 
 
 def _leaves_cache(expr: ReductionOp, cache_bytes: int) -> bool:
@@ -66,27 +64,31 @@ def _deviating(squares: TensorView, axes: tuple[int, ...]) -> TensorView | None:
         return None
     for x, centre in (sides, sides[::-1]):
         mean = _invariant(centre, axes)
-        if mean is not None and (quotient := _operands(mean, "div")):
-            total, count = quotient[0].definition, Literal.of(x.size // mean.size, x.dtype)
-            is_total = isinstance(total, ReductionOp) and _is_sum(total) and total.axes == axes
-            if is_total and total.inputs[0] is x and literal_of(quotient[1]) == count:  # type: ignore[union-attr]
-                return x
+        if mean is not None and _is_mean_of(x, mean, axes):
+            return x
     return None
 
 
-class _Term(NamedTuple):
-    """The sum of `summand`, with each (operation, operands) of `scalings` applied in turn."""
-
-    summand: TensorView
-    scalings: tuple[tuple[str, tuple[TensorView, ...]], ...] = ()
-
-    def scaled(self, operation: str, *operands: TensorView) -> "_Term":
-        return _Term(self.summand, (*self.scalings, (operation, operands)))
+def _is_mean_of(x: TensorView, mean: TensorView, axes: tuple[int, ...]) -> bool:
+    count = Literal.of(x.size // mean.size, x.dtype)
+    for operation, constant in (("div", count), ("mul", exact_reciprocal(count))):
+        if (operands := _operands(mean, operation)) and constant is not None:
+            total = operands[0].definition
+            if isinstance(total, ReductionOp) and _is_sum(total) and total.axes == axes:
+                return total.inputs[0] is x and literal_of(operands[1]) == constant
+    return False
 
 
 def hoist_factors(fusion: Fusion, cache_bytes: int) -> Fusion:
-    """`sum(f * x)` is `f * sum(x)`, which need not wait for the sums that `f` is made from."""
+    """`sum(f * x)` is `f * sum(x)`, which need not wait for the sums that `f` is made from.
+
+    Nothing more is rearranged: splitting a sum of differences could cancel, and regrouping a
+    product could overflow.
+    """
     return rewrite(fusion, _Hoisting(cache_bytes).rebuild)
+
+
+Scaling = tuple[str, *tuple[TensorView, ...]]  # an operation and its operands after the first
 
 
 class _Hoisting:
@@ -99,64 +101,46 @@ class _Hoisting:
     def rebuild(self, expr: Expr, inputs: Sequence[TensorView]) -> Sequence[TensorView]:
         is_large = isinstance(expr, ReductionOp) and _leaves_cache(expr, self.cache_bytes)
         passes = max((self._passes.get(x, 0) for x in inputs), default=0)
-        terms = None
-        if isinstance(expr, ReductionOp) and is_large and passes and _is_sum(expr):
-            terms = self._terms(inputs[0], expr.axes, passes, MOST_TERMS)
-        if terms and isinstance(expr, ReductionOp):
-            results: Sequence[TensorView] = [self._total(terms, expr.axes)]
-        else:
-            results, passes = redefine(expr, inputs), passes + is_large
-        self._passes.update(dict.fromkeys(results, passes))
-        if (expr.label in ("max", "min") and is_large) or not self._from_extremum.isdisjoint(
-            inputs
+        is_guarded = not self._from_extremum.isdisjoint(inputs)
+        hoisted = None
+        if (
+            isinstance(expr, ReductionOp)
+            and is_large
+            and passes
+            and _is_sum(expr)
+            and not is_guarded
         ):
+            hoisted = self._hoisted(inputs[0], expr.axes, passes)
+        results = redefine(expr, inputs) if hoisted is None else [hoisted]
+        self._passes.update(dict.fromkeys(results, passes + (is_large and hoisted is None)))
+        if is_guarded or (is_large and expr.label in ("max", "min")):
             self._from_extremum.update(results)
         return results
 
-    def _terms(
-        self, x: TensorView, axes: Sequence[int], passes: int, depth: int
-    ) -> list[_Term] | None:
-        """`x` as terms whose summands are known in fewer than `passes` passes, if it can be.
+    def _hoisted(self, x: TensorView, axes: tuple[int, ...], passes: int) -> TensorView | None:
+        scalings: list[Scaling] = []
+        while self._passes.get(x, 0) >= passes:
+            if (step := _unscaled(x, axes)) is None:
+                return None
+            x = step[0]
+            scalings.insert(0, step[1])
 
-        A late value may only scale. One that is added, as a mean is subtracted, prevents
-        cancellation and must stay where it is.
-        """
-        if self._passes.get(x, 0) < passes:
-            return [_Term(x)]
-        expr = x.definition
-        if not isinstance(expr, ElementwiseOp) or not depth or x in self._from_extremum:
-            return None
+        def scaled(operation: str) -> TensorView:
+            value = reduce(operation, x, axes)
+            for name, *operands in scalings:
+                value = apply(name, value, *operands)
+            return value
 
-        def terms_of(operand: TensorView) -> list[_Term] | None:
-            return self._terms(operand, axes, passes, depth - 1)
+        # If a term is infinite or NaN, so is that of an extremum, and those two decide the sum.
+        low, high = scaled("min"), scaled("max")
+        return where(apply("is_finite", low) & apply("is_finite", high), scaled("add"), low + high)
 
-        match expr.operation, expr.inputs:
-            case "neg", (a,) if terms := terms_of(a):
-                return [term.scaled("neg") for term in terms]
-            case "add" | "sub", (a, b) if (left := terms_of(a)) and (right := terms_of(b)):
-                if any(_invariant(term.summand, axes) is not None for term in left + right):
-                    return None
-                return left + [t.scaled("neg") if expr.operation == "sub" else t for t in right]
-            case "mul" | "div", (a, b):
-                for varying, factor in [(a, b), (b, a)][: 2 if expr.operation == "mul" else 1]:
-                    if (small := _invariant(factor, axes)) is not None and (
-                        terms := terms_of(varying)
-                    ):
-                        return [term.scaled(expr.operation, small) for term in terms]
-                    if self._passes.get(factor, 0) < passes and (terms := terms_of(varying)):
-                        return [
-                            t._replace(summand=apply(expr.operation, t.summand, factor))
-                            for t in terms
-                        ]
-        return None
 
-    @staticmethod
-    def _total(terms: Sequence[_Term], axes: tuple[int, ...]) -> TensorView:
-        total = None
-        for term in terms:
-            value = reduce("add", term.summand, axes)
-            for operation, operands in term.scalings:
-                value = apply(operation, value, *operands)
-            total = value if total is None else total + value
-        assert total is not None
-        return total
+def _unscaled(x: TensorView, axes: Sequence[int]) -> tuple[TensorView, Scaling] | None:
+    if operands := _operands(x, "neg"):
+        return operands[0], ("neg",)
+    for operation, order in (("mul", 1), ("mul", -1), ("div", 1)):
+        operands = _operands(x, operation)[::order]
+        if operands and (factor := _invariant(operands[1], axes)) is not None:
+            return operands[0], (operation, factor)
+    return None

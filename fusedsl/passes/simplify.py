@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from fusedsl.ir.base import Expr
 from fusedsl.ir.extent import Shape
-from fusedsl.ir.folding import fold, unchanged_operand
+from fusedsl.ir.folding import exact_reciprocal, fold, unchanged_operand
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.monoids import Plain
 from fusedsl.ir.mutator import rewrite
 from fusedsl.ir.nodes import ElementwiseOp, FullOp, IotaOp, Literal, OpaqueOp, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView, define
-from fusedsl.ir.views import Broadcast, Reshape, Transpose
+from fusedsl.ir.views import Broadcast, Flip, Pad, Reshape, Slice, Transpose
 
 
 class Spread(NamedTuple):
@@ -108,6 +108,8 @@ class _Simplifier:
         known = [literal for literal in literals if literal is not None]
         if len(known) == len(literals) and (result := fold(expr.operation, known, expr.dtype)):
             return self._full(result, shape)
+        if expr.operation == "div" and (inverse := exact_reciprocal(literals[1])) is not None:
+            expr = ElementwiseOp((expr.inputs[0], self._full(inverse, shape)), "mul", expr.dtype)
         axes = tuple(sorted({axis for x in expr.inputs for axis in self._spread(x).axes}))
         operands = tuple(self._narrow(x, axes) for x in expr.inputs)
         return self._broadcast(Spread(self._make(replace(expr, inputs=operands))[0], axes), shape)
@@ -127,6 +129,12 @@ class _Simplifier:
                 return self._reshape(x, shape)
             case Transpose(permutation=permutation):
                 moved = {axis: place for place, axis in enumerate(permutation)}
+            case Slice() if shape == x.shape:
+                return x
+            case Pad(widths=widths) if not any(map(any, widths)):
+                return x
+            case Flip(axes=axes) if all(shape[axis] == 1 for axis in axes):
+                return x
             case _:
                 return self._make(expr)[0]
         core, own = self._spread(x)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusedsl.access.body import expand
+from fusedsl.access.inlining import expand
 from fusedsl.errors import Refusal
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.mutator import extract

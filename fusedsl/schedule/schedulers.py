@@ -2,20 +2,25 @@
 
 from collections.abc import Callable
 
+from fusedsl.access.hazards import hazard
 from fusedsl.errors import Refusal
-from fusedsl.schedule import columns, pointwise, rows
+from fusedsl.schedule import columns, pointwise, rows, stencil, transpose
 from fusedsl.schedule.target import Target
 from fusedsl.schedule.tiling import Tiling
 from fusedsl.segment.segment import Segment
 
 SCHEDULERS: dict[str, Callable[[Segment, Target], Tiling | Refusal]] = {
+    "transpose": transpose.schedule,
     "pointwise": pointwise.schedule,
     "rows": rows.schedule,
     "columns": columns.schedule,
+    "stencil": stencil.schedule,
 }
 
 
 def choose_tiling(segment: Segment, target: Target) -> Tiling | Refusal:
+    if (refusal := hazard(segment.stages)) is not None:
+        return refusal
     reasons = []
     for name, scheduler in SCHEDULERS.items():
         tiling = scheduler(segment, target)

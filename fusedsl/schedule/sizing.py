@@ -8,9 +8,9 @@ from fusedsl.errors import Refusal
 from fusedsl.ir.dtypes import widened
 from fusedsl.ir.monoids import Resumed
 from fusedsl.schedule.target import Target
-from fusedsl.schedule.tiling import Tile, Tiling, tile_count
-from fusedsl.segment.axes import Axis
-from fusedsl.segment.segment import Segment
+from fusedsl.schedule.tiling import Lanes, Tile, Tiling, tile_count
+from fusedsl.segment.axes import Axis, stride_in, touched_bytes
+from fusedsl.segment.segment import Dependence, Segment
 
 PROGRAMS_PER_PROCESSOR = 8  # so that the last ones to finish leave little idle
 PARTIALS_SHARE = 1 / 24  # of a kernel's traffic, at most, for the states of its grid reductions
@@ -38,6 +38,24 @@ def block(axes: Sequence[Axis], budget: int) -> Tile:
     return tile
 
 
+def _lanes(axis: Axis, most: int) -> Lanes:
+    return Lanes(min(power_of_two_above(axis.extent), most))
+
+
+def _innermost_vector(segment: Segment, target: Target) -> Tile:
+    """Along the most contiguous axis, and on into the next if that one fills only part of it."""
+    if not segment.axes:
+        return {}
+    last = segment.axes[-1]
+    lanes = _lanes(last, target.lanes)
+    if lanes == last.extent < target.lanes and len(segment.axes) > 1:
+        before = segment.axes[-2]
+        heaviest = max(segment.transfers, key=touched_bytes)
+        if stride_in(heaviest, before) == lanes and stride_in(heaviest, last) == 1:
+            return {before: (_lanes(before, target.lanes // lanes),), last: (lanes,)}
+    return {last: (lanes,)}
+
+
 def vectors(segment: Segment, target: Target, outer: Sequence[Axis]) -> dict[Body, Tile]:
     """A vector along each sweep's most contiguous axis; a few of them to a reduction's step."""
     sweeps: dict[object, list[Body]] = {}
@@ -45,12 +63,13 @@ def vectors(segment: Segment, target: Target, outer: Sequence[Axis]) -> dict[Bod
         sweeps.setdefault(segment.sweeps[stage], []).append(stage)
     # Where the grid or a shared loop runs over an axis, all stages must tile it alike.
     fixed = set(outer) if len(sweeps) == 1 else {*outer, *segment.independent}
-    tiles = {}
+    common, tiles = _innermost_vector(segment, target), {}
     for stages in sweeps.values():
         axes = segment.axes_of(stages[0])
-        tile: Tile = {}
-        if axes and (axes[-1] is segment.axes[-1] or axes[-1] not in fixed):
-            tile[axes[-1]] = (min(power_of_two_above(axes[-1].extent), target.lanes),)
+        tile = {axis: lanes for axis, lanes in common.items() if axis in axes}
+        if axes and axes[-1] not in fixed and len(tile) < 2:
+            tile = {a: n for a, n in tile.items() if a in fixed}
+            tile[axes[-1]] = (_lanes(axes[-1], target.lanes // elements(tile)),)
         reduced = [
             a for a in axes if a not in fixed and any(a in segment.reduced_by[s] for s in stages)
         ]
@@ -66,13 +85,17 @@ def vectors(segment: Segment, target: Target, outer: Sequence[Axis]) -> dict[Bod
 
 
 def cut_into_programs(
-    segment: Segment, target: Target, tile: Tile, fixed: Mapping[Axis, int]
+    segment: Segment,
+    target: Target,
+    tile: Tile,
+    fixed: Mapping[Axis, int],
+    cost: float | None = None,
 ) -> dict[Axis, int]:
     """The span of a program along each independent axis. `fixed` has those already chosen."""
     spans = dict(fixed)
     programs = math.prod(-(-tile_count(axis, tile) // span) for axis, span in spans.items())
     most = target.processors * PROGRAMS_PER_PROCESSOR if target.processors > 1 else 1
-    wanted = max(1, min(int(segment.cost / target.program_bytes), most))
+    wanted = max(1, min(int((cost or segment.cost) / target.program_bytes), most))
     free = [axis for axis in segment.independent if axis not in fixed]
     for axis in sorted(free, key=lambda axis: axis in segment.reduced):
         count = tile_count(axis, tile)
@@ -117,7 +140,7 @@ def checked(tiling: Tiling, segment: Segment, target: Target) -> Tiling | Refusa
         return Refusal(f"it makes {tiling.programs} programs for {target.processors} processors")
     kept = _kept_between_iterations(tiling, segment)
     if not target.has_scratch:
-        if any(not d.aligned.issuperset(segment.kept_by(d.producer)) for d in segment.dependences):
+        if not all(_stays_in_place(d, tiling, segment) for d in segment.dependences):
             return Refusal(f"elements would move within a tile, and {target.name} has no scratch")
         if any(tiling.serial_count(stage, axis) > 1 for stage, axes in kept for axis in axes):
             return Refusal(f"what is kept between loops exceeds a tile on {target.name}")
@@ -131,6 +154,14 @@ def checked(tiling: Tiling, segment: Segment, target: Target) -> Tiling | Refusa
             f"it keeps {needed:,} bytes and {target.name} holds {target.fast_memory // 2:,}"
         )
     return tiling
+
+
+def _stays_in_place(dependence: Dependence, tiling: Tiling, segment: Segment) -> bool:
+    made, read = tiling.tiles[dependence.producer], tiling.tiles[dependence.consumer]
+    return all(
+        axis in dependence.aligned and made.get(axis, ()) == read.get(axis, ())
+        for axis in segment.kept_by(dependence.producer)
+    )
 
 
 def _covered(tiling: Tiling, stage: Body, axis: Axis) -> int:

@@ -17,6 +17,9 @@ class Place(NamedTuple):
 
     beside: TensorView
     depth: int
+    # False: they are loops of its own too. True: its own lie inside them, and run over just the
+    # window that its readers need in one iteration.
+    is_windowed: bool = False
 
 
 @dataclass
@@ -93,6 +96,15 @@ class ComputeWith(Step):
 
     def apply(self, tensor: TensorView, nests: Nests) -> None:
         nests.places[tensor] = Place(nests.tensors[self.other], self.depth)
+
+
+@dataclass(frozen=True)
+class ComputeAt(Step):
+    other: str
+    depth: int
+
+    def apply(self, tensor: TensorView, nests: Nests) -> None:
+        nests.places[tensor] = Place(nests.tensors[self.other], self.depth, is_windowed=True)
 
 
 def apply_steps(steps: Sequence[Step], fusion: Fusion) -> Nests:

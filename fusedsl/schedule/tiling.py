@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
 from fusedsl.access.body import Body
 from fusedsl.ir.domain import ParallelType
-from fusedsl.schedule.steps import ComputeWith, Merge, Parallelize, Reorder, Split, Stage, Step
+from fusedsl.schedule.steps import (
+    ComputeAt,
+    ComputeWith,
+    Merge,
+    Parallelize,
+    Reorder,
+    Split,
+    Stage,
+    Step,
+)
 from fusedsl.segment.axes import Axis
 from fusedsl.segment.segment import Segment
+
+
+class Lanes(int):
+    """A dimension of a tile that lies along a vector."""
+
 
 Tile = dict[Axis, tuple[int, ...]]  # an axis may give a tile several dimensions, outermost first
 
@@ -26,6 +40,12 @@ class Tiling:
     tiles: dict[Body, Tile]  # alike in all stages on the axes of `spans` and `outer`
     spans: dict[Axis, int]  # for the axes that the grid cuts: the tiles that one program covers
     outer: Sequence[Axis] = ()  # whose serial loops all stages share
+    # For some of `outer`: the tiles that one shared iteration covers, in loops of each stage's own.
+    blocks: Mapping[Axis, int] = field(default_factory=dict)
+    # If set, all the above is about this part of the segment. The other stages compute, in each
+    # shared iteration, the window that it reads, in vectors of `window_lanes`.
+    anchors: Segment | None = None
+    window_lanes: int = 1
 
     def tile_count(self, stage: Body, axis: Axis) -> int:
         return tile_count(axis, self.tiles[stage])
@@ -56,6 +76,7 @@ class _Band(IntEnum):
     INNER = 2
     UNIT = 3
     TILE = 4
+    VECTOR = 5
 
 
 class _Loop(NamedTuple):
@@ -65,7 +86,8 @@ class _Loop(NamedTuple):
     extent: int
 
 
-def steps_of(tiling: Tiling, segment: Segment) -> list[Step]:
+def steps_of(tiling: Tiling, whole: Segment) -> list[Step]:
+    segment = tiling.anchors or whole
     steps: list[Step] = []
     leaders: dict[Hashable, str] = {}
     first = segment.stages[0].tensor.name
@@ -73,12 +95,27 @@ def steps_of(tiling: Tiling, segment: Segment) -> list[Step]:
         nest, name = _Nest(stage), stage.tensor.name
         loops = nest.shape(tiling, segment)
         steps += nest.steps
+        shared = sum(loop.band <= _Band.OUTER for loop in loops)
         leader = leaders.setdefault(segment.sweeps[stage], name)
         if leader != name:
             steps.append(ComputeWith(name, leader, sum(x.band <= _Band.INNER for x in loops)))
         elif name != first:
-            steps.append(ComputeWith(name, first, sum(x.band <= _Band.OUTER for x in loops)))
+            steps.append(ComputeWith(name, first, shared))
+    for stage in whole.stages:
+        if stage not in tiling.tiles:
+            steps += _vectorized(stage, tiling.window_lanes)
+            steps.append(ComputeAt(stage.tensor.name, first, shared))
     return steps
+
+
+def _vectorized(stage: Body, lanes: int) -> list[Step]:
+    name, axes = stage.tensor.name, range(len(stage.variables))
+    order = tuple(sorted(axes, key=lambda axis: stage.variables[axis].extent > 1))
+    if not order:
+        return []
+    lanes = min(lanes, 1 << (stage.variables[order[-1]].extent - 1).bit_length())
+    vector = Parallelize(name, len(order), ParallelType.VECTORIZE)
+    return [Reorder(name, order), Split(name, len(order) - 1, lanes), vector]
 
 
 def _loops_of(
@@ -86,15 +123,18 @@ def _loops_of(
 ) -> Iterator[tuple[_Band, int]]:
     """Outermost first. The extent of the first is whatever the others leave."""
     total, count = tiling.tile_count(stage, axis), tiling.serial_count(stage, axis)
-    tile = tiling.tiles[stage].get(axis, ())
+    tile, block = tiling.tiles[stage].get(axis, ()), tiling.blocks.get(axis, 1)
     band = _Band.OUTER if axis in tiling.outer else _Band.INNER
     if count < total:
         yield _Band.GRID, -(-total // count)
     elif count == 1 and math.prod(tile) != axis.extent:
         yield band, 1
-    if count > 1:
-        yield from ((band, n) for n in (_chains(count) if axis in segment.reduced else [count]))
-    yield from ((_Band.TILE, n) for n in tile)
+    for level, extent in ((band, -(-count // block)), (_Band.INNER, min(block, count))):
+        if extent > 1:
+            yield from (
+                (level, n) for n in (_chains(extent) if axis in segment.reduced else [extent])
+            )
+    yield from ((_Band.VECTOR if isinstance(n, Lanes) else _Band.TILE, int(n)) for n in tile)
 
 
 def _chains(count: int) -> list[int]:
@@ -128,7 +168,11 @@ class _Nest:
             loops += own
         loops.sort()
         self._reorder(loops)
-        kinds = {_Band.GRID: ParallelType.GRID, _Band.TILE: ParallelType.TILE}
+        kinds = {
+            _Band.GRID: ParallelType.GRID,
+            _Band.TILE: ParallelType.TILE,
+            _Band.VECTOR: ParallelType.VECTORIZE,
+        }
         self.steps += [
             Parallelize(self.name, i, kinds[x.band]) for i, x in enumerate(loops) if x.band in kinds
         ]

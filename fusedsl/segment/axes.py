@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fusedsl.access.body import Body
@@ -22,10 +22,10 @@ class Axis:
     digits: dict[Body, list[Var]]  # what it is made of in each nest that has it, outermost first
 
 
-def match_axes(digits: Digits, in_memory: Container[TensorView]) -> list[Axis]:
+def match_axes(digits: Digits, transfers: Sequence[Access]) -> list[Axis]:
     """The axes of a group of nests, with the one along which memory is most contiguous last."""
     axes = _paired_by_extent(_joined(_unified(digits), digits), digits)
-    strides = _mean_log_strides(axes, [a for a in digits.accesses if a.tensor in in_memory])
+    strides = _mean_log_strides(axes, transfers)
     return sorted(axes, key=lambda axis: -strides.get(axis, _log_stride_as_written(axis, digits)))
 
 
@@ -133,18 +133,19 @@ def _mean_log_strides(axes: Sequence[Axis], accesses: Sequence[Access]) -> dict[
     for access in accesses:
         weight = touched_bytes(access)
         for axis in axes:
-            own = axis.digits.get(access.body)
-            if own and own[-1] in access.offset.leaves:
-                totals[axis] += weight * math.log2(_stride(access.offset, own[-1]))
+            if stride := stride_in(access, axis):
+                totals[axis] += weight * math.log2(stride)
                 weights[axis] += weight
     return {axis: total / weights[axis] for axis, total in totals.items()}
 
 
-def _stride(offset: Index, digit: Var) -> int:
-    """The first step that `digit` takes, or one if that step stays in place."""
-    origin = dict.fromkeys(offset.leaves, Index())
-    step = offset.substitute(origin | {digit: Index.of(1)}) - offset.substitute(origin)
-    return max(abs(step.constant), 1)
+def stride_in(access: Access, axis: Axis) -> int:
+    """The first step that `axis` takes, and at least one. Zero if it never moves."""
+    own, offset = axis.digits.get(access.body), access.offset
+    if not own or own[-1] not in offset.leaves:
+        return 0
+    origin = dict.fromkeys(offset.leaves, 0)
+    return max(abs(offset.evaluate(origin | {own[-1]: 1}) - offset.evaluate(origin)), 1)
 
 
 def touched_bytes(access: Access) -> int:

@@ -1,37 +1,63 @@
 """Which tensors get a loop nest of their own. All others are recomputed wherever they are read."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
+from fusedsl.access.hazards import hazard
+from fusedsl.access.inlining import expand
 from fusedsl.ir.base import Expr
 from fusedsl.ir.fusion import Fusion
-from fusedsl.ir.nodes import ElementwiseOp, FullOp, OpaqueOp, ReductionOp, ViewOp
+from fusedsl.ir.nodes import ElementwiseOp, FullOp, OpaqueOp, OverwriteOp, ReductionOp, ViewOp
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView
-from fusedsl.ir.views import Broadcast, Reshape
-from fusedsl.segment.cost import cost_of
+from fusedsl.ir.views import Broadcast, Gather, Reshape, Window
+from fusedsl.segment.cost import OPERATIONS_PER_BYTE, cost_of
 
 # Keeping a tensor costs a write and a read, and may cost a kernel: recomputing gets some slack.
 RECOMPUTE_UP_TO = 2.5  # times its own bytes
 # A broadcast repeats its operand's arithmetic for every copy, unless a loop happens to hoist it.
 REPEAT_UP_TO = 4  # operations
+LONGEST_SCALAR = 32  # operations, which take less time to repeat than a kernel to start
 STAGE_FROM = 12  # operations, which take longer than a store and a load in cache
+
+
+Path = tuple[Expr, ...]  # views that shift an index, so that nothing is shared across two paths
 
 
 class Cone(NamedTuple):
     """What recomputing a tensor takes."""
 
-    reads: frozenset[TensorView]
-    arithmetic: frozenset[ElementwiseOp]
+    reads: frozenset[tuple[TensorView, Path]]
+    arithmetic: frozenset[tuple[ElementwiseOp, Path]]
 
-    def operations(self, size: int) -> int:
-        """For `size` elements. What is broadcast into them is smaller, and counts for less."""
-        return sum(OPERATIONS[e.operation].cost * min(e.output.size, size) for e in self.arithmetic)
+    @staticmethod
+    def of(expr: Expr, parts: Sequence[Cone]) -> Cone:
+        reads = frozenset().union(*(part.reads for part in parts))
+        arithmetic = frozenset().union(*(part.arithmetic for part in parts))
+        if isinstance(expr, ElementwiseOp):
+            return Cone(reads, arithmetic | {(expr, ())})
+        if isinstance(expr, ViewOp) and not isinstance(expr.view, Reshape | Broadcast):
+            reads = frozenset((tensor, (*path, expr)) for tensor, path in reads)
+            arithmetic = frozenset((op, (*path, expr)) for op, path in arithmetic)
+        return Cone(reads, arithmetic)
+
+    def operations(self, size: int) -> float:
+        """For each of `size` elements. What is broadcast into them is smaller, and counts less."""
+        return sum(
+            OPERATIONS[e.operation].cost * min(e.output.size / size, 1) for e, _ in self.arithmetic
+        )
+
+    def loads(self, size: int) -> float:
+        return sum(min(tensor.size / size, 1) for tensor, _ in self.reads)
 
     def cost(self, size: int) -> float:
-        read = sum(min(tensor.size, size) * tensor.dtype.itemsize for tensor in self.reads)
-        return cost_of(read, self.operations(size))
+        tensors = {tensor for tensor, _ in self.reads}
+        read = sum(min(tensor.size, size) * tensor.dtype.itemsize for tensor in tensors)
+        return cost_of(read, int(self.operations(size) * size))
 
 
 def stored_as(tensor: TensorView) -> TensorView:
@@ -55,15 +81,22 @@ def needed_by_xla(fusion: Fusion) -> set[TensorView]:
     return {stored_as(tensor) for tensor in [*fusion.outputs, *operands]}
 
 
-def held_tensors(fusion: Fusion) -> set[TensorView]:
-    """The inputs, what XLA makes or needs, reductions, and what is too costly to recompute."""
+def held_tensors(fusion: Fusion, can_stage: bool) -> set[TensorView]:
+    """The inputs, what XLA makes or needs, reductions, and what is too costly to recompute.
+
+    `can_stage` says that a kernel can keep windows of a tensor in cache, instead of in memory.
+    """
     exprs = fusion.exprs()
     held = {*fusion.inputs, *(t for t in needed_by_xla(fusion) if not is_literal(t))}
-    held.update(t for e in exprs if isinstance(e, OpaqueOp | ReductionOp) for t in e.outputs)
+    own_nest = OpaqueOp | ReductionOp | OverwriteOp
+    held.update(t for expr in exprs if isinstance(expr, own_nest) for t in expr.outputs)
     uses = uses_in(exprs)
-    return held | _with_several_readers(
-        exprs, uses, held, _costly(exprs, uses, held, _worth_keeping)
-    )
+    costly = _costly(exprs, uses, held, partial(_worth_keeping, can_stage))
+    held |= _with_several_readers(exprs, uses, held, costly)
+    for expr in exprs:
+        if isinstance(expr, OverwriteOp) and hazard([expand(expr.output, held)]) is not None:
+            held.update(expr.inputs)  # they are made before anything is overwritten
+    return held
 
 
 def worth_staging(fusion: Fusion, held: set[TensorView]) -> set[TensorView]:
@@ -71,7 +104,7 @@ def worth_staging(fusion: Fusion, held: set[TensorView]) -> set[TensorView]:
 
     def is_costly(tensor: TensorView, cone: Cone, uses: Sequence[Expr]) -> bool:
         is_shared = len(uses) > 1 and tensor.size > 1
-        return is_shared and cone.operations(tensor.size) > STAGE_FROM * tensor.size
+        return is_shared and cone.operations(tensor.size) > STAGE_FROM
 
     exprs = fusion.exprs()
     uses = uses_in(exprs)
@@ -96,12 +129,8 @@ def _costly(
     costly = set()
     for expr in exprs:
         if held.isdisjoint(expr.outputs) and expr.outputs:
-            parts = [cones.get(x) or Cone(frozenset([x]), frozenset()) for x in expr.inputs]
-            own = [expr] if isinstance(expr, ElementwiseOp) else []
-            cone = Cone(
-                frozenset().union(*(part.reads for part in parts)),
-                frozenset(own).union(*(part.arithmetic for part in parts)),
-            )
+            parts = [cones.get(x) or Cone(frozenset([(x, ())]), frozenset()) for x in expr.inputs]
+            cone = Cone.of(expr, parts)
             if is_costly(expr.output, cone, uses[expr.output]):
                 costly.add(expr.output)
             else:
@@ -109,12 +138,21 @@ def _costly(
     return costly
 
 
-def _worth_keeping(tensor: TensorView, cone: Cone, uses: Sequence[Expr]) -> bool:
-    if tensor.size <= 1:  # no loop changes it
-        return len(cone.arithmetic) > 32 and len(uses) > 1
-    if any(isinstance(use, ViewOp) and use.output.size >= 2 * tensor.size for use in uses):
-        return cone.operations(tensor.size) > REPEAT_UP_TO * tensor.size
-    return len(uses) > 1 and cone.cost(tensor.size) > RECOMPUTE_UP_TO * tensor.nbytes
+def _worth_keeping(can_stage: bool, tensor: TensorView, cone: Cone, uses: Sequence[Expr]) -> bool:
+    size = tensor.size
+    if size <= 1:  # no loop changes it
+        return len(cone.arithmetic) > LONGEST_SCALAR and len(uses) > 1
+    views = [use for use in uses if isinstance(use, ViewOp)]
+    if any(
+        isinstance(v.view, Broadcast | Gather | Window) and v.output.size >= 2 * size for v in views
+    ):
+        return cone.operations(size) > REPEAT_UP_TO
+    # At how many different indices each element is read, as by a stencil.
+    times = sum(min(v.output.size / size, 1) for v in views) + (len(views) < len(uses))
+    keeping = STAGE_FROM if can_stage else 2 * tensor.dtype.itemsize * OPERATIONS_PER_BYTE
+    if (times - 1) * (cone.operations(size) + cone.loads(size)) > times + keeping:
+        return True
+    return len(uses) > 1 and cone.cost(size) > RECOMPUTE_UP_TO * tensor.nbytes
 
 
 def _with_several_readers(

@@ -12,7 +12,7 @@ from fusedsl.ir.index import Index, Var, unflatten
 from fusedsl.ir.tensor import TensorView
 from fusedsl.segment.axes import Axis, match_axes, reduced_digits, touched_bytes
 from fusedsl.segment.cost import cost_of
-from fusedsl.segment.digits import Digits
+from fusedsl.segment.digits import Access, Digits
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Segment:
         self.outputs = list(outputs)
         self.stage_of = {tensor: stage for stage in stages for tensor in stage.tensors}
         read = dict.fromkeys(read.tensor for stage in stages for read in stage.reads)
+        read |= dict.fromkeys(s.overwritten for s in stages if s.overwritten is not None)
         self.inputs = [tensor for tensor in read if tensor not in self.stage_of]
 
     @cached_property
@@ -37,9 +38,19 @@ class Segment:
         return Digits(self.stages)
 
     @cached_property
+    def transfers(self) -> list[Access]:
+        """The accesses that reach memory."""
+        outputs = set(self.outputs)
+        return [
+            access
+            for access in self.digits.accesses
+            if (access.tensor in outputs if access.is_write else access.tensor not in self.stage_of)
+        ]
+
+    @cached_property
     def axes(self) -> list[Axis]:
         """The most contiguous one last."""
-        return match_axes(self.digits, {*self.inputs, *self.outputs})
+        return match_axes(self.digits, self.transfers)
 
     def axes_of(self, stage: Body) -> list[Axis]:
         return [axis for axis in self.axes if stage in axis.digits]
@@ -103,7 +114,7 @@ class Segment:
     def traffic(self) -> dict[TensorView, int]:
         """The bytes of each input and output that pass between memory and the kernel."""
         touched = dict.fromkeys([*self.inputs, *self.outputs], 0)
-        distinct = {(a.tensor, a.offset): a for a in self.digits.accesses if a.tensor in touched}
+        distinct = {(a.tensor, a.offset): a for a in self.transfers}
         for access in distinct.values():
             touched[access.tensor] += touched_bytes(access)
         return {tensor: min(total, tensor.nbytes) for tensor, total in touched.items()}

@@ -8,7 +8,8 @@ from itertools import pairwise
 
 import networkx as nx
 
-from fusedsl.access.body import Body, expand
+from fusedsl.access.body import Body
+from fusedsl.access.inlining import expand
 from fusedsl.ir.base import Expr
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.nodes import OpaqueOp
@@ -23,12 +24,14 @@ NEIGHBOURS = 4  # each reader of a tensor is tried with this many of the readers
 WORTHWHILE_SHARE = 1 / 16  # of their traffic, for nests that have only an input in common
 
 
-def segment(fusion: Fusion, accepts: Accepts, launch_bytes: int) -> list[Segment | OpaqueOp]:
+def segment(
+    fusion: Fusion, accepts: Accepts, launch_bytes: int, can_stage: bool = True
+) -> list[Segment | OpaqueOp]:
     """The kernels and XLA's operations, in an order in which they can run.
 
     `accepts` must take any single nest. Starting a kernel costs as much as `launch_bytes`.
     """
-    groups = _Groups(fusion, accepts, launch_bytes)
+    groups = _Groups(fusion, held_tensors(fusion, can_stage), accepts, launch_bytes)
     pairs = groups.pairs_by_saving()
     while any([groups.join(*pair) for pair in pairs]):  # noqa: C419  (a round tries every pair)
         pass
@@ -38,10 +41,11 @@ def segment(fusion: Fusion, accepts: Accepts, launch_bytes: int) -> list[Segment
 
 
 class _Groups:
-    def __init__(self, fusion: Fusion, accepts: Accepts, launch_bytes: int) -> None:
+    def __init__(
+        self, fusion: Fusion, held: set[TensorView], accepts: Accepts, launch_bytes: int
+    ) -> None:
         self.accepts, self.launch_bytes = accepts, launch_bytes
         self.needed = needed_by_xla(fusion)
-        held = held_tensors(fusion)
         exprs = [e for e in fusion.exprs() if isinstance(e, OpaqueOp) or e.output in held]
         self.bodies: dict[Expr, Body] = {}
         self.readers: dict[TensorView, dict[Expr, None]] = defaultdict(dict)
@@ -62,7 +66,7 @@ class _Groups:
             operands = [stored_as(operand) for operand in expr.inputs]
         else:
             self.bodies[expr] = expand(expr.output, held)
-            operands = [read.tensor for read in self.bodies[expr].reads]
+            operands = Segment([self.bodies[expr]], []).inputs
         self.graph.add_node(self.group_of[expr])
         for operand in operands:
             self.readers[operand][expr] = None

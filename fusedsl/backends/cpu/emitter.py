@@ -1,4 +1,4 @@
-"""From a Kernel to LLVM IR. A tile becomes a few vectors along its last dimension."""
+"""From a Kernel to LLVM IR. A tile becomes a few vectors."""
 
 from __future__ import annotations
 
@@ -8,12 +8,21 @@ from fusedsl.backends.cpu.code import Code, Vec, constant
 from fusedsl.backends.cpu.elementwise import apply
 from fusedsl.backends.cpu.handler import ALIGNMENT
 from fusedsl.backends.cpu.host import Host
-from fusedsl.backends.cpu.indices import Chunk, Indices, index_type, shuffled, splat
+from fusedsl.backends.cpu.indices import (
+    Chunk,
+    Indices,
+    address_of,
+    chunks_of,
+    index_type,
+    shuffled,
+    spread,
+)
 from fusedsl.backends.cpu.memory import Accesses
 from fusedsl.backends.cpu.runtime import NativeKernel
 from fusedsl.ir.dtypes import BOOL
 from fusedsl.kernel import nodes
-from fusedsl.kernel.nodes import Buffer, Kernel, Statement, Value
+from fusedsl.kernel.nodes import Kernel, Statement, Value, vector_of
+from fusedsl.kernel.scratch import place_in_scratch
 
 # Buffers up to this size go on the stack, from where LLVM can move them into registers.
 REGISTER_BYTES = 512
@@ -31,15 +40,17 @@ class _Emitter:
     def __init__(self, cpu: Host) -> None:
         self.code = Code(cpu.features)
         self.vectors: dict[Value, dict[Chunk, Vec]] = {}
-        self.indices = Indices(self.code, cpu.vector_bytes // 4, self._vector_of)
+        self.indices = Indices(self.code, self._value_in)
         self.accesses = Accesses(self.indices)
-        self.allocas: list[str] = []
         self.scratch_bytes = 0
         self.label = "entry"  # of the current basic block
 
     def module(self, kernel: Kernel) -> str:
         buffers = [*kernel.inputs, *kernel.outputs]
         self.accesses.pointers.update({buffer: f"%b{n}" for n, buffer in enumerate(buffers)})
+        for source, result in kernel.aliases.items():  # one pointer, or `noalias` would be false
+            self.accesses.pointers[source] = self.accesses.pointers[result]
+        self._allocate(kernel)
         rest = "%id"
         for variable in reversed(kernel.grid):
             self.indices.variables[variable] = self.code.assign(
@@ -58,7 +69,6 @@ class _Emitter:
             [
                 *self.code.definitions.values(),
                 f"define internal void @body({signature}) alwaysinline {{\nentry:",
-                *self.allocas,
                 *self.code.lines,
                 "ret void\n}",
                 "define internal void @program(ptr %buffers, ptr %scratch, i64 %id) {",
@@ -67,36 +77,39 @@ class _Emitter:
             ]
         )
 
-    def _vector_of(self, value: Value, chunk: Chunk) -> Vec:
-        return self.vectors[value][chunk.of(value.tile)]
+    def _value_in(self, value: Value, chunk: Chunk) -> Vec:
+        own = chunk.of(value.tile)
+        return spread(self.vectors[value][own], own, chunk)
 
     def _block(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
             match statement:
-                case Value():
-                    chunks = self.indices.chunks(statement.tile)
-                    self.vectors[statement] = {c: self._value(statement, c) for c in chunks}
-                case nodes.Store(value=value):
-                    for chunk in self.indices.chunks(statement.tile):
-                        self.accesses.store(statement, chunk, self._vector_of(value, chunk))
-                case nodes.Prefetch():
-                    for chunk in self.indices.chunks(statement.tile):
+                case nodes.Load():
+                    self.vectors[statement] = self.accesses.load(statement)
+                case Value(tile=tile):
+                    self.vectors[statement] = {
+                        c: self._value(statement, c) for c in chunks_of(tile)
+                    }
+                case nodes.Store(value=value, tile=tile):
+                    for chunk in chunks_of(tile):
+                        self.accesses.store(statement, chunk, self._value_in(value, chunk))
+                case nodes.Prefetch(tile=tile):
+                    for chunk in chunks_of(tile):
                         self.accesses.prefetch(statement, chunk)
-                case nodes.Allocate(buffer=buffer):
-                    self.accesses.pointers[buffer] = self._allocate(buffer)
                 case nodes.ForLoop():
                     self._loop(statement)
                 case nodes.Case():
                     self._case(statement)
 
-    def _allocate(self, buffer: Buffer) -> str:
-        if buffer.nbytes <= REGISTER_BYTES:
-            name = f"%{self.code.fresh('local')}"
-            self.allocas.append(f"{name} = alloca [{buffer.nbytes} x i8], align {ALIGNMENT}")
-            return name
-        start = self.scratch_bytes
-        self.scratch_bytes += -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
-        return self.code.assign(f"getelementptr i8, ptr %scratch, i64 {start}")
+    def _allocate(self, kernel: Kernel) -> None:
+        pointers, assign = self.accesses.pointers, self.code.assign
+        for statement in nodes.walk(kernel.body):
+            if isinstance(statement, nodes.Allocate) and statement.buffer.nbytes <= REGISTER_BYTES:
+                size = statement.buffer.nbytes
+                pointers[statement.buffer] = assign(f"alloca [{size} x i8], align {ALIGNMENT}")
+        for buffer, place in place_in_scratch(kernel.body, skipped=set(pointers)).items():
+            pointers[buffer] = assign(f"getelementptr i8, ptr %scratch, i64 {place.start}")
+            self.scratch_bytes = max(self.scratch_bytes, place.stop)
 
     def _start(self, label: str) -> None:
         self.code.emit(f"{label}:")
@@ -131,42 +144,40 @@ class _Emitter:
         self._start(done)
 
     def _value(self, value: Value, chunk: Chunk) -> Vec:
-        indices, lanes = self.indices, self.indices.lanes_of(value.tile)
         match value:
             case nodes.Constant(literal=literal):
                 return constant(self.code, literal.value, value.dtype, 1)
             case nodes.IndexValue(index=index):
-                whole = indices.vector(
-                    indices.address(index, chunk), chunk, lanes, index_type(index)
-                )
+                whole = self.indices.vector(address_of(index, chunk), chunk, index_type(index))
                 return apply("convert", [whole], value.dtype)
             case nodes.Holds(predicate=predicate):
-                mask = indices.mask(predicate, chunk, lanes)
-                return splat(
-                    constant(self.code, mask, BOOL, 1) if isinstance(mask, bool) else mask, lanes
+                mask = self.indices.mask(predicate, chunk)
+                return (
+                    constant(self.code, mask, BOOL, chunk.lanes) if isinstance(mask, bool) else mask
                 )
             case nodes.Compute(operation=operation, operands=operands):
-                vectors = [splat(self._vector_of(operand, chunk), lanes) for operand in operands]
-                return apply(operation, vectors, value.dtype)
+                return apply(operation, [self._value_in(x, chunk) for x in operands], value.dtype)
             case nodes.Fold():
                 return self._fold(value, chunk)
-            case nodes.Load():
-                return self.accesses.load(value, chunk)
         raise NotImplementedError(type(value))
 
     def _fold(self, fold: nodes.Fold, chunk: Chunk) -> Vec:
         """Pairwise, first over whole vectors and then over the halves of the last."""
-        lanes = self.indices.lanes_of(fold.tile | fold.axes)
+        along = vector_of(fold.tile | fold.axes)
         parts = [
-            splat(self._vector_of(fold.operand, Chunk(chunk.starts | part.starts)), lanes)
-            for part in self.indices.chunks(fold.axes)
+            self._value_in(fold.operand, Chunk(chunk.at | c.at, along))
+            for c in chunks_of(fold.axes)
         ]
         while len(parts) > 1:
             pairs = [parts[start : start + 2] for start in range(0, len(parts), 2)]
             parts = [apply(fold.operation, p, fold.dtype) if len(p) == 2 else p[0] for p in pairs]
-        total = parts[0]
-        while total.lanes > self.indices.lanes_of(fold.tile):
-            half = total.lanes // 2
-            halves = [shuffled(total, range(start, start + half)) for start in (0, half)]
-            total = apply(fold.operation, halves, fold.dtype)
+        total, points = parts[0], Chunk(along=along).points()
+        for variable in (v for v in along if v in fold.axes):
+            half = variable.extent
+            while half := half // 2:
+                sides = [
+                    [i for i, p in enumerate(points) if p[variable] // half == n] for n in (0, 1)
+                ]
+                total = apply(fold.operation, [shuffled(total, side) for side in sides], fold.dtype)
+                points = [points[lane] for lane in sides[0]]
         return total

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,18 +11,41 @@ from fusedsl.backends.cpu.code import Code, Vec, constant, register_type
 from fusedsl.ir.dtypes import BOOL, I32, I64, SIGNED, DType
 from fusedsl.ir.index import Atom, Data, FloorDiv, Index, Var
 from fusedsl.ir.predicate import NEVER, Predicate
-from fusedsl.kernel.nodes import Tile, TileVar, Value
-
-LANE = "lane"  # the name of the variable that runs over one vector
+from fusedsl.kernel.nodes import Tile, TileVar, Value, vector_of
 
 
 class Chunk(NamedTuple):
-    """One vector of a tile: where it starts along each of the tile's dimensions."""
+    """One vector of a tile."""
 
-    starts: frozenset[tuple[TileVar, int]]
+    at: frozenset[tuple[TileVar, int]] = frozenset()  # along the dimensions that are unrolled
+    along: tuple[TileVar, ...] = ()  # the dimensions that its lanes run over, in row-major order
+
+    @property
+    def lanes(self) -> int:
+        return math.prod(variable.extent for variable in self.along)
 
     def of(self, tile: Tile) -> Chunk:
-        return Chunk(frozenset(pair for pair in self.starts if pair[0] in tile))
+        return Chunk(frozenset(pair for pair in self.at if pair[0] in tile), vector_of(tile))
+
+    def points(self) -> list[dict[Var, int]]:
+        """Where each lane is."""
+        places = itertools.product(*(range(variable.extent) for variable in self.along))
+        return [dict(zip(self.along, place, strict=True)) for place in places]
+
+    def lane_at(self, point: dict[Var, int]) -> int:
+        lane = 0
+        for variable in self.along:
+            lane = lane * variable.extent + point[variable]
+        return lane
+
+    def fixed(self) -> dict[TileVar, Index]:
+        return {variable: Index.of(place) for variable, place in self.at}
+
+
+def chunks_of(tile: Tile) -> list[Chunk]:
+    unrolled = sorted((v for v in tile if not v.is_vector), key=lambda v: -v.position)
+    places = itertools.product(*(range(variable.extent) for variable in unrolled))
+    return [Chunk(frozenset(zip(unrolled, p, strict=True)), vector_of(tile)) for p in places]
 
 
 class Address(NamedTuple):
@@ -37,6 +62,8 @@ def literal_vector(code: Code, values: Sequence[int], dtype: DType) -> Vec:
 
 
 def shuffled(vector: Vec, picks: Sequence[int], other: Vec | None = None) -> Vec:
+    if vector.ref.startswith("splat") and other is None:
+        return Vec(vector.code, vector.dtype, len(picks), vector.ref)
     second = other.typed if other else f"{vector.type} poison"
     mask = literal_vector(vector.code, picks, I32)
     ref = vector.code.assign(f"shufflevector {vector.typed}, {second}, {mask.typed}")
@@ -44,15 +71,14 @@ def shuffled(vector: Vec, picks: Sequence[int], other: Vec | None = None) -> Vec
 
 
 def splat(vector: Vec, lanes: int) -> Vec:
-    if vector.lanes == lanes:
-        return vector
-    if vector.ref.startswith("splat"):
-        return Vec(vector.code, vector.dtype, lanes, vector.ref)
-    return shuffled(vector, [0] * lanes)
+    return vector if vector.lanes == lanes else shuffled(vector, [0] * lanes)
 
 
-def first_lane(vector: Vec) -> str:
-    return vector.code.assign(f"extractelement {vector.typed}, i32 0")
+def spread(vector: Vec, own: Chunk, wider: Chunk) -> Vec:
+    """Repeat `vector` along the dimensions that it lacks."""
+    if vector.lanes in (1, wider.lanes):
+        return splat(vector, wider.lanes)
+    return shuffled(vector, [own.lane_at(point) for point in wider.points()])
 
 
 def resized(vector: Vec, dtype: DType) -> Vec:
@@ -63,99 +89,98 @@ def resized(vector: Vec, dtype: DType) -> Vec:
     return vector.cast("trunc" if dtype.itemsize < vector.dtype.itemsize else widen, dtype)
 
 
+def index_type(index: Index) -> DType:
+    return I32 if index.fits(31) else I64
+
+
+def _varies(atom: Atom) -> bool:
+    if isinstance(atom, FloorDiv):
+        return any(map(_varies, atom.numerator.leaves))
+    return (
+        bool(vector_of(atom.source.tile)) if isinstance(atom, Data) else isinstance(atom, TileVar)
+    )
+
+
+def address_of(index: Index, chunk: Chunk) -> Address:
+    index = index.substitute(chunk.fixed())
+    varying = Index(tuple(term for term in index.terms if _varies(term[0])))
+    is_known = all(isinstance(leaf, TileVar) for leaf in varying.leaves)
+    pattern = [varying.evaluate(point) for point in chunk.points()] if is_known else None
+    return Address(index - varying, varying, pattern)
+
+
 class Indices:
-    def __init__(self, code: Code, width: int, vector_of: Callable[[Value, Chunk], Vec]) -> None:
-        self.code, self.width, self.vector_of = code, width, vector_of
+    def __init__(self, code: Code, value_in: Callable[[Value, Chunk], Vec]) -> None:
+        self.code, self.value_in = code, value_in
         self.variables: dict[Var, str] = {}  # the i64 of each loop that is open
 
-    def lanes_of(self, tile: Tile) -> int:
-        return next((min(v.extent, self.width) for v in tile if v.position == 0), 1)
-
-    def chunks(self, tile: Tile) -> list[Chunk]:
-        chunks = [Chunk(frozenset())]
-        for v in sorted(tile, key=lambda v: -v.position):
-            starts = range(0, v.extent, self.lanes_of(Tile([v])))
-            chunks = [Chunk(chunk.starts | {(v, start)}) for chunk in chunks for start in starts]
-        return chunks
-
-    def _in_chunk(self, chunk: Chunk) -> dict[TileVar, Index]:
-        return {v: Index.of(Var(LANE, self.lanes_of(Tile([v])))) + i for v, i in chunk.starts}
-
-    def address(self, index: Index, chunk: Chunk) -> Address:
-        return self._separated(index.substitute(self._in_chunk(chunk)))
-
-    def _separated(self, index: Index) -> Address:
-        varying = Index(tuple(term for term in index.terms if self._varies(term[0])))
-        pattern = None
-        if len(varying.leaves) == 1 and (lane := next(iter(varying.leaves))).name == LANE:
-            pattern = [varying.substitute({lane: Index.of(i)}).constant for i in range(lane.extent)]
-        return Address(index - varying, varying, pattern)
-
-    def _varies(self, atom: Atom) -> bool:
-        if isinstance(atom, FloorDiv):
-            return any(map(self._varies, atom.numerator.leaves))
-        return self.lanes_of(atom.source.tile) > 1 if isinstance(atom, Data) else atom.name == LANE
-
-    def scalar(self, index: Index, chunk: Chunk = Chunk(frozenset())) -> str:  # noqa: B008
+    def scalar(self, index: Index, chunk: Chunk | None = None) -> str:
         """An index that is the same in all lanes, as an i64."""
-        total = str(index.constant)
+        total = None
         for atom, coefficient in index.terms:
-            term = self.code.assign(f"mul nsw i64 {self._scalar_atom(atom, chunk)}, {coefficient}")
-            total = self.code.assign(f"add nsw i64 {term}, {total}")
-        return total
+            term = self._scalar_atom(atom, chunk or Chunk())
+            if coefficient != 1:
+                term = self.code.assign(f"mul nsw i64 {term}, {coefficient}")
+            total = term if total is None else self.code.assign(f"add nsw i64 {total}, {term}")
+        if total is None or not index.constant:
+            return total or str(index.constant)
+        return self.code.assign(f"add nsw i64 {total}, {index.constant}")
 
     def _scalar_atom(self, atom: Atom, chunk: Chunk) -> str:
         if isinstance(atom, Var):
             return self.variables[atom]
         if isinstance(atom, Data):
-            return first_lane(resized(self.vector_of(atom.source, chunk), I64))
+            one = resized(self.value_in(atom.source, Chunk(chunk.at)), I64)
+            return self.code.assign(f"extractelement {one.typed}, i32 0")
         numerator, lowest = atom.made_positive()
         quotient = self.code.assign(f"udiv i64 {self.scalar(numerator, chunk)}, {atom.divisor}")
         return self.code.assign(f"add nsw i64 {quotient}, {lowest}")
 
-    def vector(self, address: Address, chunk: Chunk, lanes: int, dtype: DType) -> Vec:
+    def vector(self, address: Address, chunk: Chunk, dtype: DType) -> Vec:
         """The whole index, in each lane."""
-        total = self.varying(address, chunk, lanes, dtype)
-        one = self.code.assign(f"bitcast i64 {self.scalar(address.uniform, chunk)} to <1 x i64>")
-        return total + splat(resized(Vec(self.code, I64, 1, one), dtype), lanes)
+        return self.varying(address, chunk, dtype) + self._uniform(address.uniform, chunk, dtype)
 
-    def varying(self, address: Address, chunk: Chunk, lanes: int, dtype: DType) -> Vec:
+    def _uniform(self, index: Index, chunk: Chunk, dtype: DType) -> Vec:
+        if not index.terms:
+            return constant(self.code, index.constant, dtype, chunk.lanes)
+        one = self.code.assign(
+            f"insertelement <1 x i64> poison, i64 {self.scalar(index, chunk)}, i32 0"
+        )
+        return splat(resized(Vec(self.code, I64, 1, one), dtype), chunk.lanes)
+
+    def varying(self, address: Address, chunk: Chunk, dtype: DType) -> Vec:
         if address.pattern:
             return literal_vector(self.code, address.pattern, dtype)
-        total = constant(self.code, 0, dtype, lanes)
+        total = constant(self.code, 0, dtype, chunk.lanes)
         for atom, coefficient in address.varying.terms:
-            total += self._vector_atom(atom, chunk, lanes, dtype) * coefficient
+            total += self._vector_atom(atom, chunk, dtype) * coefficient
         return total
 
-    def _vector_atom(self, atom: Atom, chunk: Chunk, lanes: int, dtype: DType) -> Vec:
+    def _vector_atom(self, atom: Atom, chunk: Chunk, dtype: DType) -> Vec:
         if isinstance(atom, Var):
-            return literal_vector(self.code, range(lanes), dtype)
+            return literal_vector(self.code, [point[atom] for point in chunk.points()], dtype)
         if isinstance(atom, Data):
-            return resized(self.vector_of(atom.source, chunk), dtype)
+            return resized(self.value_in(atom.source, chunk), dtype)
         numerator, lowest = atom.made_positive()
-        positive = self.vector(self._separated(numerator), chunk, lanes, dtype)
+        positive = self.vector(address_of(numerator, chunk), chunk, dtype)
         return positive.binary("udiv", atom.divisor) + lowest
 
-    def mask(self, predicate: Predicate, chunk: Chunk, lanes: int) -> Vec | bool:
-        """It has one lane if all lanes agree."""
-        predicate = predicate.substitute(self._in_chunk(chunk))
+    def mask(self, predicate: Predicate, chunk: Chunk) -> Vec | bool:
+        predicate = predicate.substitute(chunk.fixed())
         if predicate == NEVER or not predicate.margins:
             return predicate != NEVER
-        tests = []
-        for margin in predicate.margins:
-            address = self._separated(margin)
-            if address.pattern and not address.uniform.terms:
-                holds = [step + margin.constant >= 0 for step in address.pattern]
-                tests.append(literal_vector(self.code, holds, BOOL))
-            else:
-                width = lanes if address.varying.terms else 1
-                tests.append(self.vector(address, chunk, width, index_type(margin)) >= 0)
-        width = max(test.lanes for test in tests)
-        mask = splat(tests[0], width)
+        tests = [self._test(margin, chunk) for margin in predicate.margins]
+        mask = tests[0]
         for test in tests[1:]:
-            mask &= splat(test, width)
+            mask &= test
         return mask
 
-
-def index_type(index: Index) -> DType:
-    return I32 if index.fits(31) else I64
+    def _test(self, margin: Index, chunk: Chunk) -> Vec:
+        address, dtype = address_of(margin, chunk), index_type(margin)
+        if address.pattern and not address.uniform.terms:
+            return literal_vector(
+                self.code, [i + margin.constant >= 0 for i in address.pattern], BOOL
+            )
+        if not address.varying.terms:
+            return splat(self._uniform(margin, Chunk(chunk.at), I64) >= 0, chunk.lanes)
+        return self.varying(address, chunk, dtype) >= self._uniform(-address.uniform, chunk, dtype)

@@ -1,12 +1,22 @@
-"""Loads and stores of one vector, each by the cheapest instruction that its lanes allow."""
+"""Loads and stores of tiles, each by the cheapest instructions that its lanes allow."""
 
 from __future__ import annotations
 
 from fusedsl.backends.cpu.code import Vec, constant, memory_type
 from fusedsl.backends.cpu.elementwise import from_memory, to_memory
-from fusedsl.backends.cpu.indices import Address, Chunk, Indices, index_type, literal_vector, splat
+from fusedsl.backends.cpu.indices import (
+    Address,
+    Chunk,
+    Indices,
+    address_of,
+    chunks_of,
+    index_type,
+    literal_vector,
+    shuffled,
+)
 from fusedsl.ir.dtypes import BOOL, I32
-from fusedsl.kernel.nodes import Buffer, Load, Memory, Prefetch, Store
+from fusedsl.ir.index import Data
+from fusedsl.kernel.nodes import Buffer, Load, Memory, Prefetch, Store, TileVar, vector_of
 
 # Lanes that lie within this many vectors are loaded whole and shuffled, which beats a gather.
 WIDEST_SPAN = 4
@@ -17,34 +27,42 @@ class Accesses:
         self.indices, self.code = indices, indices.code
         self.pointers: dict[Buffer, str] = {}
 
-    def load(self, load: Load, chunk: Chunk) -> Vec:
-        lanes, buffer = self.indices.lanes_of(load.tile), load.buffer
-        mask = self.indices.mask(load.predicate, chunk, lanes)
+    def load(self, load: Load) -> dict[Chunk, Vec]:
+        across = _contiguous_across(load)
+        if across is None:
+            return {chunk: self._load_vector(load, chunk) for chunk in chunks_of(load.tile)}
+        (lane,) = vector_of(load.tile)
+        vectors: dict[Chunk, Vec] = {}
+        for chunk in chunks_of(load.tile - {across}):
+            turned = [Chunk(chunk.at | {(lane, i)}, (across,)) for i in range(lane.extent)]
+            rows = _transposed([self._load_vector(load, part) for part in turned])
+            vectors |= {Chunk(chunk.at | {(across, i)}, (lane,)): row for i, row in enumerate(rows)}
+        return vectors
+
+    def _load_vector(self, load: Load, chunk: Chunk) -> Vec:
+        lanes, buffer, code = chunk.lanes, load.buffer, self.code
+        mask = self.indices.mask(load.predicate, chunk)
         if mask is False:
-            return constant(self.code, 0, load.dtype, lanes)
-        address = self.indices.address(load.offset, chunk)
-        vector = f"<{lanes} x {memory_type(load.dtype)}>"
-        pattern = address.pattern if address.varying.terms else [0] * lanes
+            return constant(code, 0, load.dtype, lanes)
+        address = address_of(load.offset, chunk)
+        vector, pattern = f"<{lanes} x {memory_type(load.dtype)}>", address.pattern
         if pattern == list(range(lanes)):
             ref = self._load_run(buffer, self._pointer(buffer, address, chunk), lanes, mask)
         elif pattern and mask is True and max(pattern) - min(pattern) < WIDEST_SPAN * lanes:
             first, span = min(pattern), max(pattern) - min(pattern) + 1
             start = self._pointer(buffer, address._replace(uniform=address.uniform + first), chunk)
             run = f"<{span} x {memory_type(load.dtype)}>"
-            picks = literal_vector(self.code, [step - first for step in pattern], I32)
+            picks = literal_vector(code, [step - first for step in pattern], I32)
             whole = self._load_run(buffer, start, span, True)
-            ref = self.code.assign(f"shufflevector {run} {whole}, {run} poison, {picks.typed}")
+            ref = code.assign(f"shufflevector {run} {whole}, {run} poison, {picks.typed}")
         else:
-            pointers, on = (
-                self._pointers(buffer, address, chunk, lanes),
-                self._lanes_on(mask, lanes),
-            )
-            ref = self.code.assign(
-                f"call {vector} @llvm.masked.gather({pointers}, {on}, {vector} zeroinitializer)"
+            arguments = f"{self._pointers(buffer, address, chunk)}, {self._lanes_on(mask, lanes)}"
+            ref = code.assign(
+                f"call {vector} @llvm.masked.gather({arguments}, {vector} zeroinitializer)"
             )
         if buffer.memory is Memory.STAGED:  # idle lanes may read what nothing wrote
-            ref = self.code.assign(f"freeze {vector} {ref}")
-        return from_memory(self.code, ref, load.dtype, lanes)
+            ref = code.assign(f"freeze {vector} {ref}")
+        return from_memory(code, ref, load.dtype, lanes)
 
     def _load_run(self, buffer: Buffer, pointer: str, lanes: int, mask: Vec | bool) -> str:
         vector, align = f"<{lanes} x {memory_type(buffer.dtype)}>", f"align {buffer.dtype.itemsize}"
@@ -56,35 +74,28 @@ class Accesses:
         return self.code.assign(f"call {vector} @llvm.masked.load({arguments})")
 
     def store(self, store: Store, chunk: Chunk, value: Vec) -> None:
-        lanes, buffer = self.indices.lanes_of(store.tile), store.buffer
-        mask = self.indices.mask(store.predicate, chunk, lanes)
+        lanes, buffer, emit = chunk.lanes, store.buffer, self.code.emit
+        mask = self.indices.mask(store.predicate, chunk)
         if mask is False:
             return
-        address, itemsize = self.indices.address(store.offset, chunk), buffer.dtype.itemsize
-        data = f"<{lanes} x {memory_type(buffer.dtype)}> {to_memory(splat(value, lanes))}"
-        if lanes > 1 and address.pattern != list(range(lanes)):
-            pointers, on = (
-                self._pointers(buffer, address, chunk, lanes),
-                self._lanes_on(mask, lanes),
-            )
-            self.code.emit(f"call void @llvm.masked.scatter({data}, {pointers}, {on})")
+        address, itemsize = address_of(store.offset, chunk), buffer.dtype.itemsize
+        data = f"<{lanes} x {memory_type(buffer.dtype)}> {to_memory(value)}"
+        on = self._lanes_on(mask, lanes)
+        if address.pattern != list(range(lanes)):
+            pointers = self._pointers(buffer, address, chunk)
+            emit(f"call void @llvm.masked.scatter({data}, {pointers}, {on})")
             return
         pointer = self._pointer(buffer, address, chunk)
         if mask is not True:
-            on = self._lanes_on(mask, lanes)
-            self.code.emit(
-                f"call void @llvm.masked.store({data}, ptr align {itemsize} {pointer}, {on})"
-            )
+            emit(f"call void @llvm.masked.store({data}, ptr align {itemsize} {pointer}, {on})")
         elif store.streaming:
             align = min(lanes * itemsize, 64)
-            self.code.emit(f"store {data}, ptr {pointer}, align {align}, !nontemporal !{{i32 1}}")
+            emit(f"store {data}, ptr {pointer}, align {align}, !nontemporal !{{i32 1}}")
         else:
-            self.code.emit(f"store {data}, ptr {pointer}, align {itemsize}")
+            emit(f"store {data}, ptr {pointer}, align {itemsize}")
 
     def prefetch(self, prefetch: Prefetch, chunk: Chunk) -> None:
-        pointer = self._pointer(
-            prefetch.buffer, self.indices.address(prefetch.offset, chunk), chunk
-        )
+        pointer = self._pointer(prefetch.buffer, address_of(prefetch.offset, chunk), chunk)
         self.code.emit(f"call void @llvm.prefetch(ptr {pointer}, i32 0, i32 3, i32 1)")  # into L1
 
     def _pointer(self, buffer: Buffer, address: Address, chunk: Chunk) -> str:
@@ -94,14 +105,39 @@ class Accesses:
             f"getelementptr {element}, ptr {self.pointers[buffer]}, i64 {offset}"
         )
 
-    def _pointers(self, buffer: Buffer, address: Address, chunk: Chunk, lanes: int) -> str:
+    def _pointers(self, buffer: Buffer, address: Address, chunk: Chunk) -> str:
         base = self._pointer(buffer, address, chunk)
-        steps = self.indices.varying(address, chunk, lanes, index_type(address.varying))
+        steps = self.indices.varying(address, chunk, index_type(address.varying))
         ref = self.code.assign(
             f"getelementptr {memory_type(buffer.dtype)}, ptr {base}, {steps.typed}"
         )
-        return f"<{lanes} x ptr> align {buffer.dtype.itemsize} {ref}"
+        return f"<{chunk.lanes} x ptr> align {buffer.dtype.itemsize} {ref}"
 
     def _lanes_on(self, mask: Vec | bool, lanes: int) -> str:
-        known = constant(self.code, mask, BOOL, lanes) if isinstance(mask, bool) else mask
-        return splat(known, lanes).typed
+        return (constant(self.code, mask, BOOL, lanes) if isinstance(mask, bool) else mask).typed
+
+
+def _contiguous_across(load: Load) -> TileVar | None:
+    """The unrolled dimension that is contiguous in memory where the vector is not, and as long."""
+    along = vector_of(load.tile)
+    if len(along) != 1 or abs(load.offset.coefficient(along[0])) <= 1:
+        return None
+    if any(isinstance(leaf, Data) for index in load.indices for leaf in index.leaves):
+        return None
+    square = (v for v in load.tile if not v.is_vector and v.extent == along[0].extent)
+    return next((v for v in square if load.offset.coefficient(v) == 1), None)
+
+
+def _transposed(rows: list[Vec]) -> list[Vec]:
+    """A square of vectors, by swapping ever smaller blocks across the diagonal."""
+    size = len(rows)
+    step = size // 2
+    while step:
+        upper = [size + lane - step if lane & step else lane for lane in range(size)]
+        lower = [size + lane if lane & step else lane + step for lane in range(size)]
+        rows = [
+            shuffled(rows[row & ~step], lower if row & step else upper, rows[row | step])
+            for row in range(size)
+        ]
+        step //= 2
+    return rows

@@ -1,0 +1,30 @@
+"""What can go wrong when a result takes over the memory of an input."""
+
+from collections.abc import Sequence
+
+from fusedsl.access.body import Body, Read
+from fusedsl.access.relations import never_equal
+from fusedsl.errors import Refusal
+
+
+def hazard(stages: Sequence[Body]) -> Refusal | None:
+    """Why the nests cannot be one kernel, whose iterations run in any order."""
+    for writer in stages:
+        if (array := writer.overwritten) is None:
+            continue
+        for stage in stages:
+            if stage is not writer and (
+                stage.overwritten is array or stage.overwritten is writer.tensor
+            ):
+                return Refusal(f"write after write: two updates share the memory of {array.name}")
+            if stage.reads_of(writer.tensor):
+                return Refusal(f"{writer.tensor.name} is read, and its nest writes only part of it")
+            if any(_may_see_new_values(read, stage, writer) for read in stage.reads_of(array)):
+                return Refusal(f"write after read: {array.name} is read where it is overwritten")
+    return None
+
+
+def _may_see_new_values(read: Read, reader: Body, writer: Body) -> bool:
+    if reader is writer and read.coordinates == writer.element:
+        return False  # each iteration reads its own element, and before it writes it
+    return not never_equal(read.coordinates, writer.element)

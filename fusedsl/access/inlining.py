@@ -1,0 +1,197 @@
+"""Map fusion of producers into their consumer.
+
+The consumer's access is composed with each producer's, through every view, until it reaches a
+tensor that is held in memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+from fusedsl.access.affine import as_affine, as_guard, guard_of
+from fusedsl.access.body import Body, Choose, Compute, Constant, Coordinate, Node, Read
+from fusedsl.ir import dtypes
+from fusedsl.ir.dtypes import BOOL, DType
+from fusedsl.ir.folding import fold, unchanged_operand
+from fusedsl.ir.index import Coordinates, Data, Index, Var
+from fusedsl.ir.nodes import (
+    ElementwiseOp,
+    FullOp,
+    IotaOp,
+    Literal,
+    OverwriteOp,
+    ReductionOp,
+    ViewOp,
+)
+from fusedsl.ir.predicate import ALWAYS, NEVER, Predicate
+from fusedsl.ir.tensor import TensorView
+from fusedsl.ir.views import Piece
+
+
+def expand(tensor: TensorView, held: Container[TensorView]) -> Body:
+    """The body of `tensor`, which reads the tensors in `held` and recomputes all others."""
+    expr, expansion = tensor.definition, _Expansion(held)
+    shape = [axis.size for axis in tensor.domain.logical]
+    variables = tuple(Var(f"{tensor.name}_{axis}", n) for axis, n in enumerate(shape))
+    at = element = tuple(map(Index.of, variables))
+    reduced: tuple[int, ...] = ()
+    if isinstance(expr, ReductionOp):
+        reduced, results = expr.axes, tuple(expansion.element(x, at) for x in expr.inputs)
+        element = tuple(i for axis, i in enumerate(at) if axis not in reduced)
+    elif isinstance(expr, OverwriteOp):
+        corner = expr.view.corner(at, shape, _ViewOperands(expansion, expr.inputs))
+        element = tuple(i + start for i, start in zip(at, corner, strict=True))
+        results = (expansion.element(expr.inputs[1], at),)
+    else:
+        results = (expansion.element(tensor, at, inline=True),)
+    starts = [leaf.source for i in element for leaf in i.leaves if isinstance(leaf, Data)]
+    nodes = _needed(expansion.nodes.values(), [*results, *starts])
+    return Body(tensor, variables, reduced, nodes, results, element)
+
+
+def _needed(nodes: Iterable[Node], results: Sequence[Node]) -> tuple[Node, ...]:
+    live, kept = set(results), []
+    for node in reversed(list(nodes)):
+        if node in live:
+            live.update(node.sources())
+            kept.append(node)
+    return tuple(reversed(kept))
+
+
+class _Element(NamedTuple):
+    tensor: TensorView
+    at: Coordinates
+
+
+@dataclass(frozen=True)
+class _ViewOperands:
+    expansion: _Expansion
+    tensors: Sequence[TensorView]
+
+    @property
+    def shapes(self) -> Sequence[tuple[int, ...]]:
+        return [tensor.sizes for tensor in self.tensors]
+
+    def lookup(self, operand: int, coordinates: Coordinates, extent: int) -> Index:
+        return self.expansion.as_index(
+            self.expansion.element(self.tensors[operand], coordinates), extent
+        )
+
+
+class _Expansion:
+    def __init__(self, held: Container[TensorView]) -> None:
+        self.held = held
+        self.nodes: dict[tuple[Any, ...], Node] = {}  # by content, sources first
+        self._elements: dict[_Element, Node] = {}
+        self._data: dict[Node, Data] = {}
+
+    def element(self, tensor: TensorView, at: Coordinates, inline: bool = False) -> Node:
+        """Without recursion, since a chain of operations may be thousands long."""
+        wanted = _Element(tensor, at)
+        stack: list[tuple[_Element, list[Piece] | None]] = [(wanted, None)]
+        while stack:
+            element, pieces = stack.pop()
+            expr = element.tensor.definition
+            if element in self._elements:
+                continue
+            if element.tensor in self.held and not (inline and element is wanted):
+                self._elements[element] = self._read(*element)
+            elif pieces is None:
+                assert expr is not None
+                pieces = self._pieces(element)
+                stack.append((element, pieces))
+                stack += [
+                    (_Element(expr.inputs[p.operand], p.coordinates), None) for p in pieces[::-1]
+                ]
+            else:
+                self._elements[element] = self._assemble(element, pieces)
+        return self._elements[wanted]
+
+    def _read(self, tensor: TensorView, at: Coordinates) -> Node:
+        at = tuple(
+            i if extent != 1 else Index() for i, extent in zip(at, tensor.sizes, strict=True)
+        )
+        return self._node(Read, tensor.dtype, tensor, at)
+
+    def _pieces(self, element: _Element) -> list[Piece]:
+        """The elements of its operands that `element` is made of."""
+        expr = element.tensor.definition
+        assert expr is not None
+        if not isinstance(expr, ViewOp):
+            return [Piece(operand, element.at) for operand in range(len(expr.inputs))]
+        *guarded, last = expr.view.pieces(element.at, _ViewOperands(self, expr.inputs))
+        possible: list[Piece] = []
+        for piece in guarded:
+            if piece.guard == ALWAYS:
+                return [*possible, piece]
+            if piece.guard != NEVER:
+                possible.append(piece)
+        return [*possible, last]
+
+    def _assemble(self, element: _Element, pieces: list[Piece]) -> Node:
+        expr, dtype = element.tensor.definition, element.tensor.dtype
+        assert expr is not None
+        operands = [self._elements[_Element(expr.inputs[p.operand], p.coordinates)] for p in pieces]
+        match expr:
+            case FullOp(literal=literal):
+                return self._node(Constant, dtype, literal)
+            case IotaOp(axis=axis):
+                return self._coordinate(element.at[axis], dtype)
+            case ElementwiseOp(operation=operation):
+                return self._compute(operation, operands, dtype)
+        chosen = operands[-1]
+        for piece, operand in zip(pieces[-2::-1], operands[-2::-1], strict=True):
+            chosen = self._choose(piece.guard, operand, chosen)
+        return chosen
+
+    def _choose(self, guard: Predicate, inside: Node, outside: Node) -> Node:
+        if inside is outside or guard in (ALWAYS, NEVER):
+            return outside if guard == NEVER else inside
+        return self._node(Choose, inside.dtype, guard, inside, outside)
+
+    def _coordinate(self, index: Index, dtype: DType) -> Node:
+        return (
+            self._node(Coordinate, dtype, index)
+            if index.terms
+            else self._constant(index.constant, dtype)
+        )
+
+    def as_index(self, node: Node, extent: int) -> Index:
+        if isinstance(node, Constant):
+            return Index.of(min(max(node.literal.value, 0), extent - 1))
+        if extent == 1:
+            return Index()
+        index = as_affine("convert", [node], node.dtype)
+        if index is not None and Predicate.within(index, extent) == ALWAYS:
+            return index
+        limits = {"max": 0, "min": min(extent - 1, cast(int, dtypes.highest(node.dtype)))}
+        for operation, limit in limits.items():
+            node = self._compute(operation, [node, self._constant(limit, node.dtype)], node.dtype)
+        data = Data(f"d{len(self._data)}", limits["min"] + 1, node)
+        return Index.of(self._data.setdefault(node, data))
+
+    def _constant(self, value: int, dtype: DType) -> Node:
+        return self._node(Constant, dtype, Literal.of(value, dtype))
+
+    def _compute(self, operation: str, operands: Sequence[Node], dtype: DType) -> Node:
+        literals = [x.literal if isinstance(x, Constant) else None for x in operands]
+        if (place := unchanged_operand(operation, literals)) is not None:
+            return operands[place]
+        known = [literal for literal in literals if literal is not None]
+        if len(known) == len(literals) and (result := fold(operation, known, dtype)):
+            return self._node(Constant, dtype, result)
+        if (index := as_affine(operation, operands, dtype)) is not None:
+            return self._coordinate(index, dtype)
+        if (guard := as_guard(operation, operands)) is not None:
+            return self._choose(guard, self._constant(True, BOOL), self._constant(False, BOOL))
+        if operation == "select" and (guard := guard_of(operands[0])) is not None:
+            return self._choose(guard, *operands[1:])
+        return self._node(Compute, dtype, operation, tuple(operands))
+
+    def _node(self, kind: type[Node], *content: Any) -> Node:
+        key = (kind, *content)
+        if key not in self.nodes:
+            self.nodes[key] = kind(*content)
+        return self.nodes[key]

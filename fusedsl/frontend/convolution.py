@@ -1,0 +1,116 @@
+"""The import rule for depthwise convolutions, which reuse too little to be matrix products."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from fusedsl.errors import Refusal
+from fusedsl.frontend.movement import Integers
+from fusedsl.frontend.rules import Imported, imports
+from fusedsl.frontend.windows import MOST_TAPS, Sliding, combine_all
+from fusedsl.ir.dtypes import widened
+from fusedsl.ir.tensor import TensorView
+from fusedsl.ir.views import Concatenate, Slice, Window
+from fusedsl.ops.elementwise import convert
+from fusedsl.ops.reductions import reduce
+from fusedsl.ops.views import broadcast_in_dim, reshape, transpose, view
+
+MOST_CHANNELS = 4  # in one group, its inputs times its outputs
+
+
+@imports("conv_general_dilated")
+def _convolve(
+    x: TensorView,
+    kernel: TensorView,
+    *,
+    dimension_numbers: lax.ConvDimensionNumbers,
+    window_strides: Integers,
+    padding: Sequence[Integers],
+    lhs_dilation: Integers,
+    rhs_dilation: Integers,
+    feature_group_count: int,
+    batch_group_count: int,
+    preferred_element_type: Any,
+    **_: Any,
+) -> Imported:
+    dtype = x.dtype if preferred_element_type is None else np.dtype(preferred_element_type)
+    x = _by_group(
+        convert(x, widened(dtype)),
+        dimension_numbers.lhs_spec,
+        batch_group_count,
+        feature_group_count,
+    )
+    groups = feature_group_count * batch_group_count
+    kernel = _by_group(convert(kernel, widened(dtype)), dimension_numbers.rhs_spec, groups, 1)
+    # Both are now (batch or output, space..., input, group).
+    batch, inputs, outputs, window = x.sizes[0], x.sizes[-2], kernel.sizes[0], kernel.sizes[1:-2]
+    sliding = Sliding.of(
+        (1, *window, 1, 1),
+        (1, *window_strides, 1, 1),
+        ((0, 0), *padding, (0, 0), (0, 0)),
+        (1, *lhs_dilation, 1, 1),
+        (1, *rhs_dilation, 1, 1),
+    )
+    positions = math.prod(sliding.counts(sliding.padded(x, 0))[1:-2])
+    if 0 in (x.size, kernel.size, positions):
+        return Refusal("it is empty")
+    if sliding.size <= MOST_TAPS and inputs * outputs <= MOST_CHANNELS:
+        result = _sum_of_taps(x, kernel, sliding)
+    elif positions <= MOST_TAPS and batch * outputs <= MOST_CHANNELS:  # a kernel's gradient
+        result = _sum_for_each_position(x, kernel, sliding)
+    else:
+        return Refusal("it is a contraction, which XLA's libraries do faster")
+    merged = reshape(result, (*result.shape[:-2], groups * outputs))
+    spec = dimension_numbers.out_spec
+    return convert(transpose(merged, np.argsort([spec[0], *spec[2:], spec[1]]).tolist()), dtype)
+
+
+def _by_group(x: TensorView, spec: Integers, first_groups: int, second_groups: int) -> TensorView:
+    """As (first, space..., second, group). The groups are the outer part of one of the two."""
+    x = transpose(x, [spec[0], *spec[2:], spec[1]])
+    first, *space, second = x.sizes
+    x = reshape(
+        x, (first_groups, first // first_groups, *space, second_groups, second // second_groups)
+    )
+    x = transpose(x, [*range(1, x.ndim - 2), x.ndim - 1, 0, x.ndim - 2])
+    return reshape(x, (*x.shape[:-2], first_groups * second_groups))
+
+
+def _element(x: TensorView, at: dict[int, int]) -> TensorView:
+    """`x` without the axes that `at` fixes."""
+    starts = tuple(at.get(axis, 0) for axis in range(x.ndim))
+    stops = tuple(at[axis] + 1 if axis in at else n for axis, n in enumerate(x.shape))
+    part = view(Slice(starts, stops, (1,) * x.ndim), x)
+    return reshape(part, [n for axis, n in enumerate(x.shape) if axis not in at])
+
+
+def _sum_of_taps(x: TensorView, kernel: TensorView, sliding: Sliding) -> TensorView:
+    """As (batch, space..., group, output)."""
+    terms, last = [], x.ndim - 1
+    for place, tap in zip(sliding.places(), sliding.taps(x, 0), strict=True):
+        shape = (*tap.shape[:-2], tap.shape[-1], kernel.shape[0])
+        for channel in range(x.sizes[-2]):
+            weights = _element(kernel, dict(enumerate(place[1:-2], 1)) | {last - 1: channel})
+            values = broadcast_in_dim(_element(tap, {last - 1: channel}), shape, range(last))
+            terms.append(values * broadcast_in_dim(weights, shape, [last, last - 1]))
+    return combine_all("add", terms)
+
+
+def _sum_for_each_position(x: TensorView, kernel: TensorView, sliding: Sliding) -> TensorView:
+    """The same, as sibling reductions that share one pass: window and position swap roles."""
+    padded, window, rank = sliding.padded(x, 0), sliding.window, x.ndim
+    positions = sliding.counts(padded)[1:-2]
+    swapped = Sliding(
+        Window((1, *positions, 1, 1), window.dilations, window.strides), sliding.padding
+    )
+    shape = (x.shape[0], *kernel.shape[1:], kernel.shape[0])
+    weights, sums = broadcast_in_dim(kernel, shape, [rank, *range(1, rank)]), []
+    for tap in swapped.taps(x, 0):
+        tap = view(Slice((0,) * rank, shape[:-1], (1,) * rank), tap)
+        products = broadcast_in_dim(tap, shape, range(rank)) * weights
+        total = reduce("add", products, range(1, rank - 1))
+        sums.append(reshape(total, (total.shape[0], 1, *total.shape[1:])))
+    return reshape(view(Concatenate(1), *sums), (x.shape[0], *positions, *shape[-2:]))
