@@ -50,7 +50,7 @@ class Backend:
 
         native = emitter.emit(kernel, name, host.host())
         results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in kernel.outputs]
-        return lambda *operands: runtime.launch(native, operands, results)
+        return lambda *operands: runtime.launch(native, operands, results, kernel.alias_numbers)
 
 
 def choose_backend(options: Options, platform: str) -> Backend | None:

@@ -28,6 +28,7 @@ def launch(kernel: Kernel, name: str, interpret: bool, *operands: jax.Array) -> 
         out_shape=[jax.ShapeDtypeStruct((b.size,), b.dtype) for b in kernel.outputs],
         grid=(kernel.programs,),
         compiler_params=plt.CompilerParams(num_warps=choose_warps(kernel)),
+        input_output_aliases=kernel.alias_numbers,
         interpret=interpret,
         name=name,
     )

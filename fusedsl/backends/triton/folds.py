@@ -21,7 +21,7 @@ def fold_axis(operation: str, block: jax.Array, axis: int, interpret: bool) -> j
             _ON_BOOL.get(operation, operation), block.astype(I32), axis, interpret
         )
         return as_numbers != 0
-    if operation == "add":
+    if operation == "add" and not interpret:  # a device sums as a tree, and XLA:CPU in a line
         return lax.reduce_sum(block, (axis,))
     if operation in _EXTREMA and block.dtype in FLOATS:
         return _float_extremum(operation, block, axis)

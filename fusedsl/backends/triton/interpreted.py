@@ -1,4 +1,4 @@
-"""The interpreter's stand-ins for the device's elementary functions.
+"""The interpreter's stand-ins for the device's sums and elementary functions.
 
 Left alone it would use XLA:CPU's, and these are more than 4 ulp off in some version of JAX.
 """
@@ -19,6 +19,22 @@ from fusedsl.backends.triton.series import (
     polynomial,
     power_of_two,
 )
+from fusedsl.ir.dtypes import FLOATS
+
+
+def add(x: jax.Array, y: jax.Array) -> jax.Array:
+    return lax.add(*_entangled(x, y))
+
+
+def sub(x: jax.Array, y: jax.Array) -> jax.Array:
+    return lax.sub(*_entangled(x, y))
+
+
+def _entangled(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Neither is a constant to XLA, which drops the addition of a zero whatever its sign."""
+    if x.dtype not in FLOATS:
+        return x, y
+    return lax.select(y == y, x, y), lax.select(x == x, y, x)
 
 
 def exp(x: jax.Array) -> jax.Array:
