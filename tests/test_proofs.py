@@ -1,5 +1,6 @@
 """The proofs of bounds and of no races: they pass real kernels, and catch faults planted there."""
 
+import copy
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ def kernel_of(backend, small_machine, monkeypatch):
         monkeypatch.setenv("FUSEDSL_PROVE", "1")
         monkeypatch.setattr(registry, "prove", lambda kernel, name: kernels.append(kernel))
         backend.explain(fn, *args)
-        [kernel] = kernels
+        [kernel] = copy.deepcopy(kernels)  # the compiler keeps the original for later
         prove(kernel, "sound")
         return kernel
 
