@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, overload
 
@@ -16,8 +16,15 @@ from fusedsl.errors import FusionError
 from fusedsl.frontend.evaluate import as_function
 from fusedsl.ir.fusion import Fusion
 from fusedsl.options import Options
+from fusedsl.segment.placement import left_to_xla
 from fusedsl.segment.saving import choose_saved
-from fusedsl_primitives import call_fused, caller_location, hide_from_tracebacks, transparent_jit
+from fusedsl_primitives import (
+    Site,
+    call_fused,
+    caller_location,
+    hide_from_tracebacks,
+    transparent_jit,
+)
 
 hide_from_tracebacks(__file__)
 
@@ -60,7 +67,7 @@ def fuse(
     are traced, and other leaves are static: a new value for one compiles the function again.
 
     Args:
-        backend: "cpu", "triton", or "xla" for no fusion. None picks by the platform.
+        backend: "cpu", "triton", "mosaic", or "xla" for no fusion. None picks by the platform.
         strict: raise `FusionError` for an operation that would be left to XLA.
         interpret: run the GPU back ends in Pallas's interpreter, on any machine.
     """
@@ -81,10 +88,15 @@ class KernelCompiler:
         return dataclasses.replace(self, name=name)
 
     def choose_saved(self, forward: Jaxpr, needed: Sequence[Var]) -> list[Var]:
-        return choose_saved(forward, needed)
+        return choose_saved(forward, needed, self.left_to_xla(forward))
 
-    def run(self, jaxpr: Jaxpr, platform: str, *args: Any) -> Sequence[Any]:
-        return compile_jaxpr(jaxpr, self.name, self.options, platform)(*args)
+    def left_to_xla(self, jaxpr: Jaxpr) -> Collection[int]:
+        if self.options.backend == "xla":
+            return range(len(jaxpr.eqns))
+        return () if self.options.strict else left_to_xla(jaxpr)
+
+    def run(self, jaxpr: Jaxpr, site: Site, *args: Any) -> Sequence[Any]:
+        return compile_jaxpr(jaxpr, self.name, self.options, site=site)(*args)
 
 
 @jax.tree_util.register_static

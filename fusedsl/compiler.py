@@ -1,29 +1,56 @@
 """The pipeline, from a jaxpr to a Program."""
 
+from functools import partial
+
 from jax.extend.core import Jaxpr
 
-from fusedsl.backends.registry import choose_backend
+from fusedsl.backends.registry import Backend, choose_backend
 from fusedsl.errors import FusionError
 from fusedsl.frontend.importer import import_jaxpr, import_whole
 from fusedsl.generate import generate_kernels
+from fusedsl.ir.fusion import Fusion
+from fusedsl.loops import alternate_buffers
 from fusedsl.options import Options
+from fusedsl.passes.in_place import update_in_place
 from fusedsl.passes.one_pass import hoist_factors, use_welford
 from fusedsl.passes.simplify import simplify
 from fusedsl.program import Program
+from fusedsl.segment.placement import left_to_xla
+from fusedsl.sharding.partition import partition
+from fusedsl_primitives import Site, cached_by_jaxpr
 
 
-def compile_jaxpr(jaxpr: Jaxpr, name: str, options: Options, platform: str) -> Program:
-    backend = choose_backend(options, platform)
-    if backend is None:
-        reason = "fusion is off" if options.backend else f"there is no back end for {platform}"
+@cached_by_jaxpr
+def compile_jaxpr(jaxpr: Jaxpr, name: str, options: Options, site: Site) -> Program:
+    backend = choose_backend(options, site.platform)
+    if reason := _obstacle(options, site, backend):
         return _checked(Program(import_whole(jaxpr, name, reason)), options)
-    fusion = import_jaxpr(jaxpr, name)
+    assert backend is not None
+    jaxpr = alternate_buffers(jaxpr, partial(compile_jaxpr, site=site))
+    fusion = import_jaxpr(jaxpr, name, {} if options.strict else left_to_xla(jaxpr))
+    generate = partial(_on_one_device, backend=backend)
+    if site.is_partitioned:
+        fusion = partition(simplify(fusion), backend.target, options.strict, generate)
+    else:
+        fusion = generate(fusion)
+    return _checked(Program(fusion), options)
+
+
+def _on_one_device(fusion: Fusion, backend: Backend) -> Fusion:
     fusion = simplify(fusion)
     fusion = use_welford(fusion, backend.target.fast_memory)
     fusion = hoist_factors(fusion, backend.target.fast_memory)
     fusion = simplify(fusion)
-    fusion = generate_kernels(fusion, backend)
-    return _checked(Program(fusion), options)
+    fusion = update_in_place(fusion)
+    return generate_kernels(fusion, backend)
+
+
+def _obstacle(options: Options, site: Site, backend: Backend | None) -> str | None:
+    if backend is None:
+        return "fusion is off" if options.backend else f"there is no back end for {site.platform}"
+    if site.is_exported and not options.strict:
+        return "what is exported should load anywhere"
+    return site.obstacle
 
 
 def _checked(program: Program, options: Options) -> Program:

@@ -6,7 +6,9 @@ wait for each other. So small segments are put off for a round, in which they ca
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fusedsl.backends.registry import Backend, Launcher
@@ -18,9 +20,10 @@ from fusedsl.ir.nodes import OpaqueOp, ReductionOp
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.kernel.lower import Lowered, lower
 from fusedsl.program import KernelCall, KernelReport
-from fusedsl.schedule.planning import cut_out, plan
+from fusedsl.schedule.planning import Part, cut_out, plan
 from fusedsl.schedule.schedulers import choose_tiling
 from fusedsl.schedule.steps import apply_steps
+from fusedsl.schedule.target import Target
 from fusedsl.segment.segment import Segment
 from fusedsl.segment.segmenter import segment
 
@@ -35,7 +38,7 @@ class _Generated(NamedTuple):
 def generate_kernels(fusion: Fusion, backend: Backend) -> Fusion:
     generator, target = _Generator(backend), backend.target
     while True:
-        parts = segment(fusion, lambda s: bool(choose_tiling(s, target)), target.launch_bytes)
+        parts = segment_for(fusion, target)
         segments = [part for part in parts if isinstance(part, Segment)]
         large = [s for s in segments if s.cost > target.launch_bytes or _has_two_steps(s, backend)]
         kernels = {s: generator.generate(s, fusion.name) for s in large}
@@ -44,6 +47,13 @@ def generate_kernels(fusion: Fusion, backend: Backend) -> Fusion:
         fusion = _with_calls(fusion, parts, kernels)
         if not any(kernel.lowered.unfinished for kernel in kernels.values()):
             return fusion
+
+
+def segment_for(fusion: Fusion, target: Target) -> list[Segment | OpaqueOp]:
+    def accepts(candidate: Segment) -> bool:
+        return bool(choose_tiling(candidate, target))
+
+    return segment(fusion, accepts, target.launch_bytes, can_stage=target.has_scratch)
 
 
 def _has_two_steps(candidate: Segment, backend: Backend) -> bool:
@@ -57,20 +67,34 @@ class _Generator:
         self.known: dict[Hashable, _Generated] = {}  # so that equal segments compile once
 
     def generate(self, whole: Segment, name: str) -> _Generated:
-        part, backend = cut_out(whole, name), self.backend
+        part = cut_out(whole, name)
         key = structure(part.fusion)
         if key not in self.known:
-            scheduler, steps = plan(part, backend.target)
-            lowered = lower(part.fusion, apply_steps(steps, part.fusion), backend.target)
+            label = f"fusedsl_{name}_{len(self.known)}"
+            fusion, scheduler, lowered = _scheduled(_Shape(key, part), self.backend.target)
+            backend, note = self.backend.taking(lowered.kernel, label)
             kernel = backend.legalize(lowered.kernel)
             moved = sum(whole.traffic[tensor] for tensor in whole.inputs)
             moved += sum(buffer.nbytes for buffer in kernel.outputs)
-            report = KernelReport(
-                f"fusedsl_{name}_{len(self.known)}", scheduler, backend.name, moved
-            )
-            launcher = backend.emit(kernel, report.name)
-            self.known[key] = _Generated(part.fusion, lowered, launcher, report)
+            report = KernelReport(label, scheduler, backend.name, moved, note)
+            self.known[key] = _Generated(fusion, lowered, backend.emit(kernel, label), report)
         return self.known[key]
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """A part that equals every other of the same structure."""
+
+    structure: Hashable
+    part: Part = field(compare=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def _scheduled(shape: _Shape, target: Target) -> tuple[Fusion, str, Lowered]:
+    """Equal segments of different fusions are scheduled once too, and so get the same code."""
+    fusion = shape.part.fusion
+    scheduler, steps = plan(shape.part, target)
+    return fusion, scheduler, lower(fusion, apply_steps(steps, fusion), target)
 
 
 def _with_calls(

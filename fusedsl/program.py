@@ -6,6 +6,7 @@ from typing import Any
 from fusedsl.frontend.evaluate import evaluate
 from fusedsl.ir.fusion import Fusion, describe
 from fusedsl.ir.nodes import OpaqueOp
+from fusedsl_primitives import Layout
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class KernelReport:
     scheduler: str
     backend: str
     bytes_moved: int
+    note: str = ""  # why it is not on the back end that was asked for
 
 
 @dataclass(frozen=True)
@@ -28,15 +30,33 @@ class KernelCall(OpaqueOp):
     report: KernelReport
 
 
+@dataclass(eq=False, repr=False)
+class ShardedCall(OpaqueOp):
+    """Kernels that are generated once XLA has chosen shardings. `run` is a `Partitionable`."""
+
+
 class Program:
     def __init__(self, fusion: Fusion) -> None:
         self.fusion = fusion
-        calls = [expr for expr in fusion.exprs() if isinstance(expr, OpaqueOp)]
-        left = [call for call in calls if not isinstance(call, KernelCall)]
-        self.kernels = [call.report for call in calls if isinstance(call, KernelCall)]
-        self.fallbacks = [Fallback(x.label, x.reason, describe(x.location)) for x in left]
-        self.bytes_moved = sum(kernel.bytes_moved for kernel in self.kernels)
-        self.bytes_moved += sum(t.nbytes for call in left for t in (*call.inputs, *call.outputs))
+        self._calls = [expr for expr in fusion.exprs() if isinstance(expr, OpaqueOp)]
+        self._left = [call for call in self._calls if call.reason]
+        self.fallbacks = [Fallback(x.label, x.reason, describe(x.location)) for x in self._left]
+
+    @property
+    def kernels(self) -> list[KernelReport]:
+        """Those of a sharded call as they would be on one device."""
+        found = []
+        for call in self._calls:
+            if isinstance(call, KernelCall):
+                found.append(call.report)
+            elif isinstance(call, ShardedCall):
+                found += call.run.on_shards(Layout(devices=1)).kernels
+        return found
+
+    @property
+    def bytes_moved(self) -> int:
+        by_xla = sum(t.nbytes for call in self._left for t in (*call.inputs, *call.outputs))
+        return by_xla + sum(kernel.bytes_moved for kernel in self.kernels)
 
     def __call__(self, *args: Any) -> list[Any]:
         return evaluate(self.fusion, args)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from fusedsl.segment.saving import choose_saved
-from fusedsl_primitives import call_fused, fusions_in, replay
+from fusedsl_primitives import bind_on_mesh, call_fused, fusions_in, replay
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,9 +20,12 @@ class Replayer:
     def choose_saved(self, forward, needed):
         return choose_saved(forward, needed)
 
-    def run(self, jaxpr, platform, *args):
-        self.runs.append((self.name, jaxpr, platform))
-        return replay(jaxpr, *args)
+    def left_to_xla(self, jaxpr):
+        return ()
+
+    def run(self, jaxpr, site, *args):
+        self.runs.append((self.name, jaxpr, site.platform))
+        return replay(jaxpr, *args, apply=bind_on_mesh)
 
 
 def as_fusion(fn, compiler=None):

@@ -1,13 +1,22 @@
 """From a jaxpr to a Fusion, through the language's own operations."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from fusedsl.errors import FusionError, Refusal
-from fusedsl.frontend import arithmetic, indexing, movement  # noqa: F401  (they fill the table)
+from fusedsl.frontend import (  # noqa: F401  (they fill the table)
+    arithmetic,
+    convolution,
+    indexing,
+    movement,
+    random,
+    scans,
+    scatters,
+    windows,
+)
 from fusedsl.frontend.rules import RULES, Imported
 from fusedsl.ir import dtypes
 from fusedsl.ir.base import TensorType
@@ -15,12 +24,16 @@ from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
 from fusedsl.ir.nodes import OpaqueOp
 from fusedsl.ir.tensor import TensorView, add_input, define
 from fusedsl.ops.creation import constant
-from fusedsl_primitives import bind, replay, user_location
+from fusedsl_primitives import bind_on_mesh, is_partial_sum, is_structural, replay, user_location
 from fusedsl_primitives.builtin import is_builtin
 
 
-def import_jaxpr(jaxpr: Jaxpr, name: str) -> Fusion:
-    """`jaxpr` is flat and has no constants. What the language cannot say becomes an OpaqueOp."""
+def import_jaxpr(jaxpr: Jaxpr, name: str, left: Mapping[int, str]) -> Fusion:
+    """`jaxpr` is flat and has no constants. What the language cannot say becomes an OpaqueOp.
+
+    So do the equations at the positions in `left`, which gives the reason for each.
+    """
+    _check_shapes(jaxpr)
     fusion = Fusion(name)
     tensors = {var: add_input(fusion, _type_of(var)) for var in jaxpr.invars}
 
@@ -28,9 +41,9 @@ def import_jaxpr(jaxpr: Jaxpr, name: str) -> Fusion:
         return _literal(atom) if isinstance(atom, Literal) else tensors[atom]
 
     with FusionGuard(fusion):
-        for eqn in jaxpr.eqns:
+        for place, eqn in enumerate(jaxpr.eqns):
             with located_at(user_location(eqn)):
-                results = _import(eqn, [read(atom) for atom in eqn.invars], fusion)
+                results = _import(eqn, [read(atom) for atom in eqn.invars], fusion, left.get(place))
             tensors.update(zip(eqn.outvars, results, strict=True))
         with located_at(None):
             fusion.outputs = [read(atom) for atom in jaxpr.outvars]
@@ -42,17 +55,40 @@ def import_whole(jaxpr: Jaxpr, name: str, reason: str) -> Fusion:
     fusion = Fusion(name)
     inputs = tuple(add_input(fusion, _type_of(var)) for var in jaxpr.invars)
     types = tuple(map(_type_of, jaxpr.outvars))
-    fusion.effects.append(OpaqueOp(inputs, name, reason, partial(replay, jaxpr), types))
+    run = partial(replay, jaxpr, apply=bind_on_mesh)
+    fusion.effects.append(OpaqueOp(inputs, name, reason, run, types))
     with FusionGuard(fusion), located_at(user_location(jaxpr.eqns[0]) if jaxpr.eqns else None):
         fusion.outputs += define(fusion.effects[0])
     return fusion
 
 
+def has_rule(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    # A user's own primitive may share its name with one of JAX's.
+    return (name in RULES or name in random.KEY_RULES) and is_builtin(eqn.primitive)
+
+
+def is_accepted(eqn: JaxprEqn) -> bool:
+    """Whether the rule takes this very equation, found by trying it."""
+    types = [_type_of(atom) for atom in eqn.invars]
+    if not all(isinstance(extent, int) for type_ in types for extent in type_.shape):
+        return False
+    with FusionGuard(Fusion()) as fusion, located_at(None):
+        operands = [add_input(fusion, type_) for type_ in types]
+        return not isinstance(_by_rule(eqn, operands, list(map(_type_of, eqn.outvars))), Refusal)
+
+
+def _check_shapes(jaxpr: Jaxpr) -> None:
+    for var in [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]:
+        if not all(isinstance(extent, int) for extent in _type_of(var).shape):
+            raise FusionError(
+                f"kernels need known shapes, and {var.aval} is symbolic: export it without strict"
+            )
+
+
 def _type_of(atom: Any) -> TensorType:
     """Tokens and the like have neither shape nor dtype, and count as empty."""
     shape = getattr(atom.aval, "shape", (0,))
-    if not all(isinstance(extent, int) for extent in shape):
-        raise FusionError(f"kernels need known shapes, and {atom.aval} is symbolic")
     return TensorType(tuple(shape), getattr(atom.aval, "dtype", dtypes.DType(object)))
 
 
@@ -73,15 +109,18 @@ def _no_kernels(dtype: Any) -> str:
     return f"kernels do not compute with {dtype}"
 
 
-def _import(eqn: JaxprEqn, operands: list[TensorView], fusion: Fusion) -> Sequence[TensorView]:
+def _import(
+    eqn: JaxprEqn, operands: list[TensorView], fusion: Fusion, reason: str | None
+) -> Sequence[TensorView]:
     types = tuple(_type_of(var) for var in eqn.outvars)
-    results = _by_rule(eqn, operands, types)
+    results = Refusal(reason) if reason else _by_rule(eqn, operands, types)
     if isinstance(results, TensorView):
         return [results]
     if not isinstance(results, Refusal):
         return results
+    reason = "" if is_structural(eqn) else results.reason
     opaque = OpaqueOp(
-        tuple(operands), eqn.primitive.name, results.reason, partial(bind, eqn), types
+        tuple(operands), eqn.primitive.name, reason, partial(bind_on_mesh, eqn), types
     )
     if eqn.effects:
         fusion.effects.append(opaque)
@@ -89,14 +128,17 @@ def _import(eqn: JaxprEqn, operands: list[TensorView], fusion: Fusion) -> Sequen
 
 
 def _by_rule(eqn: JaxprEqn, operands: list[TensorView], types: Sequence[TensorType]) -> Imported:
-    rule = RULES.get(eqn.primitive.name)
-    # A user's own primitive may share its name with one of JAX's.
-    if rule is None or not is_builtin(eqn.primitive):
+    if not has_rule(eqn):
         return Refusal("there is no kernel for this primitive")
-    for type_ in [*(operand.type for operand in operands), *types]:
-        if not _is_plain(type_.dtype):
-            return Refusal(_no_kernels(type_.dtype))
+    if any(is_partial_sum(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
+        return Refusal("each device holds only a term of its value")
+    unusual = [x.dtype for x in (*operands, *types) if not _is_plain(x.dtype)]
+    for dtype in unusual:
+        if not random.is_default_key(dtype):
+            return Refusal(_no_kernels(dtype))
     try:
-        return rule(*operands, **eqn.params)
+        if unusual:
+            return random.import_with_keys(eqn.primitive.name, operands, eqn.params, types)
+        return RULES[eqn.primitive.name](*operands, **eqn.params)
     except FusionError as error:  # JAX's primitive takes more than the language's operation does
         return Refusal(str(error))

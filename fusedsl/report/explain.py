@@ -12,7 +12,7 @@ from fusedsl.arguments import separate
 from fusedsl.compiler import compile_jaxpr
 from fusedsl.errors import FusionError
 from fusedsl.report.report import Report
-from fusedsl_primitives import default_platform, fusions_in, jaxpr_to_compile, variables
+from fusedsl_primitives import expected_site, fusions_in, jaxpr_to_compile, variables
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -23,12 +23,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     if not callable(fn):
         raise FusionError(f"explain takes a function and then its arguments, not {fn!r}")
-    fusions = [
-        (jaxpr_to_compile(eqn.params["jaxpr"])[0], eqn.params["compiler"])
-        for eqn in fusions_in(_trace(fn, (args, kwargs)))
-    ]
+    calls = [eqn.params for eqn in fusions_in(_trace(fn, (args, kwargs)))]
+    fusions = [(jaxpr_to_compile(c["jaxpr"], c["compiler"])[0], c["compiler"]) for c in calls]
     programs = [
-        compile_jaxpr(jaxpr, compiler.name, compiler.options, default_platform())
+        compile_jaxpr(jaxpr, compiler.name, compiler.options, site=expected_site(jaxpr))
         for jaxpr, compiler in fusions
     ]
     return Report(

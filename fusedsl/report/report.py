@@ -22,6 +22,8 @@ class KernelRecord(Protocol):
     def backend(self) -> str: ...
     @property
     def bytes_moved(self) -> int: ...
+    @property
+    def note(self) -> str: ...
 
 
 class FallbackRecord(Protocol):
@@ -56,6 +58,7 @@ class Report:
             table = _table(["kernel", "scheduler", "backend", "bytes moved"], rows)
             table.columns[-1].justify = "right"
             yield table
+            yield from (Text(f"{k.name}: {k.note}") for k in self.kernels if k.note)
         if self.fallbacks:
             left = [(f.op, f.reason, f.location) for f in self.fallbacks]
             yield _table(["left to XLA", "reason", "location"], left)

@@ -5,41 +5,16 @@ choices the cut takes the one that moves the fewest bytes, then the one whose ba
 the fewest, then the one that repeats the fewest operations.
 """
 
-import math
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Sequence
 
 import jax
 import networkx as nx
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from fusedsl.ir.operations import OPERATIONS
+from fusedsl.segment.placement import VIEWS, elements
 from fusedsl_primitives import called_jaxpr, is_elementwise, open_jaxpr, variables
 
-# These find their values by index arithmetic, or only change a type.
-_VIEWS = frozenset(
-    {
-        "broadcast_in_dim",
-        "concatenate",
-        "dynamic_slice",
-        "empty",
-        "gather",
-        "iota",
-        "name",
-        "pad",
-        "pvary",
-        "reshape",
-        "rev",
-        "slice",
-        "split",
-        "squeeze",
-        "stack",
-        "stop_gradient",
-        "tile",
-        "transpose",
-        "unstack",
-    }
-)
 _ELEMENTWISE_WITH_OWN_RULES = frozenset({"add_any", "clamp", "convert_element_type", "select_n"})
 _REDUCTIONS = frozenset(f"reduce_{op}" for op in ("and", "max", "min", "or", "prod", "sum", "xor"))
 # Elementwise in form, but a mask is much cheaper to save than to draw again.
@@ -48,20 +23,22 @@ _RANDOM_PREFIXES = ("philox", "random_", "raw_bits", "threefry")
 # One unit of each criterion outweighs any total of the next. Python's integers keep that exact.
 _PER_BYTE_READ = 1 << 96
 _PER_BYTE_MOVED = 1 << 192
-_SYMBOLIC_EXTENT = 1024  # stands in for an extent that `jax.export` leaves open
 
 _BACKWARD, _FORWARD = "backward", "forward"
 
 
-def choose_saved(forward: Jaxpr, needed: Sequence[Var]) -> list[Var]:
-    """The variables of `forward` to save, from which `needed` can be recomputed most cheaply."""
-    _, (backward_side, _) = nx.minimum_cut(_network(forward, needed), _BACKWARD, _FORWARD)
+def choose_saved(forward: Jaxpr, needed: Sequence[Var], left: Collection[int] = ()) -> list[Var]:
+    """The variables of `forward` to save, from which `needed` can be recomputed most cheaply.
+
+    XLA runs the equations at the positions in `left`. It may round a repeat differently.
+    """
+    _, (backward_side, _) = nx.minimum_cut(_network(forward, needed, left), _BACKWARD, _FORWARD)
     run_once = [eqn for index, eqn in enumerate(forward.eqns) if index not in backward_side]
     candidates = [*forward.invars, *(var for eqn in run_once for var in eqn.outvars)]
     return [var for var in candidates if var in backward_side]
 
 
-def _network(forward: Jaxpr, needed: Sequence[Var]) -> nx.DiGraph:
+def _network(forward: Jaxpr, needed: Sequence[Var], left: Collection[int]) -> nx.DiGraph:
     """Demand flows against the data. Nodes are variables, and equations by their index.
 
     A variable on the backward side of the cut is available there, and an equation there is
@@ -78,7 +55,7 @@ def _network(forward: Jaxpr, needed: Sequence[Var]) -> nx.DiGraph:
     for var in forward.invars:
         offer(var, _FORWARD)
     for index, eqn in enumerate(forward.eqns):
-        repeatable = _is_recomputable(eqn)
+        repeatable = _is_recomputable(eqn) and (index not in left or eqn.primitive.name in VIEWS)
         for var in eqn.outvars:
             offer(var, index if repeatable else _FORWARD)
         if repeatable:
@@ -90,18 +67,19 @@ def _network(forward: Jaxpr, needed: Sequence[Var]) -> nx.DiGraph:
 def _is_recomputable(eqn: JaxprEqn) -> bool:
     """Whether `eqn` costs a few operations an element. Anything else, or unknown, runs once."""
     name = eqn.primitive.name
-    if eqn.effects or name.startswith(_RANDOM_PREFIXES):
+    # With `checkpoint_name` the user has pointed at a value to keep.
+    if eqn.effects or name == "name" or name.startswith(_RANDOM_PREFIXES):
         return False
     if (body := called_jaxpr(eqn)) is not None:
         return all(map(_is_recomputable, open_jaxpr(body)[0].eqns))
     if name in _REDUCTIONS:
-        return _elements(eqn.invars[0].aval) <= _elements(eqn.outvars[0].aval)
-    return name in _VIEWS or name in _ELEMENTWISE_WITH_OWN_RULES or is_elementwise(eqn.primitive)
+        return elements(eqn.invars[0].aval) <= elements(eqn.outvars[0].aval)
+    return name in VIEWS or name in _ELEMENTWISE_WITH_OWN_RULES or is_elementwise(eqn.primitive)
 
 
 def _price_of_saving(var: Var, is_in_memory: bool) -> int:
     aval = var.aval
-    read = _elements(aval) * aval.dtype.itemsize if isinstance(aval, jax.core.ShapedArray) else 0
+    read = elements(aval) * aval.dtype.itemsize if isinstance(aval, jax.core.ShapedArray) else 0
     moved = read if is_in_memory else 2 * read
     # Nothing is free, or the cut would save empty arrays that the backward pass never reads.
     return moved * _PER_BYTE_MOVED + read * _PER_BYTE_READ + 1
@@ -109,12 +87,7 @@ def _price_of_saving(var: Var, is_in_memory: bool) -> int:
 
 def _operations(eqn: JaxprEqn) -> int:
     name = eqn.primitive.name
-    if name in _VIEWS:
+    if name in VIEWS:
         return 1
     each = OPERATIONS[name].cost if name in OPERATIONS else 1
-    return 1 + each * sum(_elements(var.aval) for var in eqn.outvars)
-
-
-def _elements(aval: Any) -> int:
-    extents = getattr(aval, "shape", ())
-    return math.prod(n if isinstance(n, int) else _SYMBOLIC_EXTENT for n in extents)
+    return 1 + each * sum(elements(var.aval) for var in eqn.outvars)

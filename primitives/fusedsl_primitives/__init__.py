@@ -1,25 +1,39 @@
 """The JAX primitive behind `fuse`, and all that depends on JAX's internals or its version."""
 
-from fusedsl_primitives import batching, differentiation  # noqa: F401  (they register rules)
+from fusedsl_primitives import batching, checkpoint, differentiation  # noqa: F401  (their rules)
+from fusedsl_primitives.control_flow import is_structural
 from fusedsl_primitives.inlining import called_jaxpr, flatten
 from fusedsl_primitives.jaxprs import bind, open_jaxpr, replay, variables
+from fusedsl_primitives.layouts import Factors, Layout
 from fusedsl_primitives.locations import caller_location, hide_from_tracebacks, user_location
+from fusedsl_primitives.partitioning import Partitionable
 from fusedsl_primitives.primitive import Compiler, call_fused, fusion_p, jaxpr_to_compile
-from fusedsl_primitives.queries import default_platform, fusions_in, is_elementwise
-from fusedsl_primitives.tracing import transparent_jit
+from fusedsl_primitives.queries import expected_site, fusions_in, is_elementwise
+from fusedsl_primitives.repeats import is_repeated
+from fusedsl_primitives.sites import Site, bind_on_mesh, is_partial_sum
+from fusedsl_primitives.tracing import cached_by_jaxpr, transparent_jit
 
 __all__ = [
     "Compiler",
+    "Factors",
+    "Layout",
+    "Partitionable",
+    "Site",
     "bind",
+    "bind_on_mesh",
+    "cached_by_jaxpr",
     "call_fused",
     "called_jaxpr",
     "caller_location",
-    "default_platform",
+    "expected_site",
     "flatten",
     "fusion_p",
     "fusions_in",
     "hide_from_tracebacks",
     "is_elementwise",
+    "is_partial_sum",
+    "is_repeated",
+    "is_structural",
     "jaxpr_to_compile",
     "open_jaxpr",
     "replay",

@@ -1,7 +1,9 @@
 """JVP, transposition and partial evaluation of a fusion.
 
 The JVP of `f` is two fusions. `f_forward` gives the results and the saved values, and `f_tangent`
-is linear in the tangents. Transposing `f_tangent` gives `f_backward`.
+is linear in the tangents. Transposing `f_tangent` gives `f_backward`. A loop would have to run
+twice, or save every step, to be split like that. So with control flow the JVP is one fusion, and
+only partial evaluation, which reverse mode asks for, splits it.
 """
 
 from collections.abc import Sequence
@@ -13,10 +15,13 @@ import jax.numpy as jnp
 from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 from jax._src.util import weakref_lru_cache
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, jaxpr_as_fun
 
+from fusedsl_primitives.control_flow import has_control_flow
 from fusedsl_primitives.custom_rules import open_custom_jvps
+from fusedsl_primitives.inlining import inline
 from fusedsl_primitives.jaxprs import (
+    close,
     dependent_outputs,
     dependents,
     interleave,
@@ -38,13 +43,27 @@ def _jvp(
         not isinstance(tangent, ad.Zero) and _is_differentiable(aval)
         for tangent, aval in zip(tangents, jaxpr.in_avals, strict=True)
     )
-    halves, consts, nonzero = _linearized(jaxpr, active, compiler)
-    forward = compiler.renamed(f"{compiler.name}_forward")
     linear = compiler.renamed(f"{compiler.name}_tangent")
-    results, saved = halves.run_early(forward, [*consts, *primals])
-    pushed = bind_fusion(linear, halves.late, [*saved, *keep(tangents, active)])
+    if has_control_flow(jaxpr):
+        joint, consts, nonzero = _joint_jvp(jaxpr, active)
+        both = bind_fusion(linear, joint, [*consts, *primals, *keep(tangents, active)])
+        results, pushed = both[: len(jaxpr.outvars)], both[len(jaxpr.outvars) :]
+    else:
+        halves, consts, nonzero = _linearized(jaxpr, active, compiler)
+        results, saved = halves.run_early(_forward(linear), [*consts, *primals])
+        pushed = bind_fusion(linear, halves.late, [*saved, *keep(tangents, active)])
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in keep(jaxpr.out_avals, invert(nonzero))]
     return results, interleave(nonzero, pushed, zeros)
+
+
+def _forward(compiler: Compiler) -> Compiler:
+    return compiler.renamed(compiler.name.removesuffix("_tangent") + "_forward")
+
+
+@weakref_lru_cache
+def _joint_jvp(jaxpr: Jaxpr, active: Mask) -> tuple[Jaxpr, list[Any], list[bool]]:
+    joint, nonzero = ad.jvp_jaxpr(close(jaxpr), active, False)
+    return *inline(joint), nonzero
 
 
 @weakref_lru_cache
@@ -75,7 +94,7 @@ def _trace_jvp(jaxpr: Jaxpr, active: Mask, differentiable: list[bool]) -> tuple[
             results = replay(jaxpr, *interleave(active, values, keep(primals, invert(active))))
             return keep(results, differentiable), results
 
-        # Unlike jax.jvp, this gives a loop's primal and its tangent in separate equations.
+        # Unlike jax.jvp, this gives each primal and its tangent in separate equations.
         _, push, results = jax.linearize(of_active, *keep(primals, active), has_aux=True)
         return [*results, *push(*tangents)]
 
@@ -126,16 +145,42 @@ def _partial_eval(
         params = {"jaxpr": late, "compiler": compiler}
         return staging.default_process_primitive(fusion_p, operands, params)
 
-    if not any(unknown) or all(dependent_outputs(jaxpr, unknown)):
+    parts = _split_by_knowledge(jaxpr, unknown, compiler) if any(unknown) else None
+    if parts is None:
         return postpone(jaxpr, tracers)  # which runs it at once if every input is known
-    halves = _split_by_knowledge(jaxpr, unknown, compiler)
+    halves, consts = parts
     known = [tracer.pval.get_known() for tracer in keep(tracers, invert(unknown))]
-    early, saved = halves.run_early(compiler.renamed(f"{compiler.name}_forward"), known)
-    late = postpone(halves.late, [*saved, *keep(tracers, unknown)])
+    early, saved = halves.run_early(_forward(compiler), [*consts, *known])
+    has_work = halves.late.outvars or halves.late.effects
+    late = postpone(halves.late, [*saved, *keep(tracers, unknown)]) if has_work else []
     return interleave(halves.is_late_output, late, early)
 
 
-_split_by_knowledge = weakref_lru_cache(split)
+@weakref_lru_cache
+def _split_by_knowledge(
+    jaxpr: Jaxpr, unknown: Mask, compiler: Compiler
+) -> tuple[Halves, list[Any]] | None:
+    """The halves, and the constants that go before the known inputs. None if all must wait."""
+    whole, consts = _unzipped(jaxpr, unknown) if has_control_flow(jaxpr) else (jaxpr, [])
+    is_late = [False] * len(consts) + list(unknown)
+    if all(dependent_outputs(whole, is_late)) and not whole.effects:
+        return None
+    whole, more = open_custom_jvps(whole, dependents(whole, is_late))
+    return split(whole, [False] * len(more) + is_late, compiler), [*more, *consts]
+
+
+def _unzipped(jaxpr: Jaxpr, unknown: Mask) -> tuple[Jaxpr, list[Any]]:
+    """The same function, with what a loop can compute from known inputs in a loop of its own."""
+    early, late, is_late, saved = pe.partial_eval_jaxpr_nounits(close(jaxpr), unknown, False)
+
+    def in_turn(*args: Any) -> list[Any]:
+        known = jaxpr_as_fun(early)(*keep(args, invert(unknown)))
+        count = len(known) - len(saved)
+        waited = jaxpr_as_fun(late)(*known[count:], *keep(args, unknown))
+        return interleave(is_late, waited, known[:count])
+
+    return trace(in_turn, jaxpr.in_avals)
+
 
 ad.primitive_jvps[fusion_p] = _jvp
 ad.primitive_transposes[fusion_p] = _transpose

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from jax import lax
 from jax._src.interpreters import partial_eval as pe
 from jax._src.sharding_impls import UnspecifiedValue
 from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, JaxprEqn, Var
@@ -14,6 +15,8 @@ from fusedsl_primitives.jaxprs import (
     assemble,
     close,
     drop_dead_code,
+    interleave,
+    invert,
     keep,
     open_jaxpr,
     rewire,
@@ -95,10 +98,24 @@ class _Inliner:
     def _append_equation(self, eqn: JaxprEqn) -> Sequence[Atom]:
         body = called_jaxpr(eqn) if eqn.primitive.name in self.calls else None
         if body is not None:
-            return self.append(body, eqn.invars, _source_for_body(eqn, body))
+            return self.append(body, self._operands_of(eqn), _source_for_body(eqn, body))
         outvars = [v if isinstance(v, DropVar) else Var(v.aval) for v in eqn.outvars]
         self.eqns.append(eqn.replace(outvars=outvars))
         return outvars
+
+    def _operands_of(self, call: JaxprEqn) -> Sequence[Atom]:
+        """Without its barrier, what a checkpoint recomputes would be merged with the original."""
+        held = call.params["prevent_cse"] if call.params.get("differentiated") else False
+        held = held if isinstance(held, tuple) else (held,) * len(call.invars)
+        if not any(held):
+            return call.invars
+        before = keep(call.invars, held)
+        after = [Var(atom.aval) for atom in before]
+        barrier = lax.optimization_barrier_p
+        self.eqns.append(
+            call.replace(primitive=barrier, params={}, invars=before, outvars=after, effects=set())
+        )
+        return interleave(held, after, keep(call.invars, invert(held)))
 
 
 def _source_for_body(call: JaxprEqn, body: Any) -> SourceInfo:

@@ -5,19 +5,22 @@ The jaxpr has no constants and no Refs, and its plain calls are inlined. It is h
 so the rules cache what they derive: a layer that is called many times is then lowered once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, Protocol, Self
 
+import jax
 from jax._src import checkify, dispatch
 from jax._src.interpreters import mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.util import weakref_lru_cache
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun, new_jaxpr_eqn
 
+from fusedsl_primitives.control_flow import map_bodies
 from fusedsl_primitives.inlining import flatten_to_operands, inline
-from fusedsl_primitives.jaxprs import close, keep
+from fusedsl_primitives.jaxprs import assemble, close, keep, substitute, variables
 from fusedsl_primitives.references import call_without_refs, uses_refs
+from fusedsl_primitives.sites import Site, allow_export, off_mesh, retyped, site_of, without_mesh
 
 
 class Compiler(Protocol):
@@ -33,8 +36,11 @@ class Compiler(Protocol):
     def choose_saved(self, forward: Jaxpr, needed: Sequence[Var]) -> Sequence[Var]:
         """The variables of `forward` to keep, from which `needed` will be computed again."""
 
-    def run(self, jaxpr: Jaxpr, platform: str, *args: Any) -> Sequence[Any]:
-        """Compute a flat jaxpr without constants on tracers, while lowering for `platform`."""
+    def left_to_xla(self, jaxpr: Jaxpr) -> Collection[int]:
+        """The positions of the equations that could have kernels and will get none."""
+
+    def run(self, jaxpr: Jaxpr, site: Site, *args: Any) -> Sequence[Any]:
+        """Compute a flat jaxpr without constants while it is lowered, on tracers off any mesh."""
 
 
 class _FusionPrimitive(Primitive):
@@ -51,8 +57,38 @@ def call_fused(traced: Any, compiler: Compiler, *args: Any) -> list[Any]:
     """Run the result of `jax.make_jaxpr` on `args` as one fusion."""
     jaxpr, consts = inline(traced)
     if uses_refs(jaxpr):
-        return call_without_refs(partial(bind_fusion, compiler), jaxpr, [*consts, *args])
-    return bind_fusion(compiler, jaxpr, [*consts, *args])
+        return call_without_refs(partial(_bind_with_bodies, compiler), jaxpr, [*consts, *args])
+    return _bind_with_bodies(compiler, jaxpr, [*consts, *args])
+
+
+def _bind_with_bodies(compiler: Compiler, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
+    """Bodies are fused this early so that what a loop saves for its gradient is chosen too."""
+    return bind_fusion(compiler, _with_fused_bodies(jaxpr, compiler), operands)
+
+
+def _with_fused_bodies(jaxpr: Jaxpr, compiler: Compiler) -> Jaxpr:
+    def fused(body: Jaxpr, role: str) -> Jaxpr:
+        return _as_one_fusion(body, compiler.renamed(f"{compiler.name}_{role}"))
+
+    return jaxpr.replace(eqns=[map_bodies(eqn, fused) for eqn in jaxpr.eqns])
+
+
+@weakref_lru_cache
+def _as_one_fusion(body: Jaxpr, compiler: Compiler) -> Jaxpr:
+    """What `body` only passes on stays outside, where JAX's rules for loops can see it."""
+    inputs = [*body.constvars, *body.invars]
+    computed = [var for var in dict.fromkeys(variables(body.outvars)) if var not in set(inputs)]
+    inner, consts = inline(assemble(inputs, body.eqns, computed, body.debug_info))
+    if consts or not inner.eqns or uses_refs(inner):  # a body has no place for more constants
+        return body
+    inner, used = pe.dce_jaxpr(_with_fused_bodies(inner, compiler), True)
+    results = [Var(var.aval) for var in computed]
+    params = {"jaxpr": inner, "compiler": compiler}
+    call = new_jaxpr_eqn(
+        keep(inputs, used), results, fusion_p, params, inner.effects, ctx=body.eqns[0].ctx
+    )
+    outvars = substitute(body.outvars, dict(zip(computed, results, strict=True)))
+    return body.replace(eqns=[call], outvars=outvars)
 
 
 def bind_fusion(compiler: Compiler, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
@@ -63,9 +99,11 @@ def bind_fusion(compiler: Compiler, jaxpr: Jaxpr, operands: Sequence[Any]) -> li
 
 
 @weakref_lru_cache
-def jaxpr_to_compile(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+def jaxpr_to_compile(jaxpr: Jaxpr, compiler: Compiler) -> tuple[Jaxpr, list[Any]]:
     """What a fusion's compiler is given, and the constants that go before the operands."""
-    return flatten_to_operands(jaxpr)
+    flat, consts = flatten_to_operands(jaxpr)
+    # Transformations split a body's fusion, and custom rules bring loops of their own.
+    return _with_fused_bodies(flat, compiler), consts
 
 
 def _abstract_eval(*_: Any, jaxpr: Jaxpr, compiler: Compiler) -> tuple[list[Any], Any]:
@@ -73,13 +111,21 @@ def _abstract_eval(*_: Any, jaxpr: Jaxpr, compiler: Compiler) -> tuple[list[Any]
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Jaxpr, compiler: Compiler) -> Any:
-    flat, consts = jaxpr_to_compile(jaxpr)
+    flat, consts = jaxpr_to_compile(jaxpr, compiler)
 
-    def rule_for(platform: str) -> Any:
-        return mlir.lower_fun(lambda *xs: list(compiler.run(flat, platform, *consts, *xs)))
+    def run(site: Site, *operands: Any) -> list[Any]:
+        operands = (*consts, *operands)
+        with without_mesh():
+            plain = retyped(operands, [off_mesh(jax.typeof(x)) for x in operands])
+            program = partial(compiler.run, flat, site)
+            if site.is_exported:
+                traced = jax.make_jaxpr(program)(*plain)
+                allow_export(traced.jaxpr, "fusedsl_")
+                program = jaxpr_as_fun(traced)
+            return retyped(program(*plain), jaxpr.out_avals)
 
     platforms = ctx.platforms or ctx.module_context.platforms
-    rules = {platform: rule_for(platform) for platform in platforms}
+    rules = {name: mlir.lower_fun(partial(run, site_of(ctx, name))) for name in platforms}
     return mlir.lower_per_platform(ctx, compiler.name, rules, None, jaxpr.effects, *args)
 
 

@@ -12,6 +12,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 
 from fusedsl_primitives.jaxprs import open_jaxpr
 from fusedsl_primitives.primitive import fusion_p, jaxpr_to_compile
+from fusedsl_primitives.sites import Site, is_on_mesh, site_on
 
 
 def fusions_in(jaxpr: Any) -> list[JaxprEqn]:
@@ -24,7 +25,7 @@ def _walk_fusions(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     for eqn in jaxpr.eqns:
         if eqn.primitive is fusion_p:
             yield eqn
-            bodies = [jaxpr_to_compile(eqn.params["jaxpr"])[0]]  # its loops may call others
+            bodies = [jaxpr_to_compile(eqn.params["jaxpr"], eqn.params["compiler"])[0]]
         else:
             bodies = list(jaxprs_in_params(eqn.params))
         for body in bodies:
@@ -41,7 +42,16 @@ def is_elementwise(primitive: Primitive) -> bool:
     return isinstance(rule, partial) and rule.func in generic
 
 
-def default_platform() -> str:
+def expected_site(jaxpr: Jaxpr) -> Site:
+    """Where a fusion will be lowered, as far as its types tell."""
+    meshes = {var.aval.sharding.mesh for var in jaxpr.invars if is_on_mesh(var.aval)}
+    mesh = max(meshes, key=lambda mesh: (len(mesh.manual_axes), mesh.size), default=None)
+    if mesh is None:
+        return Site(_default_platform())
+    return site_on(_default_platform(), mesh.shape, mesh.manual_axes)
+
+
+def _default_platform() -> str:
     """The platform that `jax.jit` compiles for, as lowering names it: "cuda", not "gpu"."""
     device = jax.config.jax_default_device  # a device, a platform's name or None
     return xla_bridge.canonicalize_platform(

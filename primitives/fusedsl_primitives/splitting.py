@@ -22,6 +22,7 @@ from fusedsl_primitives.jaxprs import (
     variables,
 )
 from fusedsl_primitives.primitive import Compiler, bind_fusion
+from fusedsl_primitives.repeats import mark_repeated
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,13 @@ def split(whole: Jaxpr, is_late_input: Sequence[bool], compiler: Compiler) -> Ha
     read_late = dict.fromkeys(var for eqn in late_eqns for var in variables(eqn.invars))
     needed = [var for var in read_late if var not in late_values]
     forward = assemble(inputs, early_eqns, outputs, whole.debug_info)
-    saved = list(compiler.choose_saved(forward, needed))
+    # A checkpoint has chosen already: what it reads is what its policy saves.
+    checkpoints = [eqn for eqn in late_eqns if eqn.primitive.name == "remat2"]
+    chosen = {var for eqn in checkpoints for var in variables(eqn.invars)}
+    saved = [var for var in needed if var in chosen]
+    forward = forward.replace(outvars=[*outputs, *saved])
+    cut = compiler.choose_saved(forward, [var for var in needed if var not in chosen])
+    saved = list(dict.fromkeys([*saved, *cut]))
 
     at_hand = {*inputs, *variables(outputs)}
     outputs += [var for var in saved if var not in at_hand]
@@ -63,6 +70,7 @@ def split(whole: Jaxpr, is_late_input: Sequence[bool], compiler: Compiler) -> Ha
         keep(whole.outvars, is_late_output),
         whole.debug_info,
     )
+    early, late = mark_repeated(early, late)
     positions = {atom: i for i, atom in enumerate([*inputs, *outputs]) if isinstance(atom, Var)}
     return Halves(early, late, is_late_output, [positions[var] for var in saved])
 

@@ -1,0 +1,189 @@
+"""Which equations are better left to XLA, although kernels could run them.
+
+The choice is made on the jaxpr, so XLA gets the very equations that `jax.jit` would give it. Each
+equation goes to one side only: no value is computed by both, which round differently.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import networkx as nx
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from fusedsl.frontend.importer import has_rule, is_accepted
+from fusedsl.ir.operations import OPERATIONS
+from fusedsl_primitives import called_jaxpr, is_repeated, open_jaxpr, variables
+
+# XLA merges small operations into one function, and a whole loop of them too. A kernel is a call.
+SMALL = 8192  # elements
+CHEAP = 3  # instructions an element, up to which XLA's code keeps pace with memory
+WINDOW_SHARE = 1 / 4  # of an array, up to which an update is of a window
+_SYMBOLIC_EXTENT = 1024  # stands in for an extent that `jax.export` leaves open
+
+TOO_SMALL = "its arrays are too small to pay for a kernel"
+IN_PLACE = "XLA updates a window of this array in place"
+FOLDED = "XLA folds it into the operation next to it"
+ONE_LOOP = "XLA already runs this in one pass over memory"
+
+# These leave every element where a loop over the result expects it.
+_ALIGNED = frozenset(
+    {"broadcast_in_dim", "copy", "iota", "name", "pvary", "reshape", "squeeze", "stop_gradient"}
+)
+_SLICES = frozenset({"dynamic_slice", "gather", "slice"})
+_MOVES = _SLICES | {"concatenate", "pad", "rev", "split", "stack", "tile", "transpose", "unstack"}
+VIEWS = _ALIGNED | _MOVES | {"empty"}
+_CHEAP_WITHOUT_ROW = frozenset(
+    {"add_any", "clamp", "convert_element_type", "integer_pow", "select_n", "square"}
+)
+_CONTRACTIONS = frozenset({"conv_general_dilated", "dot_general"})
+
+
+def left_to_xla(jaxpr: Jaxpr) -> dict[int, str]:
+    """The reason for each such equation, by its position."""
+    graph = _Graph(jaxpr)
+    graph.leave(graph.around_updates(), IN_PLACE)
+    graph.leave(graph.far_from_large(), TOO_SMALL)
+    graph.leave_views_for_xla()
+    for region in list(nx.weakly_connected_components(graph.flow.subgraph(graph.fused).copy())):
+        if reason := graph.no_gain_from(region):
+            graph.leave(region, reason)
+    return graph.reasons
+
+
+def elements(aval: Any) -> int:
+    extents = getattr(aval, "shape", ())
+    return math.prod(n if isinstance(n, int) else _SYMBOLIC_EXTENT for n in extents)
+
+
+class _Graph:
+    """Equations by position, and the flow of values between them."""
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self.eqns = jaxpr.eqns
+        self.results = set(variables(jaxpr.outvars))
+        self.producer = {var: n for n, eqn in enumerate(self.eqns) for var in eqn.outvars}
+        self.readers: dict[Var, list[int]] = defaultdict(list)
+        self.flow: nx.DiGraph = nx.DiGraph()
+        self.flow.add_nodes_from(range(len(self.eqns)))
+        for place, eqn in enumerate(self.eqns):
+            for var in variables(eqn.invars):
+                self.readers[var].append(place)
+                if var in self.producer:
+                    self.flow.add_edge(self.producer[var], place)
+        self.fused = {n for n, eqn in enumerate(self.eqns) if all(map(_has_kernel, _within(eqn)))}
+        # A view moves bits unchanged, so it may run on either side.
+        self.pinned = {
+            n for n in self.fused if is_repeated(self.eqns[n]) and self._name(n) not in VIEWS
+        }
+        self.reasons: dict[int, str] = {}
+
+    def leave(self, places: Iterable[int], reason: str) -> None:
+        for place in self.fused.intersection(places) - self.pinned:
+            self.fused.remove(place)
+            self.reasons[place] = reason
+
+    def around_updates(self) -> list[int]:
+        """Updates of a window, and the slices of the same array.
+
+        A kernel that still read the old array after the update would make XLA copy all of it.
+        """
+        updates = [n for n, eqn in enumerate(self.eqns) if _updates_window(eqn)]
+        arrays = variables(
+            v for n in updates for v in (self.eqns[n].invars[0], *self.eqns[n].outvars)
+        )
+        slices = [n for var in arrays for n in self.readers[var] if self._name(n) in _SLICES]
+        return updates + [n for n in slices if _is_window(self.eqns[n].outvars[0], self.eqns[n])]
+
+    def far_from_large(self) -> set[int]:
+        """Small equations that neither feed a large one nor follow from one."""
+        large = self.pinned | {n for n in self.fused if _size(self.eqns[n]) >= SMALL}
+        after, before = set(large), set(large)
+        for place in sorted(self.fused):
+            if not after.isdisjoint(self.flow.predecessors(place)):
+                after.add(place)
+        for place in sorted(self.fused, reverse=True):
+            if not before.isdisjoint(self.flow.successors(place)):
+                before.add(place)
+        return self.fused - after - before
+
+    def leave_views_for_xla(self) -> None:
+        """A kernel would have to copy a view of what is in memory anyway for XLA to read it."""
+        views = [n for n in sorted(self.fused) if self._name(n) in VIEWS]
+        only_for_xla: set[int] = set()
+        for place in reversed(views):
+            readers = list(self.flow.successors(place))
+            if readers and all(n in only_for_xla or n not in self.fused for n in readers):
+                only_for_xla.add(place)
+        for place in views:
+            eqn = self.eqns[place]
+            is_free = place in only_for_xla and all(map(self._is_in_memory, variables(eqn.invars)))
+            if is_free or self._transposes_product(place):
+                self.leave([place], FOLDED)
+
+    def no_gain_from(self, region: set[int]) -> str | None:
+        """Kernels gain on reductions, costly functions, and arithmetic on rearranged arrays."""
+        names = {inner.primitive.name for n in region for inner in _within(self.eqns[n])}
+        large = [e for n in region for e in _within(self.eqns[n]) if _size(e) >= SMALL]
+        if not self.pinned.isdisjoint(region) or not all(map(_is_light, large)):
+            return None
+        neighbours = {other for n in region for other in nx.all_neighbors(self.flow, n)} - region
+        if any(self._name(n) in _CONTRACTIONS or n in self.reasons for n in neighbours):
+            return FOLDED
+        return ONE_LOOP if names <= VIEWS or names.isdisjoint(_MOVES) else None
+
+    def _name(self, place: int) -> str:
+        return self.eqns[place].primitive.name
+
+    def _is_in_memory(self, var: Var) -> bool:
+        if var in self.results or self.producer.get(var) not in self.fused:
+            return True
+        return not self.fused.issuperset(self.readers[var])
+
+    def _transposes_product(self, place: int) -> bool:
+        """XLA swaps the factors instead. The gradient of every weight matrix is such a one."""
+        if self._name(place) != "transpose" or self.eqns[place].outvars[0].aval.ndim != 2:
+            return False
+        source = next(self.flow.predecessors(place), None)
+        return source is not None and self._name(source) == "dot_general"
+
+
+def _within(eqn: JaxprEqn) -> list[JaxprEqn]:
+    """What `eqn` comes to once calls are inlined."""
+    body = called_jaxpr(eqn)
+    return [eqn] if body is None else [e for x in open_jaxpr(body)[0].eqns for e in _within(x)]
+
+
+def _has_kernel(eqn: JaxprEqn) -> bool:
+    is_often_refused = eqn.primitive.name.startswith(("conv_general", "scatter"))
+    return has_rule(eqn) and (not is_often_refused or is_accepted(eqn))
+
+
+def _size(eqn: JaxprEqn) -> int:
+    """The elements that running it touches in its largest array."""
+    touched = eqn.outvars if eqn.primitive.name in _SLICES else (*eqn.invars, *eqn.outvars)
+    return max((elements(atom.aval) for atom in touched), default=0)
+
+
+def _is_light(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if name in OPERATIONS:
+        return OPERATIONS[name].cost <= CHEAP
+    return name in VIEWS or name in _CHEAP_WITHOUT_ROW
+
+
+def _updates_window(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if name == "dynamic_update_slice":
+        return _is_window(eqn.invars[1], eqn)
+    # One index for each row is a comparison with an iota, and no window: see the import rule.
+    is_scatter = name.startswith("scatter")
+    if not is_scatter or eqn.params["dimension_numbers"].operand_batching_dims:
+        return False
+    return _is_window(eqn.invars[2], eqn)
+
+
+def _is_window(part: Any, eqn: JaxprEqn) -> bool:
+    whole = elements(eqn.invars[0].aval)
+    return whole >= SMALL and elements(part.aval) <= WINDOW_SHARE * whole

@@ -1,0 +1,100 @@
+"""What one device computes of a Fusion: the same on its shards, and collectives for reductions."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fusedsl.ir import dtypes
+from fusedsl.ir.base import Expr, TensorType
+from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
+from fusedsl.ir.monoids import Plain
+from fusedsl.ir.nodes import FullOp, IotaOp, OpaqueOp, ReductionOp, ViewOp
+from fusedsl.ir.tensor import TensorView, add_input, define, redefine
+from fusedsl.ir.views import Broadcast, Reshape, Slice
+from fusedsl.ops.creation import iota
+from fusedsl.ops.elementwise import convert
+from fusedsl.ops.reductions import reduce
+from fusedsl_primitives import Factors, Layout
+
+
+def one_shard(fusion: Fusion, factors: Mapping[TensorView, Factors], layout: Layout) -> Fusion:
+    cutter, local = _Cutter(factors, layout), Fusion(fusion.name)
+    moved = {x: add_input(local, TensorType(cutter.shape_of(x), x.dtype)) for x in fusion.inputs}
+    with FusionGuard(local):
+        for expr in fusion.exprs():
+            with located_at(expr.location):
+                results = cutter.cut(expr, [moved[operand] for operand in expr.inputs])
+            moved.update(zip(expr.outputs, results, strict=True))
+    local.outputs = [moved[tensor] for tensor in fusion.outputs]
+    return local
+
+
+class _Cutter:
+    def __init__(self, factors: Mapping[TensorView, Factors], layout: Layout) -> None:
+        self.factors, self.layout = factors, layout
+
+    def shape_of(self, tensor: TensorView) -> tuple[int, ...]:
+        return self.layout.shard_shape(tensor.sizes, self.factors[tensor])
+
+    def cut(self, expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
+        shape = self.shape_of(expr.output)
+        match expr:
+            case FullOp():
+                expr = replace(expr, shape=shape)
+            case IotaOp():
+                return [self._iota(expr, shape)]
+            case ViewOp(view=Broadcast() | Reshape() as view):
+                expr = replace(expr, view=replace(view, shape=shape))
+            case ViewOp(view=Slice() as view):
+                stops = tuple(map(min, view.stops, operands[0].sizes))
+                expr = replace(expr, view=replace(view, stops=stops))
+            case ReductionOp(monoid=Plain() as monoid) if operands[0].size:
+                over = tuple(self.factors[expr.inputs[0]][axis] for axis in expr.axes)
+                if any(self.layout.count(factor) > 1 for factor in over):
+                    return [self._across_devices(expr, monoid, operands[0], over)]
+        return redefine(expr, operands)
+
+    def _iota(self, expr: IotaOp, shape: tuple[int, ...]) -> TensorView:
+        factor, extent = self.factors[expr.output][expr.axis], shape[expr.axis]
+        if self.layout.count(factor) == 1:
+            return iota(shape, expr.axis, expr.dtype)
+        exact = expr.dtype if expr.dtype in dtypes.INTEGERS else dtypes.I32
+
+        def start() -> Any:
+            return self.layout.index((factor,)).astype(exact) * np.asarray(extent).astype(exact)
+
+        offset = _exchange("axis_index", start, (), TensorType((), exact))
+        return convert(iota(shape, expr.axis, exact) + offset, expr.dtype)
+
+    def _across_devices(
+        self, expr: ReductionOp, monoid: Plain, x: TensorView, over: Factors
+    ) -> TensorView:
+        layout, kept, operation = self.layout, self.factors[expr.output], monoid.operation
+        own = reduce(operation, convert(x, dtypes.widened(x.dtype)), expr.axes)
+        if operation == "add":
+            total = _exchange("psum", lambda own: layout.sum(own, over, kept), (own,), own.type)
+            return convert(total, monoid.dtype)
+        shards = math.prod(map(layout.count, over))
+
+        def collect(own: Any) -> Any:
+            """Each in a slot of its own, as bits: XLA's other collectives may lose a NaN."""
+            is_bool = own.dtype == dtypes.BOOL
+            bits = own.astype(np.uint8) if is_bool else own.view(f"u{own.dtype.itemsize}")
+            slots = jnp.zeros((shards, *own.shape), bits.dtype)
+            slots = lax.dynamic_update_index_in_dim(slots, bits, layout.index(over), 0)
+            slots = layout.sum(slots, over, kept)
+            return slots.astype(bool) if is_bool else slots.view(own.dtype)
+
+        everyones = _exchange("psum", collect, (own,), TensorType((shards, *own.shape), own.dtype))
+        return convert(reduce(operation, everyones, (0,)), monoid.dtype)
+
+
+def _exchange(
+    name: str, run: Callable[..., Any], operands: tuple[TensorView, ...], type_: TensorType
+) -> TensorView:
+    return define(OpaqueOp(operands, name, "", lambda *xs: [run(*xs)], (type_,)))[0]

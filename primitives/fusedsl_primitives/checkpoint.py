@@ -1,0 +1,53 @@
+"""`jax.checkpoint` around a fusion: its policy sees every equation inside."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax._src.interpreters import partial_eval as pe
+from jax._src.util import weakref_lru_cache
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from fusedsl_primitives.jaxprs import invert, keep, variables
+from fusedsl_primitives.primitive import Compiler, fusion_p
+from fusedsl_primitives.repeats import mark_repeated
+
+Mask = Sequence[bool]
+
+
+def _by_policy(
+    policy: Callable[..., Any], is_unknown: Mask, is_at_hand: Mask, eqn: JaxprEqn
+) -> tuple[JaxprEqn, JaxprEqn, Mask, Mask, list[Var]]:
+    """One fusion for the forward pass and one for the backward pass, and what passes between."""
+    known, staged, unknown_outputs, staged_outputs, count = _halves(
+        eqn.params["jaxpr"], eqn.params["compiler"], tuple(is_unknown), policy
+    )
+    saved = [Var(var.aval) for var in staged.invars[:count]]
+
+    def call(jaxpr: Jaxpr, invars: list[Any], outvars: list[Var]) -> JaxprEqn:
+        params = {**eqn.params, "jaxpr": jaxpr}
+        return eqn.replace(invars=invars, outvars=outvars, params=params, effects=jaxpr.effects)
+
+    known_results = keep(eqn.outvars, invert(unknown_outputs))
+    return (
+        call(known, keep(eqn.invars, invert(is_unknown)), [*known_results, *saved]),
+        call(staged, [*saved, *eqn.invars], keep(eqn.outvars, staged_outputs)),
+        unknown_outputs,
+        staged_outputs,
+        [*variables(keep(eqn.invars, invert(is_at_hand))), *saved],
+    )
+
+
+@weakref_lru_cache
+def _halves(
+    jaxpr: Jaxpr, compiler: Compiler, is_unknown: tuple[bool, ...], policy: Callable[..., Any]
+) -> tuple[Jaxpr, Jaxpr, Mask, Mask, int]:
+    known, staged, unknown_outputs, staged_outputs, count = pe.partial_eval_jaxpr_custom(
+        jaxpr, is_unknown, True, False, False, policy
+    )
+    if count:  # a saved value may be compared with a recomputed one
+        left = {var for place in compiler.left_to_xla(known) for var in known.eqns[place].outvars}
+        known, staged = mark_repeated(known, staged, unless=left)
+    return known, staged, unknown_outputs, staged_outputs, count
+
+
+pe.partial_eval_jaxpr_custom_rules[fusion_p] = _by_policy

@@ -1,0 +1,69 @@
+"""The parts of Mosaic GPU that are private, or differ between versions. It is slow to import."""
+
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.lib.mlir import ir
+from jax._src.lib.mlir.dialects import llvm, math, vector
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+Instruction = Callable[..., Any]  # from scalars in MLIR to one of the first's type
+
+_INTERPRETER = threading.Lock()  # its memory is the process's
+
+
+class DataRaceError(AssertionError):
+    """The interpreter saw two accesses to one element that nothing orders."""
+
+
+def assembly(text: str, constraints: str) -> Instruction:
+    return lambda *operands: llvm.inline_asm(operands[0].type, operands, text, constraints)
+
+
+def library(name: str) -> Instruction:
+    """An operation of MLIR's math dialect, which becomes a function of NVIDIA's libdevice."""
+    return getattr(math, name)
+
+
+def elementwise(instruction: Instruction, operands: Sequence[jax.Array], layout: Any) -> jax.Array:
+    def on_registers(*registers: Any) -> Any:
+        if not isinstance(kind := registers[0].type, ir.VectorType):
+            return instruction(*registers)
+        lanes = ([vector.extract(x, [], [i]) for x in registers] for i in range(kind.shape[0]))
+        return vector.from_elements(kind, [instruction(*lane) for lane in lanes])
+
+    result = plgpu.ShapeDtypeStruct(operands[0].shape, operands[0].dtype, layout)
+    inlined = plgpu.inline_mgpu(arg_types=[layout] * len(operands), return_type=result)
+    return inlined(lambda _, first, *others: first._pointwise(on_registers, *others))(*operands)
+
+
+def load(ref: Any, layout: Any) -> jax.Array:
+    index = inspect.signature(plgpu.load).parameters.get("idx")
+    whole = [...] if index and index.default is index.empty else []
+    return plgpu.load(ref, *whole, layout=layout, optimized=False)
+
+
+def interpret(call: Callable[..., Any], results: Any, *operands: jax.Array) -> Any:
+    """`call(parameters, *operands)` in the interpreter, which looks for races as it goes.
+
+    The interpreter has ordered effects, and a lowering rule cannot add any: hence the callback.
+    """
+    compiled = jax.jit(lambda *xs: call(InterpretGPUParams(detect_races=True), *xs))
+
+    def on_host(*arrays: Any) -> Any:
+        with _INTERPRETER:
+            try:
+                outputs = jax.tree.map(np.asarray, compiled(*map(np.asarray, arrays)))
+                if gpu_callbacks.get_races().races_found:
+                    raise DataRaceError("the kernel has a data race")
+                return outputs
+            finally:
+                gpu_callbacks.reset_gpu_interpret_mode_state()
+
+    return jax.pure_callback(on_host, results, *operands)

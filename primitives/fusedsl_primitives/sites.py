@@ -1,0 +1,102 @@
+"""Where a fusion is being lowered, and keeping meshes out of the types that its compiler sees.
+
+A kernel knows shapes and dtypes. JAX's types also say how a value lies on a mesh. So a program is
+traced without that, and each of JAX's own equations gets its types back for as long as it runs.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import config, core, sharding_impls
+from jax._src import mesh as mesh_lib
+from jax._src.export import _export
+from jax._src.interpreters import mlir
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+
+from fusedsl_primitives.jaxprs import bind
+
+
+class Site(NamedTuple):
+    platform: str
+    is_partitioned: bool = False  # XLA will cut the arrays into shards after lowering
+    is_exported: bool = False
+    obstacle: str | None = None  # why no kernel can run here
+
+
+def site_of(ctx: mlir.LoweringRuleContext, platform: str) -> Site:
+    module, axes = ctx.module_context, ctx.module_context.axis_context
+    if isinstance(axes, sharding_impls.SPMDAxisContext):
+        site = site_on(platform, axes.mesh.shape, axes.manual_axes)
+    else:
+        site = Site(platform, is_partitioned=getattr(axes, "num_devices", 1) > 1)
+    if not module.lowering_parameters.for_export:
+        return site
+    obstacle = "sharded kernels are exported only inside shard_map" if site.is_partitioned else None
+    return site._replace(is_exported=True, obstacle=site.obstacle or obstacle)
+
+
+def site_on(platform: str, mesh: Mapping[str, int], manual_axes: Collection[str]) -> Site:
+    is_partitioned = any(size > 1 for axis, size in mesh.items() if axis not in manual_axes)
+    if is_partitioned and manual_axes:
+        return Site(platform, obstacle="shard_map leaves some mesh axes to XLA; make all manual")
+    return Site(platform, is_partitioned)
+
+
+def allow_export(jaxpr: Jaxpr, prefix: str) -> None:
+    """Let `jax.export` pass the kernels in `jaxpr`. Their names hold a digest of their code."""
+    for eqn in jaxpr.eqns:
+        if eqn.params.get("target_name", "").startswith(prefix):
+            _export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.add(eqn.params["target_name"])
+        for inner in jaxprs_in_params(eqn.params):
+            allow_export(inner, prefix)
+
+
+def is_on_mesh(aval: Any) -> bool:
+    return isinstance(aval, core.ShapedArray) and not aval.sharding.mesh.empty
+
+
+def is_partial_sum(aval: Any) -> bool:
+    """Whether each device holds a term of the value, or the cotangent of such a value."""
+    return is_on_mesh(aval) and bool(aval.sharding.spec.unreduced or aval.sharding.spec.reduced)
+
+
+def off_mesh(aval: Any) -> Any:
+    if not is_on_mesh(aval):
+        return aval
+    nowhere = jax.NamedSharding(mesh_lib.empty_abstract_mesh, jax.P(*[None] * aval.ndim))
+    return aval.update(sharding=nowhere, manual_axis_type=core.ManualAxisType())
+
+
+@contextmanager
+def without_mesh() -> Iterator[None]:
+    with jax.sharding.use_abstract_mesh(mesh_lib.empty_abstract_mesh), config._check_vma(False):
+        yield
+
+
+def bind_on_mesh(eqn: JaxprEqn, *args: Any) -> list[Any]:
+    """Like `bind`, for arguments and results whose types name no mesh."""
+    avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    if not any(map(is_on_mesh, avals)):
+        return bind(eqn, *args)
+    with config._check_vma(any(aval.mat.varying for aval in filter(is_on_mesh, avals))):
+        results = bind(eqn, *retyped(args, avals[: len(args)]))
+    return retyped(results, [off_mesh(jax.typeof(result)) for result in results])
+
+
+def retyped(values: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
+    pairs = zip(values, avals, strict=True)
+    return [
+        _retype_p.bind(x, aval=aval) if is_on_mesh(aval) or is_on_mesh(jax.typeof(x)) else x
+        for x, aval in pairs
+    ]
+
+
+def _lower_retype(ctx: mlir.LoweringRuleContext, x: Any, *, aval: Any) -> list[Any]:
+    return [mlir.lower_with_sharding_in_types(ctx, x, aval)]
+
+
+_retype_p = Primitive("retype")
+_retype_p.def_abstract_eval(lambda _, *, aval: aval)
+mlir.register_lowering(_retype_p, _lower_retype)

@@ -1,0 +1,237 @@
+"""Fused functions on four devices. With fewer, the file runs itself in a process that has four."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.sharding import AxisType
+
+from benchmarks import workloads
+from fusedsl import FusionError, explain, fuse
+from processes import finish, start
+from replaying import assert_trees_close, normal
+
+HAS_FOUR = len(jax.devices()) >= 4
+needs_four = pytest.mark.skipif(not HAS_FOUR, reason="runs in the process with four devices")
+
+ROWS, COLUMNS = 132, 76
+X, SCALE, BIAS = normal(ROWS, COLUMNS), normal(COLUMNS), normal(COLUMNS, seed=1)
+LABELS = workloads.labels(ROWS, COLUMNS)
+SPECS = [P("a"), P(None, "b"), P("a", "b"), P(("b", "a")), P()]
+
+
+@pytest.mark.skipif(HAS_FOUR, reason="the other tests run here")
+def test_in_a_process_with_four_devices():
+    (output,) = finish(start("-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, devices=4))
+    assert re.search(r"\d\d passed, 1 skipped", output), output
+
+
+def mesh_of(kind):
+    return jax.make_mesh((2, 2), ("a", "b"), (kind, kind), devices=jax.devices()[:4])
+
+
+def put(x, spec, kind=AxisType.Auto):
+    return jax.device_put(x, jax.NamedSharding(mesh_of(kind), spec))
+
+
+def count(operation, text):
+    return len(re.findall(rf" {operation}(-start)?\(", text))
+
+
+def check(use, fn, *args, strict=True):
+    """The results and shardings of plain JAX, from kernels, with nothing more gathered."""
+    plain = jax.jit(use(fn)).lower(*args).compile()
+    fused = jax.jit(use(fuse(fn, strict=strict))).lower(*args).compile()
+    results, expected = fused(*args), plain(*args)
+    assert_trees_close(results, expected)
+    first, wanted = jax.tree.leaves(results)[0], jax.tree.leaves(expected)[0]
+    assert first.sharding.is_equivalent_to(wanted.sharding, wanted.ndim)
+    text = fused.as_text()
+    assert "fusedsl_" in text
+    for operation in ("all-gather", "all-to-all"):
+        assert count(operation, text) <= count(operation, plain.as_text())
+    return text
+
+
+def itself(f):
+    return f
+
+
+def with_gradient(f):
+    def step(*args):
+        floats = [n for n, x in enumerate(args) if x.dtype == jnp.float32]
+        return f(*args), jax.grad(lambda *xs: jnp.sin(f(*xs)).mean(), floats)(*args)
+
+    return step
+
+
+@needs_four
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("spec", SPECS, ids=str)
+def test_layer_norm_and_its_gradient(spec, kind):
+    args = put(X, spec, kind), put(SCALE, P(), kind), put(BIAS, P(), kind)
+    with jax.set_mesh(mesh_of(kind)):
+        check(with_gradient, workloads.layer_norm, *args)
+
+
+@needs_four
+def test_kernels_see_shards_and_only_a_reduction_across_them_communicates():
+    by_rows = check(itself, workloads.softmax, put(X, P(("a", "b"))))
+    assert f"f32[{ROWS},{COLUMNS}]" not in by_rows
+    assert not count("all-reduce", by_rows)
+    by_columns = check(itself, workloads.softmax, put(X, P(None, ("a", "b"))))
+    assert f"f32[{ROWS},{COLUMNS}]" not in by_columns
+    assert count("all-reduce", by_columns) == 2
+
+
+@needs_four
+@pytest.mark.parametrize("spec", SPECS[:4], ids=str)
+def test_every_reduction_keeps_its_special_values(spec):
+    def reductions(x):
+        whole = (x * 4).astype(jnp.int8)
+        return [
+            reduce(operand, axis)
+            for axis in (0, None)
+            for reduce, operand in [
+                (jnp.max, x),
+                (jnp.min, x.astype(jnp.bfloat16)),
+                (jnp.prod, jnp.sign(x)),
+                (jnp.any, x > 2),
+                (jnp.all, x > -2),
+                (jnp.sum, whole),
+                (jnp.argmax, x),
+            ]
+        ]
+
+    x = X.at[100, 3].set(jnp.nan).at[:, 5].set(-0.0).at[2, 70].set(jnp.inf)
+    results, expected = fuse(reductions, strict=True)(put(x, spec)), reductions(x)
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), results, expected)
+    assert np.signbit(np.asarray(results[0]))[5]
+
+
+@needs_four
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("spec", [P("a"), P("a", "b")], ids=str)
+def test_masks_and_random_numbers_know_their_shard(spec, strict):
+    def masked(x):
+        noise = jax.random.uniform(jax.random.key(1), x.shape)
+        return jnp.tanh(jnp.tril(x) + noise + jnp.arange(float(ROWS))[:, None] / ROWS)
+
+    check(itself, masked, put(normal(ROWS, ROWS), spec), strict=strict)
+
+
+@needs_four
+@pytest.mark.parametrize("strict", [True, False])
+def test_slices_and_lookups_along_another_axis(strict):
+    check(with_gradient, workloads.swiglu, put(normal(ROWS, 2 * COLUMNS), P("a")), strict=strict)
+    args = put(X, P("a")), put(LABELS, P("a"))
+    check(with_gradient, workloads.cross_entropy, *args, strict=strict)
+
+
+@needs_four
+def test_a_shift_along_a_sharded_axis_is_left_to_xla():
+    def smoothed(x):
+        return jnp.tanh(jnp.roll(x, 1, 0) + x)
+
+    x = put(X, P(("a", "b")))
+    check(itself, smoothed, x, strict=False)
+    report = explain(fuse(smoothed), x)
+    assert report.kernels
+    assert any("other devices" in fallback.reason for fallback in report.fallbacks)
+    assert_trees_close(fuse(smoothed, strict=True)(x), smoothed(X))
+
+
+@needs_four
+def test_one_vector_along_both_axes():
+    def forces(x):
+        return jnp.tanh(x[:, None] - x).sum(1)
+
+    assert f"f32[{ROWS // 2}]" in check(itself, forces, put(normal(ROWS), P("a")), strict=False)
+
+
+@needs_four
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_scanned_model_with_data_and_tensor_parallelism(kind):
+    def model(x, weights):
+        def layer(x, weight):
+            hidden = jax.nn.gelu(workloads.standardize(x, -1) @ weight)
+            split = P("a") if kind == AxisType.Explicit else None
+            return x + jnp.matmul(hidden, weight.T, out_sharding=split), None
+
+        return lax.scan(layer, x, weights)[0]
+
+    weights = put(normal(3, COLUMNS, 128) / 16, P(None, None, "b"), kind)
+    with jax.set_mesh(mesh_of(kind)):
+        check(with_gradient, model, put(X, P("a"), kind), weights, strict=False)
+
+
+@needs_four
+def test_shardings_that_are_set_inside():
+    columns = jax.NamedSharding(mesh_of(AxisType.Auto), P(None, "b"))
+
+    def placed(x):
+        x = lax.with_sharding_constraint(jnp.tanh(x), columns)
+        return jax.jit(jax.nn.softmax, out_shardings=columns)(x)
+
+    check(with_gradient, placed, put(X, P()))
+
+
+@needs_four
+def test_float64():
+    with jax.enable_x64():
+        x = put(X.astype(jnp.float64), P("a", "b"))
+        results = fuse(workloads.softmax, strict=True)(x), fuse(jnp.var, strict=True)(x)
+        np.testing.assert_allclose(results[1], np.var(np.asarray(x)), rtol=1e-13)
+        assert_trees_close(results[0], workloads.softmax(x))
+
+
+def exchanging(x, scale):
+    mean = lax.pmean(x.mean(0), "a")
+    neighbours = lax.ppermute(jnp.tanh(x - mean), "a", [(0, 1), (1, 0)])
+    return neighbours * scale * lax.all_gather(x.sum(), "a").sum() / 99 + lax.axis_index("a")
+
+
+def in_shard_map(f, **options):
+    specs = {"in_specs": (P("a"), P()), "out_specs": P("a")}
+    return jax.shard_map(f, mesh=mesh_of(AxisType.Auto), **specs, **options)
+
+
+@needs_four
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_collectives_with_shard_map_outside_and_inside(check_vma):
+    args = put(X, P("a")), put(SCALE, P())
+    check(lambda f: with_gradient(in_shard_map(f, check_vma=check_vma)), exchanging, *args)
+    check(with_gradient, in_shard_map(exchanging, check_vma=check_vma), *args)
+
+
+@needs_four
+def test_a_loop_inside_shard_map():
+    def looped(x, scale):
+        return lax.fori_loop(0, 3, lambda _, y: jnp.tanh(y * scale + lax.pmean(y, "a")), x)
+
+    check(lambda f: with_gradient(in_shard_map(f)), looped, put(X, P("a")), put(SCALE, P()))
+
+
+@needs_four
+def test_pmap():
+    def centred(x):
+        return jnp.tanh(x - lax.pmean(x, "i"))
+
+    xs = normal(4, 5, 7)
+    assert_trees_close(jax.pmap(fuse(centred, strict=True), "i")(xs), jax.pmap(centred, "i")(xs))
+
+
+@needs_four
+def test_a_partly_manual_mesh_is_left_to_xla():
+    def run(f):
+        return jax.jit(in_shard_map(f, axis_names={"a"}))(put(X, P("a", "b")), put(SCALE, P()))
+
+    def scaled(x, scale):
+        return jax.nn.softmax(x * scale)
+
+    assert_trees_close(run(fuse(scaled)), scaled(X, SCALE))
+    with pytest.raises(FusionError, match="make all manual"):
+        run(fuse(scaled, strict=True))
