@@ -10,11 +10,11 @@ from jax import lax
 
 from fusedsl.errors import FusionError
 from fusedsl.ir.base import Expr
-from fusedsl.ir.extent import Scalar, Shape, value_of
+from fusedsl.ir.extent import Scalar, Shape, product, value_of
 from fusedsl.ir.fusion import Fusion, describe
 from fusedsl.ir.nodes import ElementwiseOp, ExtentOp, FullOp, IotaOp, OpaqueOp, ReductionOp, ViewOp
 from fusedsl.ir.operations import OPERATIONS
-from fusedsl.ir.views import Broadcast
+from fusedsl.ir.views import Broadcast, Reshape
 
 Bound = dict[Scalar, int]
 
@@ -105,6 +105,9 @@ def _view(expr: ViewOp, operands: list[Any], bound: Bound) -> Any:
         ):
             if declared != 1 and size != view.shape[axis]:
                 raise ValueError(f"the extents {size} and {view.shape[axis]} must be equal")
+    # Some versions of JAX leave this to the compiler's verifier.
+    if isinstance(view, Reshape) and product(view.shape) != operands[0].size:
+        raise ValueError(f"cannot reshape {operands[0].shape} to {view.shape}")
     return view.evaluate(*operands)
 
 
@@ -112,7 +115,7 @@ def _apply_checked(expr: Expr, operands: list[Any], bound: Bound) -> list[Any]:
     """Only now can symbolic extents turn out to disagree."""
     try:
         return _apply(expr, operands, bound)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, ZeroDivisionError) as error:
         raise FusionError(f"{describe(expr.location)}: {expr.label}: {error}") from None
 
 

@@ -1,15 +1,17 @@
 """Checks of the arguments that many operations share."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from fusedsl.errors import FusionError
 from fusedsl.ir import dtypes
 from fusedsl.ir.dtypes import DType
-from fusedsl.ir.extent import Scalar, Shape
+from fusedsl.ir.extent import Extent, Scalar, Shape
+from fusedsl.ir.fusion import Fusion, active_fusion
 from fusedsl.ir.tensor import TensorView
 
 Axes = int | Sequence[int] | None
@@ -42,9 +44,22 @@ def as_integer(value: Any, what: str) -> int:
         raise FusionError(f"{what} must be an integer, not {value!r}") from None
 
 
-def as_shape(shape: Any, least: int = 0) -> Shape:
-    given = shape if isinstance(shape, Iterable) else (shape,)
-    extents = tuple(n if isinstance(n, Scalar) else as_integer(n, "an extent") for n in given)
+def as_tuple(given: Any) -> tuple[Any, ...]:
+    """One value stands for a sequence of one."""
+    return tuple(given) if np.iterable(given) else (given,)
+
+
+def as_extent(value: Any, fusion: Fusion | None = None) -> Extent:
+    """An integer, or a symbolic extent of `fusion`, which is by default the active one."""
+    if not isinstance(value, Scalar):
+        return as_integer(value, "an extent")
+    if value.fusion is not (fusion or active_fusion()):
+        raise FusionError(f"{value} is an extent of another Fusion")
+    return value
+
+
+def as_shape(shape: Any, least: int = 0, fusion: Fusion | None = None) -> Shape:
+    extents = tuple(as_extent(extent, fusion) for extent in as_tuple(shape))
     if any(isinstance(n, int) and n < least for n in extents):
         raise FusionError(f"the shape {extents} has a negative extent")
     return extents
@@ -60,7 +75,7 @@ def as_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
     """In the order given. None means all of them."""
     if axes is None:
         return tuple(range(ndim))
-    found = tuple(as_axis(axis, ndim) for axis in (axes if isinstance(axes, Iterable) else [axes]))
+    found = tuple(as_axis(axis, ndim) for axis in as_tuple(axes))
     if len(set(found)) != len(found):
         raise FusionError(f"the axes {axes} name one axis twice")
     return found

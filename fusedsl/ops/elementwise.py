@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from fusedsl.errors import FusionError
-from fusedsl.ir.dtypes import BOOL, FLOATS, DType
+from fusedsl.ir.dtypes import BOOL, FLOATS, I32, DType
 from fusedsl.ir.extent import Scalar
 from fusedsl.ir.nodes import ElementwiseOp
 from fusedsl.ir.operations import OPERATIONS
@@ -120,8 +121,9 @@ def integer_power(x: TensorView, exponent: int) -> TensorView:
 
 
 def power(x: Any, y: Any) -> TensorView:
-    if isinstance(y, int) and isinstance(x, TensorView):
+    """As in JAX, a constant integer exponent takes no part in promotion."""
+    if isinstance(y, int | np.integer) and isinstance(x, TensorView):
         if y < 0 and x.dtype not in FLOATS:
             raise FusionError(f"{x.signature} cannot be raised to the negative power {y}")
-        return integer_power(promote("power", [x, 1])[0], y)
+        return integer_power(convert(x, I32) if x.dtype == BOOL else x, int(y))
     return apply("pow", *promote("power", [x, y]))

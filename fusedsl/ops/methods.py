@@ -1,7 +1,9 @@
 """Gives TensorView its operators and Fusion its inputs and outputs, which the IR cannot import."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from fusedsl.errors import FusionError
 from fusedsl.ir.base import TensorType
@@ -47,17 +49,10 @@ def _reflected(function: Callable[..., TensorView]) -> Callable[..., TensorView]
 
 def _input(fusion: Fusion, shape: Sequence[Any], dtype: Any) -> TensorView:
     """A new argument. An extent is an integer, None for any, or another input's extent."""
-    if not isinstance(shape, Iterable):
+    if not np.iterable(shape):
         raise FusionError(f"an input's shape is a tuple, such as (None, 8), not {shape!r}")
-    known = as_dtype(dtype)
-    extents = as_shape([1 if n is None else n for n in shape])
-    if any(isinstance(n, Scalar) and n.fusion is not fusion for n in extents):
-        raise FusionError(f"the shape {extents} has an extent of another Fusion")
-    pairs = zip(shape, extents, strict=True)
-    return add_input(
-        fusion,
-        TensorType(tuple(Scalar(fusion) if given is None else n for given, n in pairs), known),
-    )
+    extents = as_shape([Scalar(fusion) if n is None else n for n in shape], fusion=fusion)
+    return add_input(fusion, TensorType(extents, as_dtype(dtype)))
 
 
 def _output(fusion: Fusion, *tensors: TensorView) -> None:

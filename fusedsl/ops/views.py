@@ -8,7 +8,7 @@ from fusedsl.ir.extent import Extent, Shape, may_equal, product
 from fusedsl.ir.nodes import ViewOp
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ir.views import Broadcast, Flip, Reshape, Transpose, View
-from fusedsl.ops.checks import Axes, as_axes, as_shape, as_tensor
+from fusedsl.ops.checks import Axes, as_axes, as_shape, as_tensor, as_tuple
 
 
 def view(kind: View, *operands: TensorView) -> TensorView:
@@ -55,9 +55,10 @@ def reshape(x: TensorView, shape: Any) -> TensorView:
     return view(Reshape(shape), x)
 
 
-def expand_dims(x: TensorView, axis: Axes) -> TensorView:
-    ndim = as_tensor(x, "expand_dims").ndim + (len(axis) if isinstance(axis, Sequence) else 1)
-    new = as_axes(axis, ndim)
+def expand_dims(x: TensorView, axis: int | Sequence[int]) -> TensorView:
+    given = as_tuple(axis)
+    ndim = as_tensor(x, "expand_dims").ndim + len(given)
+    new = as_axes(given, ndim)
     kept = [place for place in range(ndim) if place not in new]
     shape = tuple(1 if place in new else x.shape[kept.index(place)] for place in range(ndim))
     return broadcast_in_dim(x, shape, kept)
