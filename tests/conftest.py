@@ -1,9 +1,16 @@
 """Fixtures for all tests."""
 
+import os
+from dataclasses import replace
+
 import jax
 import pytest
 
 from checking import Backend
+from fusedsl.backends import registry
+
+# Prove of every kernel that it stays in bounds and does not race.
+os.environ.setdefault("FUSEDSL_PROVE", "1")
 
 
 @pytest.fixture
@@ -28,3 +35,22 @@ def backend(request):
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def small_machine(monkeypatch):
+    """Four processors with 16 KiB of cache, on which small arrays are scheduled as large ones."""
+    facts = {
+        "processors": 4,
+        "fast_memory": 16 << 10,
+        "program_bytes": 2 << 10,
+        "launch_bytes": 4 << 10,
+    }
+    real_cpu = registry.cpu_target
+
+    def small_cpu(*host):
+        return replace(real_cpu(*host), streaming_bytes=32 << 10, **facts)
+
+    small_gpu = replace(registry.GPU, tile_elements=256, largest_tile=1024, **facts)
+    monkeypatch.setattr(registry, "cpu_target", small_cpu)
+    monkeypatch.setattr(registry, "GPU", small_gpu)
