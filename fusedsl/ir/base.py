@@ -20,8 +20,16 @@ class Statement:
 
     def join(self, fusion: Fusion) -> None:
         self.fusion = fusion
-        self.position = len(fusion.container.statements)
-        self.name = fusion.container.add(self)
+        fusion.container.add(self)
+
+    @property
+    def signature(self) -> str:
+        """How a message names it."""
+        return self.name
+
+    def forget_schedule(self) -> None:
+        """Axes and their transforms are made from a schedule, and go with it."""
+        self.fusion.container.remove(self)
 
     def __repr__(self) -> str:
         return self.name
@@ -53,6 +61,9 @@ class Expr(Statement):
     def label(self) -> str:
         """What a user would call the operation."""
         raise NotImplementedError
+
+    def forget_schedule(self) -> None:
+        pass
 
     def result_types(self) -> list[TensorType]:
         raise NotImplementedError

@@ -1,61 +1,139 @@
-"""Extents: integers, or scalars that are bound when a Fusion is called."""
+"""Scalars, and extents: integers, or scalars that are bound when a Fusion is called."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
 
+from fusedsl.errors import FusionError
 from fusedsl.ir.base import Val
 from fusedsl.ir.fusion import Fusion
 
-_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+if TYPE_CHECKING:
+    from fusedsl.ir.tensor import TensorView
+
+KINDS = (bool, int, float, complex)  # each holds those before it
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "constant": lambda value: value,
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
+    "/": operator.truediv,
     "//": operator.floordiv,
+    "%": operator.mod,
 }
+_RIGHT_NEUTRAL = {"+": 0, "-": 0, "*": 1, "//": 1}
 
 
 class Scalar(Val):
-    """A symbolic extent: an axis of an input, or arithmetic on other extents."""
+    """A number that is known at the call, and that mixes with tensors as a Python number does.
+
+    It is a `formula` on other numbers, or the argument `source`, or else an extent of an input.
+    """
 
     prefix = "n"
+    __array_ufunc__ = None  # so that numpy leaves `number + scalar` to the scalar
 
-    def __init__(self, fusion: Fusion, formula: tuple[str, Extent, Extent] | None = None) -> None:
-        self.formula = formula
+    def __init__(
+        self,
+        fusion: Fusion,
+        formula: tuple[Any, ...] | None = None,
+        kind: type = int,
+        source: TensorView | None = None,
+    ) -> None:
+        self.formula, self.kind, self.source = formula, kind, source
         self.join(fusion)
 
-    def __add__(self, other: Extent) -> Extent:
-        return self if other == 0 else Scalar(self.fusion, ("+", self, other))
+    def forget_schedule(self) -> None:
+        pass
 
-    def __sub__(self, other: Extent) -> Extent:
-        return self if other == 0 else Scalar(self.fusion, ("-", self, other))
+    def __add__(self, other: Any) -> Any:
+        return combine("+", self, other)
 
-    def __rsub__(self, other: Extent) -> Extent:
-        return Scalar(self.fusion, ("-", other, self))
+    def __radd__(self, other: Any) -> Any:
+        return combine("+", self, other)
 
-    def __mul__(self, other: Extent) -> Extent:
-        return self if other == 1 else Scalar(self.fusion, ("*", self, other))
+    def __sub__(self, other: Any) -> Any:
+        return combine("-", self, other)
 
-    def __floordiv__(self, other: Extent) -> Extent:
-        return self if other == 1 else Scalar(self.fusion, ("//", self, other))
+    def __rsub__(self, other: Any) -> Any:
+        return combine("-", other, self)
 
-    def __rfloordiv__(self, other: Extent) -> Extent:
-        return Scalar(self.fusion, ("//", other, self))
+    def __mul__(self, other: Any) -> Any:
+        return combine("*", self, other)
 
-    __radd__ = __add__
-    __rmul__ = __mul__
+    def __rmul__(self, other: Any) -> Any:
+        return combine("*", self, other)
+
+    def __truediv__(self, other: Any) -> Any:
+        return combine("/", self, other)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return combine("/", other, self)
+
+    def __floordiv__(self, other: Any) -> Any:
+        return combine("//", self, other)
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return combine("//", other, self)
+
+    def __mod__(self, other: Any) -> Any:
+        return combine("%", self, other)
+
+    def __rmod__(self, other: Any) -> Any:
+        return combine("%", other, self)
+
+    def __neg__(self) -> Any:
+        return combine("*", self, -1)
+
+    def __bool__(self) -> bool:
+        raise FusionError(f"{self} has no value until the call, so Python cannot branch on it")
 
     def __repr__(self) -> str:
-        if self.formula is None:
-            return self.name
-        symbol, left, right = self.formula
-        return f"({left} {symbol} {right})"
+        match self.formula:
+            case (symbol, left, right):
+                return f"({left} {symbol} {right})"
+            case (_, value):
+                return str(value)
+        return self.name
 
 
 Extent = int | Scalar
 Shape = tuple[Extent, ...]
+
+
+def kind_of(number: Any) -> type | None:
+    if isinstance(number, Scalar):
+        return number.kind
+    return next((kind for kind in KINDS if isinstance(number, kind)), None)
+
+
+def combine(symbol: str, left: Any, right: Any) -> Any:
+    """Python's arithmetic on two numbers, of which at least one is a Scalar."""
+    left, right = (int(x) if isinstance(x, Integral) else x for x in (left, right))
+    kinds = [kind_of(left), kind_of(right), float if symbol == "/" else int]
+    if None in kinds:
+        return NotImplemented
+    kind = KINDS[max(KINDS.index(kind) for kind in kinds)]  # type: ignore[arg-type]
+    if kind is complex and symbol in ("//", "%"):
+        raise FusionError(f"{left} {symbol} {right}: complex numbers have no {symbol}")
+    scalars = [x for x in (left, right) if isinstance(x, Scalar)]
+    fusion = scalars[0].fusion
+    for scalar in scalars:
+        fusion.check_owns(scalar, symbol)
+    if kind is int and kinds[0] is int and right == _RIGHT_NEUTRAL.get(symbol):
+        return left
+    return Scalar(fusion, (symbol, left, right), kind)
+
+
+def shared_constant(fusion: Fusion, value: bool | int) -> Scalar:
+    for scalar in fusion.container.of(Scalar):
+        if scalar.formula == ("constant", value) and scalar.kind is type(value):
+            return scalar
+    return Scalar(fusion, ("constant", value), type(value))
 
 
 def product(extents: Iterable[Extent]) -> Extent:
@@ -71,10 +149,11 @@ def may_equal(a: Extent, b: Extent) -> bool:
     return isinstance(a, Scalar) or isinstance(b, Scalar) or a == b
 
 
-def value_of(extent: Extent, bound: Mapping[Scalar, int]) -> int:
-    if not isinstance(extent, Scalar):
-        return extent
-    if extent.formula is None:
-        return bound[extent]
-    symbol, left, right = extent.formula
-    return _ARITHMETIC[symbol](value_of(left, bound), value_of(right, bound))
+def value_of(number: Any, bound: Mapping[Scalar, Any]) -> Any:
+    """Raises KeyError, with the scalar, if one that it needs is not bound."""
+    if not isinstance(number, Scalar):
+        return number
+    if number.formula is None:
+        return bound[number]
+    symbol, *operands = number.formula
+    return ARITHMETIC[symbol](*(value_of(operand, bound) for operand in operands))

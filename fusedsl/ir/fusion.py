@@ -1,66 +1,152 @@
-"""A Fusion, the container of its statements, and the guard that makes one current."""
+"""A Fusion, and the guard that makes one current."""
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusedsl.errors import FusionError
+from fusedsl.ir.container import Container
 from fusedsl_primitives import caller_location
 
 if TYPE_CHECKING:
-    from fusedsl.ir.base import Expr, Statement
+    from fusedsl.ir.base import Expr, Statement, Val
+    from fusedsl.ir.extent import Extent, Scalar
     from fusedsl.ir.tensor import TensorView
 
 Location = tuple[str, int] | None  # a file and a line of the user's
+ScheduleStep = tuple[Any, ...]  # its name, a tensor's name, then ints, strings or tuples of ints
 
 _GUARDED: ContextVar[tuple[Fusion, ...]] = ContextVar("fusedsl_guarded", default=())
 _LOCATION: ContextVar[tuple[Location, ...]] = ContextVar("fusedsl_location", default=())
 
 
-class Container:
-    """Statements in the order of their making, which is also an order of evaluation."""
+class Assumption(NamedTuple):
+    kind: str  # "positive" or "non_negative" of one value, or "equal" of two extents
+    values: tuple[Any, ...]
 
-    def __init__(self) -> None:
-        self.statements: list[Statement] = []
-        self._counts: Counter[str] = Counter()
 
-    def add(self, statement: Statement) -> str:
-        """Take `statement` in and give it the next name of its kind."""
-        self.statements.append(statement)
-        number = self._counts[statement.prefix]
-        self._counts[statement.prefix] += 1
-        return f"{statement.prefix}{number}"
+@dataclass(frozen=True, eq=False)
+class Mark:
+    """A Fusion as it once was. Statements never change, so it need only list them."""
+
+    container: Container
+    statements: tuple[Statement, ...]
+    counts: Counter[str]
+    fields: dict[str, Any]
 
 
 class Fusion:
     """A graph of values and the expressions that define them."""
 
     def __init__(self, name: str = "fusion") -> None:
+        if not isinstance(name, str):
+            raise FusionError(f"a Fusion's name is a string, not {name!r}")
         self.name = name
         self.container = Container()
         self.inputs: list[TensorView] = []
         self.outputs: list[TensorView] = []
         self.effects: list[Expr] = []  # run in this order, whether or not their results are used
+        self.aliases: dict[int, int] = {}  # from an output's position to the input's it overwrites
+        self.assumptions: list[Assumption] = []
+        self.schedule: list[ScheduleStep] = []  # by hand
+        self.data: dict[str, Any] = {}  # the user's own
 
-    if TYPE_CHECKING:  # the language supplies these
+    if TYPE_CHECKING:  # later layers supply these
 
         def input(self, shape: Sequence[Any], dtype: Any) -> TensorView: ...
+        def scalar(self, kind: type, name: str | None = None) -> Scalar: ...
         def output(self, *tensors: TensorView) -> None: ...
+        def alias(self, output: TensorView, overwritten: TensorView) -> None: ...
+        def assume_equal(self, first: Extent, second: Extent) -> None: ...
+        def assume_positive(self, value: Val) -> None: ...
+        def assume_non_negative(self, value: Val) -> None: ...
+        def remove(self, statement: Statement) -> None: ...
+        def copy(self) -> Fusion: ...
+        def fingerprint(self) -> str: ...
+        def to_json(self) -> str: ...
+        @staticmethod
+        def from_json(text: str | bytes) -> Fusion: ...
+
+    def replay_schedule(self) -> None:
+        """Transform fresh domains as `schedule` says. The layer that knows the steps supplies it."""
 
     def exprs(self) -> list[Expr]:
         """What the outputs and effects need, producers first."""
         definitions = [tensor.definition for tensor in self.outputs if tensor.definition]
         return exprs_behind([*definitions, *self.effects])
 
+    def __contains__(self, statement: object) -> bool:
+        return statement in self.container
+
+    def check_owns(self, statement: Statement, operation: str) -> None:
+        if statement not in self.container:
+            fate = "was removed from its" if statement.fusion is self else "belongs to another"
+            raise FusionError(f"{operation}: {statement.signature} {fate} Fusion")
+
+    def clear(self) -> None:
+        """Forget everything but the name."""
+        self.__dict__ = Fusion(self.name).__dict__
+
+    def swap(self, other: Fusion) -> None:
+        """Exchange all contents with `other`. Values stay valid, in their new owner."""
+        if not isinstance(other, Fusion):
+            raise FusionError(f"swap takes a Fusion, not {type(other).__name__}")
+        self.__dict__, other.__dict__ = other.__dict__, self.__dict__
+        for fusion in (self, other):
+            for statement in fusion.container:
+                statement.fusion = fusion
+
+    def mark(self) -> Mark:
+        """The present state, for `rollback`."""
+        held = self.container
+        return Mark(held, tuple(held), held.counts.copy(), _copied(vars(self), held))
+
+    def rollback(self, mark: Mark) -> None:
+        """Undo everything since `mark`. Values made before it stay valid."""
+        if not isinstance(mark, Mark) or mark.container is not self.container:
+            raise FusionError("rollback takes a mark of this Fusion, made since it was last cleared")
+        for statement in list(self.container):
+            self.container.remove(statement)
+        for statement in mark.statements:
+            self.container.put_last(statement)
+        self.container.counts = mark.counts.copy()
+        vars(self).update(_copied(mark.fields, mark.statements))
+        self.set_schedule(self.schedule)
+
+    def set_schedule(self, steps: Iterable[ScheduleStep]) -> None:
+        """Start again from untransformed domains."""
+        for statement in list(self.container):
+            statement.forget_schedule()
+        self.schedule = list(steps)
+        self.replay_schedule()
+
     def __str__(self) -> str:
         inputs = ", ".join(tensor.signature for tensor in self.inputs)
         outputs = ", ".join(tensor.name for tensor in self.outputs)
         body = [f"    {expr}" for expr in self.exprs()]
         return "\n".join([f"def {self.name}({inputs}):", *body, f"    return {outputs}"])
+
+
+def _copied(fields: dict[str, Any], statements: Iterable[Statement]) -> dict[str, Any]:
+    """A Fusion's lists and tables, with the same statements in them."""
+    copies = {name: copy.copy(value) for name, value in fields.items() if name != "container"}
+    return copies | {"data": copy_data(fields["data"], {s: s for s in statements})}
+
+
+def copy_data(data: dict[str, Any], counterparts: dict[Any, Any]) -> dict[str, Any]:
+    """A deep copy in which each key of `counterparts` has become its value."""
+    memo = {id(old): new for old, new in counterparts.items()}
+    memo |= {id(old.fusion): new.fusion for old, new in counterparts.items()}
+    try:
+        return copy.deepcopy(data, memo)
+    except TypeError as error:
+        raise FusionError(f"the Fusion's data cannot be copied: {error}") from None
 
 
 def exprs_behind(last: Iterable[Expr], boundary: Any = ()) -> list[Expr]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from fusedsl.ir.base import Expr
 from fusedsl.ir.fusion import Fusion, FusionGuard, exprs_behind, located_at
+from fusedsl.ir.identity import structure  # noqa: F401
 from fusedsl.ir.tensor import TensorView, add_input, redefine
 
 # From an old expression and its operands in the new Fusion to its results there.
@@ -21,15 +22,15 @@ class Cloner:
 
     def copy(self, exprs: Iterable[Expr]) -> None:
         """`exprs`, and whatever they need that has not moved yet."""
-        statements = self.fusion.container.statements
+        container = self.fusion.container
         with FusionGuard(self.fusion):
             for expr in exprs_behind(exprs, self.moved):
-                start = len(statements)
+                start = container.end
                 with located_at(expr.location):
                     results = self.rule(expr, [self.moved[operand] for operand in expr.inputs])
                 self.moved.update(zip(expr.outputs, results, strict=True))
                 if expr in expr.fusion.effects:
-                    self.fusion.effects += [s for s in statements[start:] if isinstance(s, Expr)]
+                    self.fusion.effects += [s for s in container.since(start) if isinstance(s, Expr)]
 
     def clones_of(self, tensors: Sequence[TensorView]) -> list[TensorView]:
         self.copy(t.definition for t in tensors if t.definition and t not in self.moved)
@@ -44,22 +45,10 @@ def rewrite(fusion: Fusion, rule: Rule = redefine) -> Fusion:
     """A new Fusion in which `rule` has rebuilt each expression."""
     cloner = Cloner(fusion.name, fusion.inputs, rule)
     cloner.copy(fusion.exprs())
+    cloner.fusion.aliases = dict(fusion.aliases)
     return cloner.finish(fusion.outputs)
 
 
 def extract(name: str, inputs: Sequence[TensorView], outputs: Sequence[TensorView]) -> Fusion:
     """The part of a Fusion that lies between `inputs` and `outputs`, as one of its own."""
     return Cloner(name, inputs).finish(outputs)
-
-
-def structure(fusion: Fusion) -> Hashable:
-    """A key that is equal for Fusions that compute the same thing in the same way."""
-    numbers = {tensor: number for number, tensor in enumerate(fusion.inputs)}
-    steps = []
-    for expr in fusion.exprs():
-        operands = tuple(numbers[operand] for operand in expr.inputs)
-        steps.append((type(expr), operands, *expr.attributes().values()))
-        for tensor in expr.outputs:
-            numbers[tensor] = len(numbers)
-    inputs = tuple(tensor.type for tensor in fusion.inputs)
-    return inputs, tuple(steps), tuple(numbers[tensor] for tensor in fusion.outputs)

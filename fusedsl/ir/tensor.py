@@ -38,6 +38,14 @@ class TensorView(Val):
         axes = enumerate(expr.inputs[0].shape)
         return TensorDomain([IterDomain(self.fusion, n, axis in expr.axes) for axis, n in axes])
 
+    def forget_schedule(self) -> None:
+        vars(self).pop("domain", None)
+
+    @property
+    def uses(self) -> list[Expr]:
+        """The expressions that read it, whether or not an output needs them."""
+        return [e for e in self.fusion.container.of(Expr) if any(x is self for x in e.inputs)]
+
     @property
     def type(self) -> TensorType:
         return TensorType(self.shape, self.dtype)
@@ -97,8 +105,8 @@ def define(expr: Expr) -> tuple[TensorView, ...]:
     """Add `expr` to the active Fusion, and give its results."""
     fusion = active_fusion()
     for operand in expr.inputs:
-        if operand.fusion is not fusion:
-            raise FusionError(f"{expr.label}: {operand.signature} belongs to another Fusion")
+        if operand not in fusion.container:
+            fusion.check_owns(operand, expr.label)
     types = expr.result_types()
     expr.location = current_location()
     expr.join(fusion)

@@ -1,0 +1,40 @@
+"""Finding and replacing the values that lie inside an expression's attributes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from fusedsl.ir.base import Expr, Val
+from fusedsl.ir.views import View
+
+
+def substitute(value: Any, counterpart: Callable[[Any], Any]) -> Any:
+    """`value` with the counterpart of each Val in it."""
+    if isinstance(value, Val):
+        return counterpart(value)
+    if isinstance(value, View):
+        fields = {name: substitute(x, counterpart) for name, x in vars(value).items()}
+        return replace(value, **fields)  # type: ignore[type-var]
+    if isinstance(value, tuple):
+        items = [substitute(item, counterpart) for item in value]
+        return getattr(type(value), "_make", tuple)(items)
+    return value
+
+
+def vals_in(value: Any) -> list[Val]:
+    if isinstance(value, View):
+        return vals_in(tuple(vars(value).values()))
+    if isinstance(value, tuple):
+        return [val for item in value for val in vals_in(item)]
+    return [value] if isinstance(value, Val) else []
+
+
+def read_by(expr: Expr) -> list[Val]:
+    """Its operands, and the scalars in its attributes."""
+    return vals_in((expr.inputs, *expr.attributes().values()))
+
+
+def with_counterparts(expr: Expr, counterpart: Callable[[Any], Any]) -> Expr:
+    """The same operation on other operands and scalars. It is in no Fusion yet."""
+    fields = {"inputs": expr.inputs, **expr.attributes()}
+    return replace(expr, **{name: substitute(x, counterpart) for name, x in fields.items()})

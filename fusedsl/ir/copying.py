@@ -1,0 +1,63 @@
+"""Exact copies of a Fusion, with its names, as it is or with its scalars bound."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fusedsl.ir.attributes import substitute, with_counterparts
+from fusedsl.ir.base import Expr
+from fusedsl.ir.extent import Scalar
+from fusedsl.ir.fusion import Fusion, FusionGuard, copy_data, located_at
+from fusedsl.ir.tensor import TensorView, define
+
+
+class Copier:
+    def __init__(self, original: Fusion) -> None:
+        self.original, self.fusion = original, Fusion(original.name)
+        self.moved: dict[Any, Any] = {}
+
+    def counterpart(self, val: Any) -> Any:
+        return self.moved[val]
+
+    def copy_scalar(self, old: Scalar) -> None:
+        formula, source = substitute((old.formula, old.source), self.counterpart)
+        self._keep_names({old: Scalar(self.fusion, formula, old.kind, source)})
+
+    def copy_input(self, old: TensorView) -> None:
+        self._keep_names({old: TensorView(self.fusion, substitute(old.type, self.counterpart))})
+
+    def copy_expr(self, old: Expr, new: Expr) -> None:
+        with FusionGuard(self.fusion), located_at(old.location):
+            define(new)
+        self._keep_names({old: new, **dict(zip(old.outputs, new.outputs, strict=True))})
+
+    def _keep_names(self, pairs: Mapping[Any, Any]) -> None:
+        for old, new in pairs.items():
+            new.name = old.name
+        self.moved.update(pairs)
+
+    def finish(self) -> Fusion:
+        old, new = self.original, self.fusion
+        new.container.counts = old.container.counts.copy()
+        new.inputs = [self.moved[tensor] for tensor in old.inputs]
+        new.outputs = [self.moved[tensor] for tensor in old.outputs]
+        new.effects = [self.moved[expr] for expr in old.effects]
+        new.aliases = dict(old.aliases)
+        new.schedule = list(old.schedule)
+        return new
+
+
+def copy_fusion(fusion: Fusion) -> Fusion:
+    """An equal Fusion that shares nothing with this one. Every value keeps its name."""
+    copier = Copier(fusion)
+    for statement in fusion.container:
+        if isinstance(statement, Scalar):
+            copier.copy_scalar(statement)
+        elif isinstance(statement, Expr):
+            copier.copy_expr(statement, with_counterparts(statement, copier.counterpart))
+        elif isinstance(statement, TensorView) and statement.definition is None:
+            copier.copy_input(statement)
+    new = copier.finish()
+    new.assumptions = list(substitute(tuple(fusion.assumptions), copier.counterpart))
+    new.data = copy_data(fusion.data, copier.moved)
+    new.replay_schedule()
+    return new

@@ -1,0 +1,53 @@
+"""When two Fusions are the same: names, source lines, unused statements and data do not count."""
+
+import hashlib
+from collections.abc import Hashable
+from typing import Any
+
+from fusedsl.errors import FusionError
+from fusedsl.ir.attributes import substitute
+from fusedsl.ir.extent import Scalar
+from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.nodes import OpaqueOp
+
+
+def structure(fusion: Fusion) -> Hashable:
+    """A key that is equal for Fusions that compute the same thing in the same way."""
+    numbers: dict[Any, Any] = {tensor: number for number, tensor in enumerate(fusion.inputs)}
+    is_symbolic = bool(fusion.container.counts[Scalar.prefix])
+
+    def canonical(val: Any) -> Hashable:
+        if isinstance(val, Scalar) and val.formula is not None:
+            return substitute(val.formula, canonical)
+        if isinstance(val, Scalar) and val.source is not None:
+            return "argument", numbers[val.source]
+        return "value", numbers.setdefault(val, len(numbers))
+
+    def plain(value: tuple[Any, ...]) -> tuple[Any, ...]:
+        return substitute(value, canonical) if is_symbolic else value
+
+    inputs = plain(tuple(tensor.type for tensor in fusion.inputs))
+    steps = []
+    for expr in fusion.exprs():
+        operands = tuple(numbers[operand] for operand in expr.inputs)
+        steps.append((type(expr), operands, *plain(tuple(expr.attributes().values()))))
+        for tensor in expr.outputs:
+            numbers[tensor] = len(numbers)
+    outputs = tuple(numbers[tensor] for tensor in fusion.outputs)
+    named = {tensor.name: ("value", number) for tensor, number in numbers.items()}
+    schedule = tuple(tuple(named.get(x, x) for x in step) for step in fusion.schedule)
+    assumptions = substitute(tuple(fusion.assumptions), canonical)
+    aliases = tuple(sorted(fusion.aliases.items()))
+    return inputs, tuple(steps), outputs, aliases, assumptions, schedule
+
+
+def are_equal(fusion: Fusion, other: object) -> bool:
+    return structure(fusion) == structure(other) if isinstance(other, Fusion) else NotImplemented
+
+
+def fingerprint(fusion: Fusion) -> str:
+    """A digest that is equal for equal Fusions, in every process."""
+    for expr in fusion.exprs():
+        if isinstance(expr, OpaqueOp):
+            raise FusionError(f"{expr.label} is a call into XLA, which has no stable fingerprint")
+    return hashlib.sha256(repr(structure(fusion)).encode()).hexdigest()
