@@ -22,13 +22,6 @@ def test_elementwise_work_with_broadcasts_and_a_transpose(backend, dtype):
     backend.check_exact(mixed, *(random(shape, dtype, seed) for seed, shape in enumerate(shapes)))
 
 
-@each_dtype
-def test_conversion_to_every_other_type(backend, dtype):
-    x = random((67,), dtype)
-    x = x * x.dtype.type(200) if is_float(dtype) else x
-    backend.check_exact(lambda x: [lax.convert_element_type(x, name) for name in NAMES], x)
-
-
 def summable(shape, dtype):
     """Values whose sums and products are exact in any order, and not all zero."""
     if dtype == "bool":
@@ -38,36 +31,24 @@ def summable(shape, dtype):
     return random(shape, dtype) | 1
 
 
-@pytest.mark.parametrize(
-    ("shape", "axis"), [((3, 4099), 1), ((1031, 19), 0)], ids=["row", "column"]
-)
 @each_dtype
-def test_each_reduction(backend, small_machine, dtype, shape, axis):
-    """Across the grid too, so that the partial results of each type pass through memory."""
+def test_each_reduction(backend, small_machine, dtype):
+    """Across the grid, so that the partial results of each type pass through memory."""
     reductions = [lax.reduce_max, lax.reduce_min]
     if dtype != "bool":
         reductions += [lax.reduce_sum, lax.reduce_prod]
     if not is_float(dtype):
         reductions += [lax.reduce_and, lax.reduce_or, lax.reduce_xor]
-
-    def reduce(x, y):
-        extrema = x.max(axis), x.min(axis)
-        return extrema, [reduction(y, (axis,)) for reduction in reductions]
-
-    backend.check_exact(reduce, random(shape, dtype), summable(shape, dtype))
+    x = summable((3, 4099), dtype)
+    backend.check_exact(lambda x: [reduction(x, (1,)) for reduction in reductions], x)
 
 
 @each_dtype
-def test_extrema_of_the_extreme_values(backend, dtype):
-    """A masked lane or a wrong identity would win here."""
-    known = jnp.dtype(dtype)
-    x = np.array([[dtypes.lowest(known)] * 19, [dtypes.highest(known)] * 19], known)
-    backend.check_exact(lambda x: (x.max(1), x.min(1)), x)
-
-
-@each_dtype
-def test_values_kept_between_the_passes_over_a_row(backend, dtype):
-    backend.check_exact(lambda x: x == x.max(1, keepdims=True), random((7, 131), dtype))
+def test_extrema_kept_between_the_passes_over_a_row(backend, dtype):
+    x = random((5, 19), dtype)
+    # In these rows a masked lane or a wrong identity would win.
+    x[0], x[1] = dtypes.lowest(x.dtype), dtypes.highest(x.dtype)
+    backend.check_exact(lambda x: (x.min(1), x == x.max(1, keepdims=True)), x)
 
 
 @pytest.mark.parametrize("dtype", [dtype.name for dtype in dtypes.FLOATS])

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("small_machine")
 SCALED = {
     "product": lambda x, y: (x * y * x.mean(0)).sum(0),
     "quotient": lambda x, y: (x * y / x.mean(0)).sum(0),
-    "nested": lambda x, y: (-(y * x.mean(0)) * x / y.mean(0)).sum(0),
+    "negated": lambda x, y: (-(x * y / y.mean(0))).sum(0),
 }
 
 

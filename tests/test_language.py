@@ -61,7 +61,8 @@ def test_softmax_with_symbolic_extents(backend):
         return jax.vmap(jax.grad(lambda x: (fn(x) * ROW).sum()))
 
     batch = random((2, 5, 19))
-    assert_keeps_promise(gradients(softmax)(batch), gradients(jax.nn.softmax), batch)
+    # Each element is a weight, of up to one, times the difference of two numbers of ROW's size.
+    assert_keeps_promise(gradients(softmax)(batch), gradients(jax.nn.softmax), batch, scale=0.1)
 
 
 ON_NUMBERS = ["abs", "negative", "sign"]
@@ -155,11 +156,12 @@ def result_type(np_, name, operands):
         given = dict(enumerate(operands)) | dict(zip(places, arrays, strict=True))
         return getattr(np_, name)(*given.values())
 
+    refusal = FusionError if np_ is ops else TypeError
     try:
         if np_ is ops:
             return built(build, *args).outputs[0].dtype
         return jax.eval_shape(lambda *arrays: build(np_, *arrays), *args).dtype
-    except FusionError if np_ is ops else TypeError:
+    except refusal:
         return None
 
 

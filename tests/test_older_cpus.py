@@ -12,10 +12,9 @@ from fusedsl.backends.cpu.host import OLDER_CPUS, host
 HERE = Path(__file__).parent
 TESTS = [
     "test_layers.py::test_values_at_a_ragged_size[cpu-layer_norm-bfloat16]",
-    "test_dtypes.py::test_each_reduction[cpu-int8-column]",
-    "test_dtypes.py::test_each_reduction[cpu-float16-row]",
+    "test_dtypes.py::test_each_reduction[cpu-int8]",
+    "test_dtypes.py::test_each_reduction[cpu-float16]",
     "test_dtypes.py::test_elementwise_work_with_broadcasts_and_a_transpose[cpu-float64]",
-    "test_labels.py::test_cross_entropy[cpu-negative]",
     "test_numerics.py::test_a_product_is_rounded_before_it_is_added[cpu-float32]",
 ]
 

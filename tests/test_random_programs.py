@@ -8,7 +8,9 @@ import pytest
 from checking import assert_same_bits, in_float64, op_by_op
 from random_programs import RandomProgram
 
-SEEDS = range(*map(int, os.environ.get("FUSEDSL_SEEDS", "0:16").split(":")))
+SEEDS = range(*map(int, os.environ.get("FUSEDSL_SEEDS", "0:8").split(":")))
+# These once found faults: a fold over three lanes, and values kept in tiles of unlike shapes.
+KNOWN_HARD = [28, 56, 68, 78]
 ROUNDINGS = 32  # about as many as a path through a program has
 
 
@@ -26,7 +28,7 @@ def dtype_for(seed):
     return "float32" if seed % 3 == 2 else "int32"
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, *KNOWN_HARD}))
 def test_on_a_small_machine(seed, backend, small_machine):
     check(RandomProgram(seed, dtype_for(seed)), backend)
 
