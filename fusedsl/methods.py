@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from fusedsl.ir import copying, declarations, identity
+from fusedsl.ir import copying, declarations, identity, loading, printing, removal, saving
+from fusedsl.ir.extent import shared_constant
 from fusedsl.ir.fusion import Fusion
 
 _METHODS: dict[str, Any] = {
@@ -13,6 +14,19 @@ _METHODS: dict[str, Any] = {
     "__eq__": identity.are_equal,
     "__hash__": lambda fusion: hash(identity.structure(fusion)),
     "fingerprint": identity.fingerprint,
+    "assume_equal": declarations.assume_equal,
+    "assume_positive": declarations.assume_positive,
+    "assume_non_negative": declarations.assume_non_negative,
+    "remove": removal.remove,
+    "__str__": printing.to_text,
+    "to_text": printing.to_text,
+    "to_dot": printing.to_dot,
+    "to_json": saving.to_json,
+    "from_json": staticmethod(loading.from_json),
+    "zero": property(lambda fusion: shared_constant(fusion, 0)),
+    "one": property(lambda fusion: shared_constant(fusion, 1)),
+    "true": property(lambda fusion: shared_constant(fusion, True)),
+    "false": property(lambda fusion: shared_constant(fusion, False)),
 }
 
 

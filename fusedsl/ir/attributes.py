@@ -1,10 +1,12 @@
 """Finding and replacing the values that lie inside an expression's attributes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fusedsl.ir.base import Expr, Val
+from fusedsl.ir.base import Expr, Statement, Val
+from fusedsl.ir.extent import Scalar
+from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import View
 
 
@@ -32,6 +34,17 @@ def vals_in(value: Any) -> list[Val]:
 def read_by(expr: Expr) -> list[Val]:
     """Its operands, and the scalars in its attributes."""
     return vals_in((expr.inputs, *expr.attributes().values()))
+
+
+def needed_by(statement: Statement) -> Sequence[Statement]:
+    """What must come before it in its container."""
+    if isinstance(statement, Expr):
+        return read_by(statement)
+    if isinstance(statement, Scalar):
+        return vals_in((statement.formula, statement.source))
+    if isinstance(statement, TensorView):
+        return [*vals_in(statement.shape), *filter(None, [statement.definition])]
+    return []
 
 
 def with_counterparts(expr: Expr, counterpart: Callable[[Any], Any]) -> Expr:

@@ -75,7 +75,9 @@ class Expr(Statement):
         """The attributes that a reader needs beside the label and the result's type."""
         return []
 
-    def __str__(self) -> str:
-        results = ", ".join(tensor.signature for tensor in self.outputs)
+    def formula(self) -> str:
         arguments = [tensor.name for tensor in self.inputs] + self.details()
-        return f"{results} = {self.label}({', '.join(arguments)})"
+        return f"{self.label}({', '.join(arguments)})"
+
+    def __str__(self) -> str:
+        return f"{', '.join(tensor.signature for tensor in self.outputs)} = {self.formula()}"

@@ -1,5 +1,6 @@
 """The values that a call gives to the scalars of a Fusion."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,16 @@ import numpy as np
 
 from fusedsl.errors import FusionError
 from fusedsl.ir.extent import KINDS, Scalar, kind_of, value_of
-from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.fusion import Assumption, Fusion
+from fusedsl.ir.printing import relation
 
 Bound = dict[Scalar, Any]
+
+_TESTS: dict[str, Any] = {
+    "positive": lambda value: value > 0,
+    "non_negative": lambda value: value >= 0,
+    "equal": operator.eq,
+}
 
 
 def bind(fusion: Fusion, arguments: Sequence[Any]) -> Bound:
@@ -23,16 +31,31 @@ def bind(fusion: Fusion, arguments: Sequence[Any]) -> Bound:
     for scalar in fusion.container.of(Scalar):
         if scalar.source is not None and kind_of(given[scalar.source]) in KINDS:
             bound[scalar] = _number(fusion, scalar, given[scalar.source])
-    for number, (tensor, shape) in enumerate(zip(fusion.inputs, shapes, strict=True)):
-        for extent, size in zip(tensor.shape, shape, strict=False):
+    for tensor, shape in zip(fusion.inputs, shapes, strict=True):
+        if len(shape) != tensor.ndim:
+            raise FusionError(f"{tensor.signature} of {fusion.name} cannot have the shape {shape}")
+        for extent, size in zip(tensor.shape, shape, strict=True):
             if isinstance(extent, Scalar) and extent.formula is None and extent.source is None:
                 bound.setdefault(extent, size)
-        expected = known(tensor.shape, bound) if len(shape) == tensor.ndim else tensor.shape
-        if expected != shape:
+    for number, (tensor, shape) in enumerate(zip(fusion.inputs, shapes, strict=True)):
+        if (expected := known(tensor.shape, bound)) != shape:
             raise FusionError(
                 f"argument {number} of {fusion.name} has shape {shape}, not {expected}"
             )
+    for assumption in fusion.assumptions:
+        _check(fusion, assumption, bound)
     return bound
+
+
+def _check(fusion: Fusion, assumption: Assumption, bound: Bound) -> None:
+    """What is assumed of an array, or of a traced scalar, is taken on trust."""
+    try:
+        values = [value_of(value, bound) for value in assumption.values]
+    except (KeyError, ZeroDivisionError):
+        return
+    if None not in map(kind_of, values) and not _TESTS[assumption.kind](*values):
+        found = " and ".join(map(str, values))
+        raise FusionError(f"{fusion.name} assumes that {relation(assumption)}, but got {found}")
 
 
 def _number(fusion: Fusion, scalar: Scalar, value: Any) -> Any:
@@ -45,6 +68,8 @@ def known(numbers: Sequence[Any], bound: Bound) -> tuple[Any, ...]:
     try:
         return tuple(value_of(number, bound) for number in numbers)
     except KeyError as error:
-        raise FusionError(f"{error.args[0]} is an extent, so pass it as a Python int") from None
+        scalar = error.args[0]
+        cure = "pass it as a Python int" if scalar.source is not None else "no input has it"
+        raise FusionError(f"the extent {scalar} is not known at the call: {cure}") from None
     except ZeroDivisionError:
         raise FusionError(f"at these shapes, {list(numbers)} divides by zero") from None

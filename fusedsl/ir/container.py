@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import takewhile
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from fusedsl.ir.base import Statement
@@ -20,6 +20,7 @@ class Container:
     def __init__(self) -> None:
         self._statements: dict[Statement, None] = {}
         self.counts: Counter[str] = Counter()  # of the names given out, by prefix
+        self.shared: dict[Any, Any] = {}  # statements by what they compute; some may be removed
         self.end = 0  # the position of the next statement
 
     def __contains__(self, statement: object) -> bool:
@@ -36,9 +37,12 @@ class Container:
 
     def add(self, statement: Statement) -> None:
         """Take `statement` in and give it the next name of its kind."""
-        statement.name = f"{statement.prefix}{self.counts[statement.prefix]}"
-        self.counts[statement.prefix] += 1
+        statement.name = self.next_name(statement.prefix)
         self.put_last(statement)
+
+    def next_name(self, prefix: str) -> str:
+        self.counts[prefix] += 1
+        return f"{prefix}{self.counts[prefix] - 1}"
 
     def put_last(self, statement: Statement) -> None:
         self._statements.pop(statement, None)

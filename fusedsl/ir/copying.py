@@ -5,7 +5,7 @@ from typing import Any
 
 from fusedsl.ir.attributes import substitute, with_counterparts
 from fusedsl.ir.base import Expr
-from fusedsl.ir.extent import Scalar
+from fusedsl.ir.extent import Scalar, derived
 from fusedsl.ir.fusion import Fusion, FusionGuard, copy_data, located_at
 from fusedsl.ir.tensor import TensorView, define
 
@@ -20,7 +20,10 @@ class Copier:
 
     def copy_scalar(self, old: Scalar) -> None:
         formula, source = substitute((old.formula, old.source), self.counterpart)
-        self._keep_names({old: Scalar(self.fusion, formula, old.kind, source)})
+        if formula is None:
+            self._keep_names({old: Scalar(self.fusion, None, old.kind, source)})
+        else:
+            self._keep_names({old: derived(self.fusion, formula, old.kind)})
 
     def copy_input(self, old: TensorView) -> None:
         self._keep_names({old: TensorView(self.fusion, substitute(old.type, self.counterpart))})
@@ -35,6 +38,20 @@ class Copier:
             new.name = old.name
         self.moved.update(pairs)
 
+    def copy_all(self) -> Fusion:
+        for statement in self.original.container:
+            if isinstance(statement, Scalar):
+                self.copy_scalar(statement)
+            elif isinstance(statement, Expr):
+                self.copy_expr(statement, with_counterparts(statement, self.counterpart))
+            elif isinstance(statement, TensorView) and statement.definition is None:
+                self.copy_input(statement)
+        new = self.finish()
+        new.assumptions = list(substitute(tuple(self.original.assumptions), self.counterpart))
+        new.data = copy_data(self.original.data, self.moved)
+        new.replay_schedule()
+        return new
+
     def finish(self) -> Fusion:
         old, new = self.original, self.fusion
         new.container.counts = old.container.counts.copy()
@@ -48,16 +65,4 @@ class Copier:
 
 def copy_fusion(fusion: Fusion) -> Fusion:
     """An equal Fusion that shares nothing with this one. Every value keeps its name."""
-    copier = Copier(fusion)
-    for statement in fusion.container:
-        if isinstance(statement, Scalar):
-            copier.copy_scalar(statement)
-        elif isinstance(statement, Expr):
-            copier.copy_expr(statement, with_counterparts(statement, copier.counterpart))
-        elif isinstance(statement, TensorView) and statement.definition is None:
-            copier.copy_input(statement)
-    new = copier.finish()
-    new.assumptions = list(substitute(tuple(fusion.assumptions), copier.counterpart))
-    new.data = copy_data(fusion.data, copier.moved)
-    new.replay_schedule()
-    return new
+    return Copier(fusion).copy_all()

@@ -3,8 +3,9 @@
 from typing import Any
 
 from fusedsl.errors import FusionError
-from fusedsl.ir.extent import may_equal
-from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.dtypes import COMPLEX, NUMBERS
+from fusedsl.ir.extent import Scalar, kind_of, may_equal
+from fusedsl.ir.fusion import Assumption, Fusion
 from fusedsl.ir.tensor import TensorView
 
 
@@ -20,6 +21,8 @@ def alias(fusion: Fusion, output: TensorView, overwritten: TensorView) -> None:
 
 
 def alias_fault(output: TensorView, overwritten: TensorView) -> str | None:
+    if output.dtype in COMPLEX:
+        return f"{output.signature} is complex, and is put together outside the kernels"
     fits = output.dtype == overwritten.dtype and output.ndim == overwritten.ndim
     if fits and all(map(may_equal, output.shape, overwritten.shape)):
         return None
@@ -31,3 +34,37 @@ def _position(fusion: Fusion, tensor: Any, among: list[TensorView], role: str) -
         if candidate is tensor:
             return position
     raise FusionError(f"alias: {tensor!r} is not an {role} of {fusion.name}")
+
+
+def assume_positive(fusion: Fusion, value: TensorView | Scalar) -> None:
+    """Promise that a scalar, or each element of a tensor, is above zero."""
+    assume(fusion, Assumption("positive", (value,)))
+
+
+def assume_non_negative(fusion: Fusion, value: TensorView | Scalar) -> None:
+    """Promise that a scalar, or each element of a tensor, is zero or more."""
+    assume(fusion, Assumption("non_negative", (value,)))
+
+
+def assume_equal(fusion: Fusion, first: Scalar | int, second: Scalar | int) -> None:
+    """Declare that two extents are equal at every call."""
+    assume(fusion, Assumption("equal", (first, second)))
+
+
+def assume(fusion: Fusion, assumption: Assumption) -> None:
+    kind, values = assumption
+    if kind == "equal":
+        if list(map(kind_of, values)) != [int, int] or not may_equal(*values):
+            raise FusionError(f"assume_equal takes two extents that can be equal, not {values}")
+    elif kind not in ("positive", "non_negative") or list(map(_has_a_sign, values)) != [True]:
+        raise FusionError(f"assume_{kind} takes one real tensor or scalar, not {values}")
+    for value in values:
+        if isinstance(value, TensorView | Scalar):
+            fusion.check_owns(value, f"assume_{kind}")
+    fusion.assumptions.append(assumption)
+
+
+def _has_a_sign(value: Any) -> bool:
+    if isinstance(value, TensorView):
+        return value.dtype in NUMBERS
+    return kind_of(value) in (int, float)

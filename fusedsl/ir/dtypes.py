@@ -19,6 +19,11 @@ NUMBERS = (*INTEGERS, *FLOATS)
 BITS = (BOOL, *INTEGERS)
 ALL = (BOOL, *NUMBERS)
 
+# Only the language has these. It computes on their parts.
+PART_OF: dict[DType, DType] = {np.dtype(np.complex64): F32, np.dtype(np.complex128): F64}
+COMPLEX_OF = {part: whole for whole, part in PART_OF.items()}
+COMPLEX = tuple(PART_OF)
+
 
 def widened(dtype: DType) -> DType:
     """The type in which arithmetic on `dtype` is carried out and accumulated."""

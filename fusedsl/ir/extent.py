@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from fusedsl.errors import FusionError
 from fusedsl.ir.base import Val
@@ -24,6 +25,8 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "/": operator.truediv,
     "//": operator.floordiv,
     "%": operator.mod,
+    "min": min,
+    "max": max,
 }
 _RIGHT_NEUTRAL = {"+": 0, "-": 0, "*": 1, "//": 1}
 
@@ -94,6 +97,8 @@ class Scalar(Val):
 
     def __repr__(self) -> str:
         match self.formula:
+            case ("min" | "max" as symbol, left, right):
+                return f"{symbol}({left}, {right})"
             case (symbol, left, right):
                 return f"({left} {symbol} {right})"
             case (_, value):
@@ -112,28 +117,38 @@ def kind_of(number: Any) -> type | None:
 
 
 def combine(symbol: str, left: Any, right: Any) -> Any:
-    """Python's arithmetic on two numbers, of which at least one is a Scalar."""
-    left, right = (int(x) if isinstance(x, Integral) else x for x in (left, right))
+    """Python's arithmetic on two numbers, either of which may be a Scalar."""
+    left, right = (_as_python(x) for x in (left, right))
     kinds = [kind_of(left), kind_of(right), float if symbol == "/" else int]
     if None in kinds:
         return NotImplemented
     kind = KINDS[max(KINDS.index(kind) for kind in kinds)]  # type: ignore[arg-type]
-    if kind is complex and symbol in ("//", "%"):
+    if kind is complex and symbol not in ("+", "-", "*", "/"):
         raise FusionError(f"{left} {symbol} {right}: complex numbers have no {symbol}")
     scalars = [x for x in (left, right) if isinstance(x, Scalar)]
-    fusion = scalars[0].fusion
+    if not scalars:
+        return ARITHMETIC[symbol](left, right)
     for scalar in scalars:
-        fusion.check_owns(scalar, symbol)
+        scalars[0].fusion.check_owns(scalar, symbol)
     if kind is int and kinds[0] is int and right == _RIGHT_NEUTRAL.get(symbol):
         return left
-    return Scalar(fusion, (symbol, left, right), kind)
+    return derived(scalars[0].fusion, (symbol, left, right), kind)
+
+
+def _as_python(number: Any) -> Any:
+    return number.item() if isinstance(number, np.number) else number
+
+
+def derived(fusion: Fusion, formula: tuple[Any, ...], kind: type) -> Scalar:
+    """Equal formulas are one Scalar, so extents that are computed alike are known to be equal."""
+    key = tuple(x if isinstance(x, Scalar) else repr(x) for x in formula)
+    if fusion.container.shared.get(key) not in fusion:
+        fusion.container.shared[key] = Scalar(fusion, formula, kind)
+    return fusion.container.shared[key]
 
 
 def shared_constant(fusion: Fusion, value: bool | int) -> Scalar:
-    for scalar in fusion.container.of(Scalar):
-        if scalar.formula == ("constant", value) and scalar.kind is type(value):
-            return scalar
-    return Scalar(fusion, ("constant", value), type(value))
+    return derived(fusion, ("constant", value), type(value))
 
 
 def product(extents: Iterable[Extent]) -> Extent:
@@ -147,6 +162,16 @@ def ceil_div(extent: Extent, divisor: Extent) -> Extent:
 def may_equal(a: Extent, b: Extent) -> bool:
     """Symbolic extents are taken to agree, and are checked at the call."""
     return isinstance(a, Scalar) or isinstance(b, Scalar) or a == b
+
+
+def known_equal(a: Extent, b: Extent) -> bool:
+    """Whether they are one, or have been declared equal, perhaps by way of others."""
+    scalars = [x for x in (a, b) if isinstance(x, Scalar)]
+    assumptions = scalars[0].fusion.assumptions if scalars else []
+    pairs, equal = [values for kind, values in assumptions if kind == "equal"], {a}
+    for _ in pairs:
+        equal.update(*(pair for pair in pairs if not equal.isdisjoint(pair)))
+    return b in equal
 
 
 def value_of(number: Any, bound: Mapping[Scalar, Any]) -> Any:

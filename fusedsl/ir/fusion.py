@@ -68,13 +68,16 @@ class Fusion:
         def assume_non_negative(self, value: Val) -> None: ...
         def remove(self, statement: Statement) -> None: ...
         def copy(self) -> Fusion: ...
+        def to_text(self, *, transforms: bool = False) -> str: ...
+        def to_dot(self) -> str: ...
+        def segment(self, *arguments: Any, backend: str | None = None) -> list[Fusion]: ...
         def fingerprint(self) -> str: ...
         def to_json(self) -> str: ...
         @staticmethod
         def from_json(text: str | bytes) -> Fusion: ...
 
     def replay_schedule(self) -> None:
-        """Transform fresh domains as `schedule` says. The layer that knows the steps supplies it."""
+        """Transform fresh domains as `schedule` says. The layer with the steps supplies it."""
 
     def exprs(self) -> list[Expr]:
         """What the outputs and effects need, producers first."""
@@ -110,7 +113,7 @@ class Fusion:
     def rollback(self, mark: Mark) -> None:
         """Undo everything since `mark`. Values made before it stay valid."""
         if not isinstance(mark, Mark) or mark.container is not self.container:
-            raise FusionError("rollback takes a mark of this Fusion, made since it was last cleared")
+            raise FusionError("rollback takes a mark of this Fusion, made since it was cleared")
         for statement in list(self.container):
             self.container.remove(statement)
         for statement in mark.statements:
@@ -125,12 +128,6 @@ class Fusion:
             statement.forget_schedule()
         self.schedule = list(steps)
         self.replay_schedule()
-
-    def __str__(self) -> str:
-        inputs = ", ".join(tensor.signature for tensor in self.inputs)
-        outputs = ", ".join(tensor.name for tensor in self.outputs)
-        body = [f"    {expr}" for expr in self.exprs()]
-        return "\n".join([f"def {self.name}({inputs}):", *body, f"    return {outputs}"])
 
 
 def _copied(fields: dict[str, Any], statements: Iterable[Statement]) -> dict[str, Any]:

@@ -18,9 +18,9 @@ def structure(fusion: Fusion) -> Hashable:
 
     def canonical(val: Any) -> Hashable:
         if isinstance(val, Scalar) and val.formula is not None:
-            return substitute(val.formula, canonical)
+            return tuple(canonical(x) if isinstance(x, Scalar) else repr(x) for x in val.formula)
         if isinstance(val, Scalar) and val.source is not None:
-            return "argument", numbers[val.source]
+            return "argument", canonical(val.source)
         return "value", numbers.setdefault(val, len(numbers))
 
     def plain(value: tuple[Any, ...]) -> tuple[Any, ...]:

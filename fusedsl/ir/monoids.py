@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from fusedsl.ir import dtypes
 from fusedsl.ir.dtypes import DType
+from fusedsl.ir.operations import OPERATIONS
 
 State = tuple[Any, ...]
 
@@ -36,6 +37,19 @@ class Monoid:
     @property
     def result_dtypes(self) -> list[DType]:
         raise NotImplementedError
+
+    @property
+    def operand_dtypes(self) -> list[DType]:
+        return [dtype for _, dtype in self.identity]
+
+    @property
+    def needs_an_element(self) -> bool:
+        """Whether jax.numpy refuses it over an empty axis."""
+        return self.name in ("max", "min", "argmax", "argmin")
+
+    def fault(self) -> str | None:
+        """Why there is no such monoid."""
+        return None
 
     def absorb(self, do: Algebra, operands: State, real: Any, axes: Any) -> State:
         """The state of a tile of operands, folded along `axes`. Only `real` lanes count."""
@@ -90,6 +104,14 @@ class Plain(Monoid):
     def result_dtypes(self) -> list[DType]:
         return [self.dtype]
 
+    @property
+    def operand_dtypes(self) -> list[DType]:
+        return [self.dtype]
+
+    def fault(self) -> str | None:
+        exists = self.operation in _PLAIN and self.dtype in OPERATIONS[self.operation].accepts
+        return None if exists else f"{self.dtype} cannot be reduced by {self.operation!r}"
+
     def combine(self, do: Algebra, a: State, b: State) -> State:
         return (do.compute(self.operation, a[0], b[0]),)
 
@@ -129,6 +151,14 @@ class Position(Monoid):
     @property
     def result_dtypes(self) -> list[DType]:
         return [self.index_dtype]
+
+    @property
+    def operand_dtypes(self) -> list[DType]:
+        return [self.dtype, self.index_dtype]
+
+    def fault(self) -> str | None:
+        exists = self.operation in ("max", "min") and self.index_dtype in dtypes.INTEGERS
+        return None if exists else f"there is no arg{self.operation} in {self.index_dtype}"
 
     def combine(self, do: Algebra, a: State, b: State) -> State:
         best = do.compute(self.operation, a[0], b[0])
@@ -173,6 +203,13 @@ class Welford(Monoid):
     @property
     def result_dtypes(self) -> list[DType]:
         return [self.dtype]
+
+    @property
+    def operand_dtypes(self) -> list[DType]:
+        return [self.dtype]
+
+    def fault(self) -> str | None:
+        return None if self.dtype in dtypes.FLOATS else f"{self.dtype} has no deviations"
 
     def absorb(self, do: Algebra, operands: State, real: Any, axes: Any) -> State:
         wide = dtypes.widened(self.dtype)
@@ -220,6 +257,65 @@ class Welford(Monoid):
     @staticmethod
     def _per(do: Algebra, total: Any, count: Any) -> Any:
         return do.compute("div", total, do.compute("max", count, do.constant(1, count.dtype)))
+
+
+@dataclass(frozen=True)
+class Grouped(Monoid):
+    """Several reductions over the same axes, in one nest. Operands and states lie end to end."""
+
+    members: tuple[Monoid, ...]
+
+    @property
+    def name(self) -> str:
+        return "_".join(member.name for member in self.members)
+
+    @property
+    def identity(self) -> list[tuple[Any, DType]]:
+        return [part for member in self.members for part in member.identity]
+
+    @property
+    def result_dtypes(self) -> list[DType]:
+        return [dtype for member in self.members for dtype in member.result_dtypes]
+
+    @property
+    def operand_dtypes(self) -> list[DType]:
+        return [dtype for member in self.members for dtype in member.operand_dtypes]
+
+    @property
+    def needs_an_element(self) -> bool:
+        return any(member.needs_an_element for member in self.members)
+
+    def fault(self) -> str | None:
+        faults = [member.fault() for member in self.members] or ["a group needs a member"]
+        return next(filter(None, faults), None)
+
+    def absorb(self, do: Algebra, operands: State, real: Any, axes: Any) -> State:
+        shares = self._shares("operand_dtypes", operands)
+        return sum((member.absorb(do, own, real, axes) for member, own in shares), ())
+
+    def combine(self, do: Algebra, a: State, b: State) -> State:
+        return sum(
+            (member.combine(do, *own) for member, *own in self._shares("identity", a, b)), ()
+        )
+
+    def fold(self, do: Algebra, state: State, axes: Any) -> State:
+        shares = self._shares("identity", state)
+        return sum((member.fold(do, own, axes) for member, own in shares), ())
+
+    def finish(self, do: Algebra, state: State) -> State:
+        return sum((member.finish(do, own) for member, own in self._shares("identity", state)), ())
+
+    def evaluate(self, operands: Sequence[Any], axes: tuple[int, ...]) -> list[Any]:
+        shares = self._shares("operand_dtypes", operands)
+        return [result for member, own in shares for result in member.evaluate(own, axes)]
+
+    def _shares(self, listing: str, *wholes: Sequence[Any]) -> Iterator[Any]:
+        """Each member, and of each whole as many values as its property `listing` has."""
+        start = 0
+        for member in self.members:
+            end = start + len(getattr(member, listing))
+            yield member, *(tuple(whole[start:end]) for whole in wholes)
+            start = end
 
 
 @dataclass(frozen=True)

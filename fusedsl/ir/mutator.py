@@ -1,54 +1,190 @@
-"""Making one Fusion from another: copies, parts, and rewrites."""
+"""Changing a Fusion in place. Statements never change: those that read a new value are rebuilt."""
 
-from __future__ import annotations
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
-from collections.abc import Callable, Iterable, Sequence
-
-from fusedsl.ir.base import Expr
+from fusedsl.errors import FusionError
+from fusedsl.ir.attributes import read_by, substitute, vals_in, with_counterparts
+from fusedsl.ir.base import Expr, Val
+from fusedsl.ir.cloner import Cloner, extract, rewrite  # noqa: F401
+from fusedsl.ir.dispatch import StrictVisitor, Visitor
+from fusedsl.ir.extent import Scalar, combine, kind_of, may_equal
 from fusedsl.ir.fusion import Fusion, FusionGuard, exprs_behind, located_at
 from fusedsl.ir.identity import structure  # noqa: F401
-from fusedsl.ir.tensor import TensorView, add_input, redefine
-
-# From an old expression and its operands in the new Fusion to its results there.
-Rule = Callable[[Expr, Sequence[TensorView]], Sequence[TensorView]]
+from fusedsl.ir.tensor import TensorView, define
 
 
-class Cloner:
-    """Fills a new Fusion with what `rule` makes of old expressions, each at its own source line."""
+class Mutator(Visitor):
+    """A pass: call it on a Fusion.
 
-    def __init__(self, name: str, inputs: Sequence[TensorView], rule: Rule = redefine) -> None:
-        self.fusion, self.rule = Fusion(name), rule
-        self.moved = {tensor: add_input(self.fusion, tensor.type) for tensor in inputs}
+    It visits the expressions that the outputs need, producers first, each with its operands already
+    replaced. A handler returns what replaces the results, or None to keep them.
+    """
 
-    def copy(self, exprs: Iterable[Expr]) -> None:
-        """`exprs`, and whatever they need that has not moved yet."""
-        container = self.fusion.container
-        with FusionGuard(self.fusion):
-            for expr in exprs_behind(exprs, self.moved):
-                start = container.end
-                with located_at(expr.location):
-                    results = self.rule(expr, [self.moved[operand] for operand in expr.inputs])
-                self.moved.update(zip(expr.outputs, results, strict=True))
-                if expr in expr.fusion.effects:
-                    self.fusion.effects += [s for s in container.since(start) if isinstance(s, Expr)]
+    original: Expr  # the expression being visited, as it was before its operands were replaced
 
-    def clones_of(self, tensors: Sequence[TensorView]) -> list[TensorView]:
-        self.copy(t.definition for t in tensors if t.definition and t not in self.moved)
-        return [self.moved[tensor] for tensor in tensors]
+    def register(self, old: Val, new: Any) -> None:
+        """Let whatever reads `old` read `new` instead, bar what `new` is computed from."""
+        _check_replacement(old, new)
+        self._registered[old] = new
 
-    def finish(self, outputs: Sequence[TensorView]) -> Fusion:
-        self.fusion.outputs = self.clones_of(outputs)
-        return self.fusion
+    def mutated(self, val: Any) -> Any:
+        """What has taken the place of `val` in the present or the last call, or else `val`."""
+        return self._mutation.current(val) if hasattr(self, "_mutation") else val
+
+    def __call__(self, fusion: Fusion) -> Fusion:
+        if not isinstance(fusion, Fusion):
+            raise FusionError(f"{type(self).__name__} takes a Fusion, not {type(fusion).__name__}")
+        mark = fusion.mark()
+        self._mutation = _Mutation(fusion, self, self._registered)
+        try:
+            with FusionGuard(fusion):
+                self._mutation.run()
+        except BaseException:
+            fusion.rollback(mark)
+            del self._mutation
+            raise
+        finally:
+            self._registered.clear()
+        return fusion
+
+    @property
+    def _registered(self) -> dict[Any, Any]:
+        """Made on first use, so that a subclass need not call `super().__init__`."""
+        return vars(self).setdefault("_replacements", {})
 
 
-def rewrite(fusion: Fusion, rule: Rule = redefine) -> Fusion:
-    """A new Fusion in which `rule` has rebuilt each expression."""
-    cloner = Cloner(fusion.name, fusion.inputs, rule)
-    cloner.copy(fusion.exprs())
-    cloner.fusion.aliases = dict(fusion.aliases)
-    return cloner.finish(fusion.outputs)
+class StrictMutator(Mutator, StrictVisitor):
+    """A Mutator that must have a handler for every expression that it meets."""
 
 
-def extract(name: str, inputs: Sequence[TensorView], outputs: Sequence[TensorView]) -> Fusion:
-    """The part of a Fusion that lies between `inputs` and `outputs`, as one of its own."""
-    return Cloner(name, inputs).finish(outputs)
+def _check_replacement(old: Any, new: Any) -> None:
+    if isinstance(old, TensorView) and isinstance(new, TensorView):
+        fits = old.dtype == new.dtype and old.ndim == new.ndim
+        if not (fits and all(map(may_equal, old.shape, new.shape))):
+            raise FusionError(f"{new.signature} cannot replace {old.signature}: the types differ")
+    elif not isinstance(old, Scalar) or kind_of(new) is not old.kind:
+        raise FusionError(f"{_kind(new)} cannot replace {_kind(old)}: the kinds differ")
+    for val in vals_in((old, new)):
+        old.fusion.check_owns(val, "register")
+
+
+def _kind(val: Any) -> str:
+    kind = f"{val.kind.__name__} scalar" if isinstance(val, Scalar) else type(val).__name__
+    return f"the {kind} {val!r}"
+
+
+class _Mutation:
+    def __init__(self, fusion: Fusion, visitor: Mutator, registered: dict[Any, Any]) -> None:
+        self.fusion, self.visitor, self.pending = fusion, visitor, registered
+        self.replaced: dict[Any, Any] = {}  # by registration
+        self.rebuilt: dict[Any, Any] = {}  # on new operands, or by a handler
+        self.visited: dict[Expr, Expr] = {}  # in order, each with its rebuilt form
+        self.changes_scalars = False
+
+    def run(self) -> None:
+        fusion = self.fusion
+        for val in list(self.pending):
+            fusion.check_owns(val, "register")
+        self.changes_scalars = any(isinstance(val, Scalar) for val in self.pending)
+        fusion.inputs = [self._retyped(tensor) for tensor in fusion.inputs]
+        self._visit(fusion.exprs())
+        fusion.outputs = [self._resolved(tensor) for tensor in fusion.outputs]
+        fusion.effects = [self.visited[expr] for expr in fusion.effects]
+        if self.replaced or self.rebuilt:
+            self._tidy()
+
+    def current(self, val: Any) -> Any:
+        return self.replaced.get(val, self.rebuilt.get(val, val))
+
+    def _resolved(self, val: Any) -> Any:
+        if val in self.pending:
+            new = self.pending.pop(val)
+            if isinstance(new, TensorView) and new.definition is not None:
+                self._visit(exprs_behind([new.definition]))
+            self.replaced[val] = self.rebuilt.get(new, new)
+        elif isinstance(val, Scalar) and val.formula and val not in self.replaced:
+            formula = substitute(val.formula, self._resolved)
+            if formula != val.formula:
+                self.replaced[val] = combine(*formula)
+        current = self.current(val)
+        return self._resolved(current) if current in self.pending else current
+
+    def _retyped(self, tensor: TensorView) -> TensorView:
+        type_ = substitute(tensor.type, self._resolved) if self.changes_scalars else tensor.type
+        if type_ != tensor.type:
+            self.rebuilt[tensor] = TensorView(self.fusion, type_)
+        return self.rebuilt.get(tensor, tensor)
+
+    def _visit(self, exprs: Iterable[Expr]) -> None:
+        for old in exprs:
+            if old in self.visited:
+                continue
+            read: Sequence[Val] = read_by(old) if self.changes_scalars else old.inputs
+            changes = [self._resolved(val) is not val for val in read]
+            if old not in self.visited:  # a replacement may have been computed from it
+                with located_at(old.location):
+                    self._handle(old, self._rebuild(old) if any(changes) else old)
+
+    def _rebuild(self, old: Expr) -> Expr:
+        if self.changes_scalars:
+            expr = with_counterparts(old, self._resolved)
+        else:
+            expr = replace(old, inputs=tuple(map(self._resolved, old.inputs)))
+        define(expr)
+        return expr
+
+    def _handle(self, old: Expr, expr: Expr) -> None:
+        self.visited[old], start = expr, self.fusion.container.end
+        self.visitor.original = old
+        answer = self.visitor.visit(expr)
+        results = expr.outputs if answer is None else _checked_results(expr, answer)
+        made = self.fusion.container.since(start)
+        self.visited.update({new: new for new in [expr, *made] if isinstance(new, Expr)})
+        pairs = zip(old.outputs, results, strict=True)
+        self.rebuilt.update({before: after for before, after in pairs if after is not before})
+
+    def _tidy(self) -> None:
+        """Drop what is no longer needed, and put the rest in the order in which it was visited."""
+        fusion, placed = self.fusion, set[TensorView]()
+        fusion.set_schedule([])
+        needed = dict.fromkeys(fusion.exprs())
+        for last in [*(expr for expr in self.visited.values() if expr in needed), *needed]:
+            if last in needed:
+                for expr in exprs_behind([last], placed):
+                    for statement in (expr, *expr.outputs):
+                        fusion.container.put_last(statement)
+                    placed.update(expr.outputs)
+                    del needed[expr]
+        kept = placed | set(fusion.inputs)
+        self._carry_assumptions(kept)
+        for statement in list(fusion.container):
+            if isinstance(statement, TensorView) and statement not in kept:
+                fusion.container.remove(statement)
+                if statement.definition in fusion:
+                    fusion.container.remove(statement.definition)  # type: ignore[arg-type]
+
+    def _carry_assumptions(self, kept: set[TensorView]) -> None:
+        """A tensor that is now computed in another way may no longer be what was assumed."""
+
+        def carried(val: Any) -> Any:
+            if isinstance(val, Scalar):
+                return self._resolved(val)
+            return self.rebuilt.get(val, val) if val.definition is None else val
+
+        moved = substitute(tuple(self.fusion.assumptions), carried)
+        self.fusion.assumptions = [
+            assumption
+            for assumption in moved
+            if all(x in kept for x in assumption.values if isinstance(x, TensorView))
+        ]
+
+
+def _checked_results(expr: Expr, answer: Any) -> Sequence[TensorView]:
+    results = answer if isinstance(answer, list | tuple) else [answer]
+    if len(results) != len(expr.outputs):
+        raise FusionError(f"{len(results)} values cannot replace the results of {expr}")
+    for old, new in zip(expr.outputs, results, strict=True):
+        _check_replacement(old, new)
+    return results

@@ -8,10 +8,15 @@ from typing import Any
 import numpy as np
 
 from fusedsl.ir.base import Expr, TensorType
-from fusedsl.ir.dtypes import DType
+from fusedsl.ir.dtypes import COMPLEX_OF, PART_OF, DType
 from fusedsl.ir.extent import Scalar, Shape
 from fusedsl.ir.monoids import Monoid
 from fusedsl.ir.views import Update, View
+
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "and": "&", "or": "|"}
+_SYMBOLS |= {"xor": "^", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_INFIX = {name: f"{{}} {symbol} {{}}" for name, symbol in _SYMBOLS.items()}
+_INFIX |= {"neg": "-{}", "not": "~{}", "select": "{1} if {0} else {2}"}
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class FullOp(Expr):
 class ExtentOp(Expr):
     """Filled with a symbolic extent. It is a constant by the time that anything is compiled."""
 
-    extent: Scalar
+    extent: Scalar | int | float
     shape: Shape
     dtype: DType
 
@@ -106,6 +111,36 @@ class ElementwiseOp(Expr):
 
     def result_types(self) -> list[TensorType]:
         return [TensorType(self.inputs[0].shape, self.dtype)]
+
+    def formula(self) -> str:
+        form = _INFIX.get(self.operation)
+        return form.format(*self.inputs) if form else super().formula()
+
+
+@dataclass(eq=False, repr=False)
+class ComplexOp(Expr):
+    """From real and imaginary parts. The language computes on parts, so only outputs need one."""
+
+    @property
+    def label(self) -> str:
+        return "complex"
+
+    def result_types(self) -> list[TensorType]:
+        return [TensorType(self.inputs[0].shape, COMPLEX_OF[self.inputs[0].dtype])]
+
+
+@dataclass(eq=False, repr=False)
+class PartOp(Expr):
+    """Of a complex input."""
+
+    part: str  # "real" or "imag"
+
+    @property
+    def label(self) -> str:
+        return self.part
+
+    def result_types(self) -> list[TensorType]:
+        return [TensorType(self.inputs[0].shape, PART_OF[self.inputs[0].dtype])]
 
 
 @dataclass(eq=False, repr=False)

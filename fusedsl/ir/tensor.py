@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 from fusedsl.errors import FusionError
 from fusedsl.ir.base import Expr, TensorType, Val
 from fusedsl.ir.domain import IterDomain, TensorDomain
+from fusedsl.ir.extent import Shape, product
 from fusedsl.ir.fusion import Fusion, active_fusion, current_location
 from fusedsl.ir.nodes import OverwriteOp, ReductionOp
 
@@ -59,11 +60,16 @@ class TensorView(Val):
         """The shape, in a Fusion whose shapes are all known."""
         return cast(tuple[int, ...], self.shape)
 
-    @cached_property
+    @property
+    def strides(self) -> Shape:
+        """In elements. Arrays lie in memory row by row, with no gaps."""
+        return tuple(product(self.shape[axis + 1 :]) for axis in range(self.ndim))
+
+    @property
     def size(self) -> int:
         return math.prod(self.sizes)
 
-    @cached_property
+    @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 

@@ -1,13 +1,216 @@
-"""Checks that a Fusion is well formed."""
+"""Checks that a Fusion is well formed. Symbolic extents pass, and are checked once they are bound.
 
-from fusedsl.ir.base import Expr
-from fusedsl.ir.nodes import ViewOp
-from fusedsl.ir.views import Broadcast
+A check yields its faults, and only the first is asked for, so each test may rely on those above it.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fusedsl.errors import FusionError
+from fusedsl.ir import dtypes, views
+from fusedsl.ir.attributes import needed_by, vals_in
+from fusedsl.ir.base import Expr, Statement
+from fusedsl.ir.declarations import alias_fault
+from fusedsl.ir.dispatch import Visitor
+from fusedsl.ir.dtypes import BOOL
+from fusedsl.ir.extent import Scalar, Shape, may_equal, product
+from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.nodes import (
+    ComplexOp,
+    ElementwiseOp,
+    ExtentOp,
+    FullOp,
+    IotaOp,
+    PartOp,
+    ReductionOp,
+    ViewOp,
+)
+from fusedsl.ir.operations import OPERATIONS
+from fusedsl.ir.tensor import TensorView
+
+Faults = Iterator[str]
 
 
-def fault_of(expr: Expr, old: Expr) -> str | None:
-    if isinstance(expr, ViewOp) and isinstance(expr.view, Broadcast):
-        for declared, size, axis in zip(old.inputs[0].shape, expr.inputs[0].shape, expr.view.axes):
-            if declared != 1 and size != expr.view.shape[axis]:
-                return f"the extents {size} and {expr.view.shape[axis]} must be equal"
-    return None
+def verify(fusion: Fusion) -> None:
+    """Raise FusionError for the first thing that is wrong with `fusion`."""
+    if fault := next(_faults(fusion), None):
+        raise FusionError(f"{fusion.name} is not well formed: {fault}")
+
+
+def fault_of(expr: Expr) -> str | None:
+    """What is wrong with the operands or attributes of `expr`, which need be in no Fusion."""
+    return next(_ExprChecks().visit(expr) or iter(()), None)
+
+
+def _faults(fusion: Fusion) -> Faults:
+    earlier: dict[str, Statement] = {}
+    for statement in fusion.container:
+        if statement.fusion is not fusion or statement.name in earlier:
+            yield f"{statement.name} is another Fusion's, or shares its name"
+        for val in needed_by(statement):
+            if earlier.get(val.name) is not val:
+                yield f"{statement.name} needs {val.name}, which does not come before it"
+        if isinstance(statement, Expr):
+            yield from (f"{statement}: {fault}" for fault in _expr_faults(statement))
+        earlier[statement.name] = statement
+    ends = (*fusion.inputs, *fusion.outputs, *vals_in(tuple(fusion.assumptions)), *fusion.effects)
+    yield from (f"{x!r} is not in it" for x in ends if x not in fusion)
+    undefined = [tensor for tensor in fusion.container.of(TensorView) if not tensor.definition]
+    if set(undefined) != set(fusion.inputs) or len(undefined) != len(fusion.inputs):
+        yield f"the inputs are {fusion.inputs}, but {undefined} have no definition"
+    yield from _alias_faults(fusion)
+
+
+def _expr_faults(expr: Expr) -> Faults:
+    if fault := fault_of(expr):
+        yield fault
+    elif expr.result_types() != [tensor.type for tensor in expr.outputs]:
+        yield "its results have other types than it gives"
+
+
+def _alias_faults(fusion: Fusion) -> Faults:
+    if len(set(fusion.aliases.values())) != len(fusion.aliases):
+        yield "two outputs overwrite one input"
+    for result, argument in fusion.aliases.items():
+        if result not in range(len(fusion.outputs)) or argument not in range(len(fusion.inputs)):
+            yield f"there is no output {result} to overwrite input {argument}"
+        elif fault := alias_fault(fusion.outputs[result], fusion.inputs[argument]):
+            yield fault
+
+
+def _agree(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(may_equal, a, b))
+
+
+def _may_rise(*extents: Any) -> bool:
+    known = [n for n in extents if not isinstance(n, Scalar)]
+    return known == sorted(known)
+
+
+def _are_axes(axes: Sequence[int], ndim: int) -> bool:
+    """Distinct, and in rising order."""
+    return list(axes) == [axis for axis in range(ndim) if axis in axes]
+
+
+def _shape_faults(shape: Shape) -> Faults:
+    if not all(_may_rise(0, extent) for extent in shape):
+        yield f"the shape {list(shape)} has a negative extent"
+
+
+def _operand_faults(expr: Expr, types: Sequence[Any]) -> Faults:
+    """Operands of these dtypes, and of one shape."""
+    if [x.dtype for x in expr.inputs] != list(types):
+        yield f"it takes operands of ({', '.join(map(str, types))})"
+    for x in expr.inputs[1:]:
+        if not _agree(x.shape, expr.inputs[0].shape):
+            yield f"the shapes {list(expr.inputs[0].shape)} and {list(x.shape)} must be equal"
+
+
+class _ExprChecks(Visitor):
+    def visit_FullOp(self, expr: FullOp | ExtentOp | IotaOp) -> Faults:
+        yield from _operand_faults(expr, [])
+        yield from _shape_faults(expr.shape)
+        if expr.result_types()[0].dtype not in dtypes.ALL:
+            yield "its type must be real"
+
+    visit_ExtentOp = visit_FullOp
+
+    def visit_IotaOp(self, expr: IotaOp) -> Faults:
+        yield from self.visit_FullOp(expr)
+        if expr.axis not in range(len(expr.shape)):
+            yield f"it has no axis {expr.axis}"
+
+    def visit_ElementwiseOp(self, expr: ElementwiseOp) -> Faults:
+        row = OPERATIONS.get(expr.operation)
+        if row is None or len(expr.inputs) != row.arity:
+            yield f"there is no operation {expr.operation!r} of {len(expr.inputs)} operands"
+            return
+        dtype = expr.inputs[-1].dtype
+        condition = [BOOL] if expr.operation == "select" else []
+        yield from _operand_faults(expr, condition + [dtype] * (row.arity - len(condition)))
+        if dtype not in row.accepts:
+            yield f"it does not take {dtype}"
+        results = {"same": [dtype], "bool": [BOOL], "given": dtypes.ALL}[row.result]
+        changes_width = expr.operation == "bitcast" and expr.dtype.itemsize != dtype.itemsize
+        if expr.dtype not in results or changes_width:
+            yield f"it cannot give {expr.dtype}"
+
+    def visit_ReductionOp(self, expr: ReductionOp) -> Faults:
+        if fault := expr.monoid.fault():
+            yield fault
+        yield from _operand_faults(expr, expr.monoid.operand_dtypes)
+        if not _are_axes(expr.axes, expr.inputs[0].ndim):
+            yield f"{expr.inputs[0].signature} has no axes {expr.axes}"
+
+    def visit_ComplexOp(self, expr: ComplexOp) -> Faults:
+        if len(expr.inputs) != 2 or expr.inputs[0].dtype not in dtypes.PART_OF.values():
+            yield "it takes two operands of float32 or float64"
+        yield from _operand_faults(expr, [expr.inputs[0].dtype] * 2)
+
+    def visit_PartOp(self, expr: PartOp) -> Faults:
+        is_complex = [x.dtype in dtypes.COMPLEX for x in expr.inputs] == [True]
+        if not is_complex or expr.part not in ("real", "imag"):
+            yield "it takes the real or the imaginary part of one complex operand"
+
+    def visit_ViewOp(self, expr: ViewOp) -> Faults:
+        count = _VIEW_OPERANDS.get(type(expr.view), len(expr.inputs) or 1)
+        if len(expr.inputs) != count:
+            yield f"it takes {count} operands"
+        if expr.inputs[0].dtype not in dtypes.ALL:
+            yield f"it does not take {expr.inputs[0].dtype}"
+        yield from _ViewChecks().visit(expr.view, *expr.inputs) or ()
+        yield from _shape_faults(expr.view.result_shape([x.shape for x in expr.inputs]))
+
+
+_VIEW_OPERANDS: dict[type, int] = {views.Pad: 2, views.Gather: 2} | dict.fromkeys(
+    [views.Broadcast, views.Copy, views.Flip, views.Reshape, views.Slice, views.Transpose], 1
+)
+
+
+class _ViewChecks(Visitor):
+    """Each keeps a view from reading outside its operands."""
+
+    def visit_Broadcast(self, view: views.Broadcast, x: TensorView) -> Faults:
+        if len(view.axes) != x.ndim or not _are_axes(view.axes, len(view.shape)):
+            yield f"{x.signature} cannot lie along the axes {view.axes} of {list(view.shape)}"
+        for extent, axis in zip(x.shape, view.axes, strict=True):
+            if extent != 1 and not may_equal(extent, view.shape[axis]):
+                yield f"the extents {extent} and {view.shape[axis]} must be equal"
+
+    def visit_Reshape(self, view: views.Reshape, x: TensorView) -> Faults:
+        if not vals_in((x.shape, view.shape)) and product(x.shape) != product(view.shape):
+            yield f"cannot reshape {list(x.shape)} to {list(view.shape)}"
+
+    def visit_Transpose(self, view: views.Transpose, x: TensorView) -> Faults:
+        if sorted(view.permutation) != list(range(x.ndim)):
+            yield f"{view.permutation} is not an order of the axes of {x.signature}"
+
+    def visit_Flip(self, view: views.Flip, x: TensorView) -> Faults:
+        if not _are_axes(view.axes, x.ndim):
+            yield f"{x.signature} has no axes {view.axes}"
+
+    def visit_Slice(self, view: views.Slice, x: TensorView) -> Faults:
+        if {len(view.starts), len(view.stops), len(view.strides)} != {x.ndim}:
+            yield f"it needs a range for each axis of {x.signature}"
+        for start, stop, stride, n in zip(*vars(view).values(), x.shape, strict=True):
+            if stride < 1 or not _may_rise(0, start, stop, n):
+                yield f"{start}:{stop}:{stride} is not a range within {n} elements"
+
+    def visit_Pad(self, view: views.Pad, x: TensorView, fill: TensorView) -> Faults:
+        if [len(w) for w in view.widths] != [3] * x.ndim or any(w[2] < 0 for w in view.widths):
+            yield f"{view.widths} are no widths for {x.signature}"
+        if fill.type != ((), x.dtype):
+            yield f"it cannot fill {x.signature} with {fill.signature}"
+
+    def visit_Concatenate(self, view: views.Concatenate, *parts: TensorView) -> Faults:
+        first, axis = parts[0], view.axis
+        for x in parts:
+            if x.dtype != first.dtype or x.ndim != first.ndim or axis not in range(x.ndim):
+                yield f"{first.signature} and {x.signature} cannot be joined along axis {axis}"
+            if not _agree(*(t.shape[:axis] + t.shape[axis + 1 :] for t in (first, x))):
+                yield f"{list(first.shape)} and {list(x.shape)} may differ only along axis {axis}"
+
+    def visit_Window(self, view: views.Window, *operands: TensorView) -> Faults:
+        ranks = {len(numbers) for numbers in vars(view).values()}
+        if [ranks] != [{x.ndim} for x in operands] or min(sum(vars(view).values(), (1,))) < 1:
+            yield "it needs a positive size, stride and dilation for each axis of one operand"

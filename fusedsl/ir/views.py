@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import jax
 from jax import lax
 
-from fusedsl.ir.extent import Shape, ceil_div
+from fusedsl.ir.extent import Shape, ceil_div, combine
 from fusedsl.ir.index import Coordinates, Index, flatten, unflatten
 from fusedsl.ir.predicate import ALWAYS, Predicate
 
@@ -43,6 +43,17 @@ class View:
     def evaluate(self, *operands: Any) -> Any:
         """The same view of JAX values."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Copy(View):
+    """The same elements, as a tensor that a schedule can treat apart."""
+
+    def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
+        return [Piece(0, at)]
+
+    def evaluate(self, *operands: Any) -> Any:
+        return operands[0]
 
 
 @dataclass(frozen=True)
@@ -143,7 +154,7 @@ class Pad(View):
 
     def result_shape(self, shapes: Sequence[Shape]) -> Shape:
         return tuple(
-            n + (before + after) + (0 if n == 0 or not between else (n - 1) * between)
+            n + (before + after) + (0 if not between else combine("max", n - 1, 0) * between)
             for n, (before, after, between) in zip(shapes[0], self.widths, strict=True)
         )
 
@@ -192,7 +203,7 @@ class Window(View):
     def result_shape(self, shapes: Sequence[Shape]) -> Shape:
         axes = zip(shapes[0], self.sizes, self.strides, self.dilations, strict=True)
         counts = (ceil_div(n - (size - 1) * gap, stride) for n, size, stride, gap in axes)
-        return (*(max(n, 0) if isinstance(n, int) else n for n in counts), *self.sizes)
+        return (*(combine("max", n, 0) for n in counts), *self.sizes)
 
     def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
         axes = zip(at, at[len(self.sizes) :], self.strides, self.dilations, strict=False)

@@ -1,12 +1,12 @@
 """Turns the update of a small part of an array in memory into a write of just that part."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 from fusedsl.ir.base import Expr
 from fusedsl.ir.fusion import Fusion
-from fusedsl.ir.mutator import rewrite
+from fusedsl.ir.mutator import Mutator
 from fusedsl.ir.nodes import OpaqueOp, OverwriteOp, ViewOp
-from fusedsl.ir.tensor import TensorView, define, redefine
+from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ir.views import Update
 
 # If the array is needed afterwards, XLA copies it first. Beyond this share, one pass is cheaper.
@@ -22,14 +22,19 @@ def update_in_place(fusion: Fusion) -> Fusion:
         if _is_small_update(expr) and expr.output in needed:
             needed.add(expr.inputs[0])
 
-    def rule(expr: Expr, inputs: Sequence[TensorView]) -> Sequence[TensorView]:
-        if isinstance(expr, ViewOp) and isinstance(expr.view, Update) and _is_small_update(expr):
-            source = inputs[0].definition
-            if expr.output in needed and isinstance(source, OpaqueOp | OverwriteOp | None):
-                return define(OverwriteOp(tuple(inputs), expr.view))
-        return redefine(expr, inputs)
+    updates = {x for x in needed if x.definition and _is_small_update(x.definition)}
+    return _Overwriting(updates)(fusion) if updates else fusion
 
-    return rewrite(fusion, rule) if any(map(_is_small_update, exprs)) else fusion
+
+@dataclass
+class _Overwriting(Mutator):
+    updates: set[TensorView]  # as they were before the pass
+
+    def visit_ViewOp(self, expr: ViewOp) -> TensorView | None:
+        is_in_memory = isinstance(expr.inputs[0].definition, OpaqueOp | OverwriteOp | None)
+        if isinstance(expr.view, Update) and is_in_memory and self.original.output in self.updates:
+            return define(OverwriteOp(expr.inputs, expr.view))[0]
+        return None
 
 
 def _is_small_update(expr: Expr) -> bool:

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from fusedsl.ir.base import Expr
 from fusedsl.ir.dtypes import F32, F64
 from fusedsl.ir.folding import exact_reciprocal
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.monoids import Plain, Welford
-from fusedsl.ir.mutator import rewrite
+from fusedsl.ir.mutator import Mutator
 from fusedsl.ir.nodes import ElementwiseOp, Literal, ReductionOp, ViewOp
-from fusedsl.ir.tensor import TensorView, define, redefine
+from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ir.views import Broadcast
 from fusedsl.ops.elementwise import apply, where
 from fusedsl.ops.reductions import reduce
@@ -46,15 +47,19 @@ def _invariant(tensor: TensorView, axes: Sequence[int]) -> TensorView | None:
 
 def use_welford(fusion: Fusion, cache_bytes: int) -> Fusion:
     """A sum of squared deviations from the mean need not wait for the mean."""
+    return _UseWelford(cache_bytes)(fusion)
 
-    def rule(expr: Expr, inputs: Sequence[TensorView]) -> Sequence[TensorView]:
-        if isinstance(expr, ReductionOp) and _is_sum(expr) and _leaves_cache(expr, cache_bytes):
-            x = _deviating(inputs[0], expr.axes)
+
+@dataclass
+class _UseWelford(Mutator):
+    cache_bytes: int
+
+    def visit_ReductionOp(self, expr: ReductionOp) -> TensorView | None:
+        if _is_sum(expr) and _leaves_cache(expr, self.cache_bytes):
+            x = _deviating(expr.inputs[0], expr.axes)
             if x is not None:
-                return define(ReductionOp((x,), Welford(x.dtype), expr.axes))
-        return redefine(expr, inputs)
-
-    return rewrite(fusion, rule)
+                return define(ReductionOp((x,), Welford(x.dtype), expr.axes))[0]
+        return None
 
 
 def _deviating(squares: TensorView, axes: tuple[int, ...]) -> TensorView | None:
@@ -85,20 +90,21 @@ def hoist_factors(fusion: Fusion, cache_bytes: int) -> Fusion:
     Nothing more is rearranged: splitting a sum of differences could cancel, and regrouping a
     product could overflow.
     """
-    return rewrite(fusion, _Hoisting(cache_bytes).rebuild)
+    return _Hoisting(cache_bytes)(fusion)
 
 
 Scaling = tuple[str, *tuple[TensorView, ...]]  # an operation and its operands after the first
 
 
-class _Hoisting:
+class _Hoisting(Mutator):
     def __init__(self, cache_bytes: int) -> None:
         self.cache_bytes = cache_bytes
         self._passes: dict[TensorView, int] = {}  # over large data, before a tensor is known
         # Scaling by a maximum guards a sum against overflow, and has to stay inside it.
         self._from_extremum: set[TensorView] = set()
 
-    def rebuild(self, expr: Expr, inputs: Sequence[TensorView]) -> Sequence[TensorView]:
+    def visit_Expr(self, expr: Expr) -> Sequence[TensorView]:
+        inputs = expr.inputs
         is_large = isinstance(expr, ReductionOp) and _leaves_cache(expr, self.cache_bytes)
         passes = max((self._passes.get(x, 0) for x in inputs), default=0)
         is_guarded = not self._from_extremum.isdisjoint(inputs)
@@ -111,7 +117,7 @@ class _Hoisting:
             and not is_guarded
         ):
             hoisted = self._hoisted(inputs[0], expr.axes, passes)
-        results = redefine(expr, inputs) if hoisted is None else [hoisted]
+        results = expr.outputs if hoisted is None else [hoisted]
         self._passes.update(dict.fromkeys(results, passes + (is_large and hoisted is None)))
         if is_guarded or (is_large and expr.label in ("max", "min")):
             self._from_extremum.update(results)

@@ -9,14 +9,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fusedsl.ir.base import Expr
+from fusedsl.ir.cloner import rewrite
+from fusedsl.ir.dispatch import StrictVisitor
 from fusedsl.ir.extent import Shape
 from fusedsl.ir.folding import exact_reciprocal, fold, unchanged_operand
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.monoids import Plain
-from fusedsl.ir.mutator import rewrite
 from fusedsl.ir.nodes import ElementwiseOp, FullOp, IotaOp, Literal, OpaqueOp, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView, define
-from fusedsl.ir.views import Broadcast, Flip, Pad, Reshape, Slice, Transpose
+from fusedsl.ir.views import Broadcast, Copy, Flip, Pad, Reshape, Slice, Transpose
 
 
 class Spread(NamedTuple):
@@ -42,7 +43,9 @@ def _pick(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(shape[axis] for axis in axes)
 
 
-class _Simplifier:
+class _Simplifier(StrictVisitor):
+    """A handler gets an expression on the new operands, and the shape of its results."""
+
     def __init__(self) -> None:
         self._made: dict[Hashable, tuple[TensorView, ...]] = {}
 
@@ -52,19 +55,24 @@ class _Simplifier:
             return define(expr)
         if old.output.size == 0:
             return [self._full(Literal.of(0, t.dtype), t.shape) for t in old.outputs]
-        match expr:
-            case IotaOp(shape=shape, axis=axis, dtype=dtype) if shape[axis] == 1:
-                return [self._full(Literal.of(0, dtype), shape)]
-            case IotaOp(shape=shape, axis=axis, dtype=dtype):
-                line = self._make(IotaOp((), (shape[axis],), 0, dtype))[0]
-                return [self._broadcast(Spread(line, (axis,)), shape)]
-            case ElementwiseOp():
-                return [self._elementwise(expr)]
-            case ViewOp():
-                return [self._view(expr, old.output.shape)]
-            case ReductionOp():
-                return self._reduction(expr, old.output.shape)
+        return self.visit(expr, old.output.shape)
+
+    def visit_FullOp(self, expr: Expr, shape: Shape) -> Sequence[TensorView]:
         return self._make(expr)
+
+    visit_OverwriteOp = visit_FullOp
+
+    def visit_IotaOp(self, expr: IotaOp, shape: Shape) -> Sequence[TensorView]:
+        if shape[expr.axis] == 1:
+            return [self._full(Literal.of(0, expr.dtype), shape)]
+        line = self._make(IotaOp((), (shape[expr.axis],), 0, expr.dtype))[0]
+        return [self._broadcast(Spread(line, (expr.axis,)), shape)]
+
+    def visit_ElementwiseOp(self, expr: ElementwiseOp, shape: Shape) -> Sequence[TensorView]:
+        return [self._elementwise(expr)]
+
+    def visit_ViewOp(self, expr: ViewOp, shape: Shape) -> Sequence[TensorView]:
+        return [self._view(expr, shape)]
 
     def _make(self, expr: Expr) -> tuple[TensorView, ...]:
         key = (type(expr), *(t.position for t in expr.inputs), *expr.attributes().values())
@@ -129,7 +137,7 @@ class _Simplifier:
                 return self._reshape(x, shape)
             case Transpose(permutation=permutation):
                 moved = {axis: place for place, axis in enumerate(permutation)}
-            case Slice() if shape == x.shape:
+            case Slice() | Copy() if shape == x.shape:
                 return x
             case Pad(widths=widths) if not any(map(any, widths)):
                 return x
@@ -143,7 +151,7 @@ class _Simplifier:
             core = self._make(ViewOp((core,), Transpose(order)))[0]
         return self._broadcast(Spread(core, tuple(sorted(moved[axis] for axis in own))), shape)
 
-    def _reduction(self, expr: ReductionOp, shape: Shape) -> Sequence[TensorView]:
+    def visit_ReductionOp(self, expr: ReductionOp, shape: Shape) -> Sequence[TensorView]:
         x, monoid = expr.inputs[0], expr.monoid
         if isinstance(monoid, Plain):
             if x.size == 0:

@@ -1,0 +1,266 @@
+"""A Fusion from JSON. Nothing in the file is trusted, and nothing in it is run."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from fusedsl.errors import FusionError
+from fusedsl.ir import dtypes
+from fusedsl.ir.attributes import vals_in
+from fusedsl.ir.base import TensorType, Val
+from fusedsl.ir.declarations import assume
+from fusedsl.ir.extent import ARITHMETIC, Scalar, combine, kind_of, shared_constant
+from fusedsl.ir.fusion import Assumption, Fusion, FusionGuard
+from fusedsl.ir.nodes import Literal
+from fusedsl.ir.saving import EXPRS, FORMAT, MONOIDS, VERSION, VIEWS
+from fusedsl.ir.tensor import TensorView, define
+from fusedsl.ir.verifier import fault_of, verify
+
+_DTYPES = {dtype.name: dtype for dtype in (*dtypes.ALL, *dtypes.COMPLEX)}
+_SECTIONS = "format version name inputs outputs statements aliases assumptions schedule"
+_NAME = re.compile(r"([Tn])(\d{1,9})", re.ASCII)
+
+Reader = Callable[[Any], Any]
+
+
+def from_json(text: str | bytes) -> Fusion:
+    """The Fusion that `to_json` gave `text` for, in this release or an earlier one."""
+    if not isinstance(text, str | bytes | bytearray):
+        raise FusionError(f"from_json takes the text of a file, not {type(text).__name__}")
+    try:
+        text = text.removeprefix("\ufeff") if isinstance(text, str) else text
+        document = json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise FusionError(f"from_json: the text is not JSON, or is cut short: {error}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise FusionError(f'from_json: this is no saved Fusion: it lacks "format": "{FORMAT}"')
+    version = document.get("version")
+    if type(version) is int and version > VERSION:
+        raise FusionError(
+            f"from_json: the file has version {version}, and this fusedsl reads up to {VERSION}: "
+            "upgrade fusedsl"
+        )
+    with _inside("from_json: the file is damaged"):
+        if type(version) is not int or version < 1:
+            raise FusionError(f"{version!r} is no version")
+        return _Loader(_keys(document, _SECTIONS.split())).load()
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(dict(pairs)) != len(pairs):
+        raise ValueError(f"an object has a key twice among {[key for key, _ in pairs]}")
+    return dict(pairs)
+
+
+@contextmanager
+def _inside(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (FusionError, RecursionError) as error:
+        raise FusionError(f"{place}: {error}") from None
+
+
+def _typed(value: Any, kind: type) -> Any:
+    if type(value) is not kind:
+        raise FusionError(f"expected {kind.__name__}, found {value!r:.60}")
+    return value
+
+
+def _integer(value: Any) -> int:
+    if abs(_typed(value, int)) >= 2**63:
+        raise FusionError(f"{value!r:.60} is too large")
+    return value
+
+
+def _text(value: Any) -> str:
+    return _typed(value, str)
+
+
+def _each(read: Reader) -> Reader:
+    return lambda values: tuple(read(value) for value in _typed(values, list))
+
+
+def _keys(record: Any, expected: list[str]) -> dict[str, Any]:
+    if odd := sorted(_typed(record, dict).keys() ^ expected):
+        raise FusionError(f"the key {odd[0]!r} is {'missing' if odd[0] in expected else 'unknown'}")
+    return record
+
+
+def _one_of(table: Mapping[str, Any], key: Any, what: str) -> Any:
+    if not isinstance(key, str) or key not in table:
+        raise FusionError(f"there is no {what} {key!r:.60}")
+    return table[key]
+
+
+def _dtype(name: Any) -> Any:
+    return _one_of(_DTYPES, name, "dtype")
+
+
+def _parsed(parse: Reader, text: Any) -> Any:
+    try:
+        return parse(_text(text))
+    except (ValueError, KeyError, OverflowError):
+        raise FusionError(f"{text!r:.60} is not a number of its type") from None
+
+
+def _literal(record: Any) -> Literal:
+    dtype = _dtype(_keys(record, ["dtype", "value"])["dtype"])
+    parse: Reader = float if dtype in dtypes.FLOATS else lambda text: np.array(int(text), dtype)
+    if dtype == dtypes.BOOL:
+        parse = {"True": True, "False": False}.__getitem__
+    return Literal.of(_parsed(parse, record["value"]), dtype)
+
+
+def _step_argument(value: Any) -> Any:
+    if isinstance(value, list):
+        return _each(_step_argument)(value)
+    return value if isinstance(value, str | bool) else _integer(value)
+
+
+class _Loader:
+    def __init__(self, document: dict[str, Any]) -> None:
+        self.document, self.fusion = document, Fusion(document["name"])
+        self.vals: dict[str, Val] = {}
+        shape, integers = _each(self._extent), _each(_integer)
+        self.readers: dict[str, Reader] = {
+            **dict.fromkeys(["shape", "starts", "stops"], shape),
+            **dict.fromkeys(["axes", "permutation", "sizes", "strides", "dilations"], integers),
+            **dict.fromkeys(["dtype", "index_dtype"], _dtype),
+            **dict.fromkeys(["operation", "part"], _text),
+            "axis": _integer,
+            "widths": _each(integers),
+            "literal": _literal,
+            "extent": self._number,
+            "inputs": _each(self._tensor),
+            "view": lambda record: self._record(VIEWS, record),
+            "monoid": lambda record: self._record(MONOIDS, record),
+            "members": _each(lambda record: self._record(MONOIDS, record)),
+        }
+
+    def load(self) -> Fusion:
+        fusion = self.fusion
+        with FusionGuard(fusion):
+            self._section("statements", self._statement)
+        fusion.inputs = self._section("inputs", self._tensor)
+        fusion.outputs = self._section("outputs", self._tensor)
+        aliases = self._section("aliases", lambda entry: _keys(entry, ["output", "input"]))
+        fusion.aliases = {_integer(entry["output"]): _integer(entry["input"]) for entry in aliases}
+        self._section("assumptions", self._assumption)
+        self._name_values()
+        verify(fusion)
+        steps = self._section("schedule", self._step)
+        with _inside("schedule"):
+            fusion.set_schedule(steps)
+        return fusion
+
+    def _section(self, key: str, read: Reader) -> list[Any]:
+        with _inside(key):
+            entries = _typed(self.document[key], list)
+        results = []
+        for number, entry in enumerate(entries):
+            with _inside(f"{key}[{number}]"):
+                results.append(read(entry))
+        return results
+
+    def _statement(self, entry: Any) -> None:
+        kind = _typed(entry, dict).get("kind")
+        if kind == "size":
+            self._declare(_keys(entry, ["kind", "name"])["name"], Scalar(self.fusion))
+        elif kind == "argument":
+            source = self._tensor(_keys(entry, ["kind", "name", "source"])["source"])
+            if source.ndim or source.definition:
+                raise FusionError(f"{source.signature} is not a scalar input")
+            kind = type(np.zeros((), source.dtype).item())
+            self._declare(entry["name"], Scalar(self.fusion, None, kind, source))
+        elif kind == "formula":
+            formula = _keys(entry, ["kind", "name", "formula"])["formula"]
+            self._declare(entry["name"], self._formula(_typed(formula, list)))
+        elif kind == "input":
+            shape = self.readers["shape"](_keys(entry, ["kind", "name", "shape", "dtype"])["shape"])
+            if any(isinstance(extent, int) and extent < 0 for extent in shape):
+                raise FusionError(f"the shape {list(shape)} has a negative extent")
+            tensor = TensorView(self.fusion, TensorType(shape, _dtype(entry["dtype"])))
+            self._declare(entry["name"], tensor)
+        else:
+            self._expr(entry)
+
+    def _expr(self, entry: dict[str, Any]) -> None:
+        names = _each(_text)(entry.get("outputs"))
+        expr = self._record(EXPRS, {key: x for key, x in entry.items() if key != "outputs"})
+        if fault := fault_of(expr):
+            raise FusionError(fault)
+        if len(define(expr)) != len(names):
+            raise FusionError(f"{expr.label} has {len(expr.outputs)} results, not {len(names)}")
+        for name, tensor in zip(names, expr.outputs, strict=True):
+            self._declare(name, tensor)
+
+    def _record(self, table: Mapping[str, Any], record: Any) -> Any:
+        kind = _one_of(table, _typed(record, dict).get("kind"), "kind")
+        names = [field.name for field in fields(kind) if field.init]
+        _keys(record, ["kind", *names])
+        return kind(**{name: self.readers[name](record[name]) for name in names})
+
+    def _formula(self, formula: list[Any]) -> Scalar:
+        match formula:
+            case ["constant", int() as value]:
+                return shared_constant(self.fusion, value)
+            case [str() as symbol, left, right] if symbol in ARITHMETIC.keys() - {"constant"}:
+                operands = self._number(left), self._number(right)
+                if vals_in(operands):
+                    return combine(symbol, *operands)
+        raise FusionError(f"{formula!r:.60} is no formula on a scalar")
+
+    def _declare(self, name: Any, val: Val) -> None:
+        generated = _NAME.fullmatch(_text(name))
+        is_keyword = isinstance(val, Scalar) and val.source is not None and name.isidentifier()
+        if not (generated[1] == val.prefix if generated else is_keyword) or name in self.vals:
+            raise FusionError(f"the name {name!r:.60} is taken, or is not one for its kind")
+        self.vals[name] = val
+
+    def _name_values(self) -> None:
+        """Later values get names beyond those in the file."""
+        counts = self.fusion.container.counts
+        for name, val in self.vals.items():
+            val.name = name
+            if generated := _NAME.fullmatch(name):
+                counts[val.prefix] = max(counts[val.prefix], int(generated[2]) + 1)
+        named = set(self.vals.values())
+        for scalar in self.fusion.container.of(Scalar):
+            if scalar not in named:  # a result's extent, which this release computes differently
+                scalar.name = self.fusion.container.next_name(Scalar.prefix)
+
+    def _tensor(self, name: Any) -> TensorView:
+        return _typed(_one_of(self.vals, name, "earlier value"), TensorView)
+
+    def _number(self, value: Any) -> Any:
+        match value:
+            case str():
+                return _typed(_one_of(self.vals, value, "earlier value"), Scalar)
+            case {"float": text}:
+                return _parsed(float, text)
+            case {"complex": text}:
+                return _parsed(complex, text)
+        return value if isinstance(value, bool) else _integer(value)
+
+    def _extent(self, value: Any) -> Any:
+        if kind_of(extent := self._number(value)) is not int:
+            raise FusionError(f"{value!r:.60} is no extent")
+        return extent
+
+    def _assumption(self, entry: Any) -> None:
+        kind, *given = _typed(entry, list) or [None]
+        values = [
+            _one_of(self.vals, x, "value") if isinstance(x, str) else self._number(x) for x in given
+        ]
+        assume(self.fusion, Assumption(_text(kind), tuple(values)))
+
+    def _step(self, entry: Any) -> tuple[Any, ...]:
+        step = _each(_step_argument)(entry)
+        if len(step) < 2:
+            raise FusionError("a step needs a name and a tensor")
+        return _text(step[0]), self._tensor(step[1]).name, *step[2:]

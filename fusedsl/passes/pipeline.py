@@ -1,0 +1,52 @@
+"""The passes that every Fusion goes through before it is cut into kernels."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from fusedsl.errors import FusionError
+from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.verifier import verify
+from fusedsl.passes.in_place import update_in_place
+from fusedsl.passes.one_pass import hoist_factors, use_welford
+from fusedsl.passes.simplify import simplify
+
+Pass = Callable[[Fusion], Fusion | None]  # None if it works in place
+
+
+def optimize(fusion: Fusion, cache_bytes: int, own_passes: Sequence[Pass] = ()) -> Fusion:
+    """A new Fusion. Each of `own_passes`, the user's, sees the simplified form."""
+    passes: list[Callable[[Fusion], Fusion]] = [simplify]
+    for own in own_passes:
+        passes += [partial(_checked, own), simplify]
+    passes += [
+        partial(use_welford, cache_bytes=cache_bytes),
+        partial(hoist_factors, cache_bytes=cache_bytes),
+        simplify,
+        update_in_place,
+    ]
+    for each in passes:
+        fusion = each(fusion)
+        if os.environ.get("FUSEDSL_PROVE"):
+            verify(fusion)
+    return fusion
+
+
+def _checked(own: Pass, fusion: Fusion) -> Fusion:
+    """A kernel made from a malformed Fusion could read outside its buffers."""
+    name, before = getattr(own, "__name__", type(own).__name__), _signature(fusion)
+    result = own(fusion)
+    result = fusion if result is None else result
+    if not isinstance(result, Fusion):
+        raise FusionError(f"the pass {name} gave {type(result).__name__}, not a Fusion or None")
+    try:
+        verify(result)
+    except FusionError as error:
+        raise FusionError(f"after the pass {name}, {error}") from None
+    if _signature(result) != before:
+        raise FusionError(f"the pass {name} changed the types of the inputs or the outputs")
+    return result
+
+
+def _signature(fusion: Fusion) -> object:
+    return [[tensor.type for tensor in end] for end in (fusion.inputs, fusion.outputs)]

@@ -1,0 +1,22 @@
+"""What it takes to write a pass."""
+
+from fusedsl.ir.base import Expr
+from fusedsl.ir.dispatch import StrictVisitor, Visitor
+from fusedsl.ir.mutator import Mutator, StrictMutator
+from fusedsl.ir.nodes import ElementwiseOp, FullOp, IotaOp, OpaqueOp, ReductionOp, ViewOp
+from fusedsl.ir.verifier import verify
+
+__all__ = [
+    "ElementwiseOp",
+    "Expr",
+    "FullOp",
+    "IotaOp",
+    "Mutator",
+    "OpaqueOp",
+    "ReductionOp",
+    "StrictMutator",
+    "StrictVisitor",
+    "ViewOp",
+    "Visitor",
+    "verify",
+]
