@@ -1,12 +1,14 @@
 """Separating the arrays of a pytree, which are traced, from its other leaves, which are static."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 _TRACED = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, jax.Ref, jax.ShapeDtypeStruct)
+# Their subclasses met so far. Every call tests each leaf, and `isinstance` is slow on JAX's types.
+ARRAY_TYPES: set[type] = set()
 
 
 class StaticLeaf(NamedTuple):
@@ -36,11 +38,25 @@ class Skeleton(NamedTuple):
 
 def separate(tree: Any) -> tuple[Skeleton, list[Any]]:
     leaves, structure = jax.tree_util.tree_flatten(tree)
+    if ARRAY_TYPES.issuperset(map(type, leaves)):
+        return Skeleton(structure, ()), leaves
     arrays, statics = [], []
     for position, leaf in enumerate(leaves):
-        if isinstance(leaf, _TRACED):
+        if type(leaf) in ARRAY_TYPES or isinstance(leaf, _TRACED):
+            ARRAY_TYPES.add(type(leaf))
             arrays.append(leaf)
         else:
             kind: Any = repr(leaf) if type(leaf) in (float, complex) else type(leaf)
             statics.append(StaticLeaf(position, leaf, kind))
     return Skeleton(structure, tuple(statics)), arrays
+
+
+def leaf_names(arguments: Any, parameters: Sequence[str] = ()) -> list[str]:
+    """How a user would write each leaf of `(args, kwargs)`, given the positional `parameters`."""
+    names = []
+    for (group, *path), _ in jax.tree.leaves_with_path(arguments):
+        if group.idx == 0 and path[0].idx < len(parameters):
+            names.append(parameters[path[0].idx] + jax.tree_util.keystr(tuple(path[1:])))
+        else:
+            names.append(("args", "kwargs")[group.idx] + jax.tree_util.keystr(tuple(path)))
+    return names

@@ -19,7 +19,7 @@ from fusedsl.ir.mutator import Cloner, structure
 from fusedsl.ir.nodes import OpaqueOp, ReductionOp
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.kernel.lower import Lowered, lower
-from fusedsl.program import KernelCall, KernelReport
+from fusedsl.program import KernelCall, KernelReport, shielded
 from fusedsl.schedule.planning import Part, cut_out, plan
 from fusedsl.schedule.schedulers import choose_tiling
 from fusedsl.schedule.steps import apply_steps
@@ -77,7 +77,8 @@ class _Generator:
             moved = sum(whole.traffic[tensor] for tensor in whole.inputs)
             moved += sum(buffer.nbytes for buffer in kernel.outputs)
             report = KernelReport(label, scheduler, backend.name, moved, note)
-            self.known[key] = _Generated(fusion, lowered, backend.emit(kernel, label), report)
+            launcher = shielded(backend.emit(kernel, label))
+            self.known[key] = _Generated(fusion, lowered, launcher, report)
         return self.known[key]
 
 

@@ -1,7 +1,10 @@
 """A compiled fusion: a Fusion in which only kernels, XLA's operations and free views are left."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+from jax import lax
 
 from fusedsl.frontend.evaluate import evaluate
 from fusedsl.ir.fusion import Fusion, describe
@@ -32,7 +35,9 @@ class KernelCall(OpaqueOp):
 
 @dataclass(eq=False, repr=False)
 class ShardedCall(OpaqueOp):
-    """Kernels that are generated once XLA has chosen shardings. `run` is a `Partitionable`."""
+    """Kernels that are generated once XLA has chosen shardings."""
+
+    on_shards: Callable[[Layout], "Program"]
 
 
 class Program:
@@ -50,7 +55,7 @@ class Program:
             if isinstance(call, KernelCall):
                 found.append(call.report)
             elif isinstance(call, ShardedCall):
-                found += call.run.on_shards(Layout(devices=1)).kernels
+                found += call.on_shards(Layout(devices=1)).kernels
         return found
 
     @property
@@ -60,3 +65,17 @@ class Program:
 
     def __call__(self, *args: Any) -> list[Any]:
         return evaluate(self.fusion, args)
+
+
+def shielded(call: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    """Keep a call with several results from becoming the root of a loop's body.
+
+    XLA takes the operands of that root for the next carry. A carry that the call reads then looks
+    unchanging, and its first value is used for ever.
+    """
+
+    def run(*operands: Any) -> list[Any]:
+        *others, last = call(*operands)
+        return [*others, lax.optimization_barrier(last) if others else last]
+
+    return run

@@ -114,6 +114,16 @@ def test_changing_an_argument_raises(state, change):
     assert str(caught.value).startswith(line)
 
 
+def test_a_changed_argument_may_be_returned_but_not_only_its_new_value():
+    def step(state, whole):
+        state["total"] += 1
+        return state if whole else state["total"]
+
+    assert_trees_close(fuse(step)({"total": W}, True), {"total": W + 1})
+    with pytest.raises(FusionError, match="changes one of its arguments"):
+        fuse(step)({"total": W}, False)
+
+
 def test_arrays_hidden_in_a_result_raise():
     @dataclasses.dataclass
     class Box:
@@ -176,3 +186,42 @@ def test_python_control_flow_names_the_function_and_the_argument():
 def test_strict_raises_fusion_error(transform):
     with pytest.raises(FusionError, match="cholesky"):
         transform(strictly(jnp.linalg.cholesky))(jnp.eye(3))
+
+
+def test_arrays_alone_are_traced_once_however_they_are_passed():
+    traces = []
+
+    @strictly
+    def double(x):
+        traces.append(x.shape)
+        return x * 2, "label"
+
+    for x in (X, X, np.asarray(X)):
+        assert double(x)[1] == "label"
+    jax.jit(lambda x: double(x)[0])(X)
+    assert traces == [X.shape]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (lambda n: (W, {"rate": n / 10}), r"value of config\['rate'\].*jnp.asarray"),
+        (lambda n: (np.ones(n + 1), {}), "shape of x"),
+        (lambda n: (W, {f"key{n}": None}), "structure of config"),
+    ],
+    ids=["value", "shape", "structure"],
+)
+def test_many_recompilations_get_one_warning_that_names_the_argument(arguments, message):
+    fused = fuse(lambda x, config: x)
+    with pytest.warns(UserWarning, match=message) as caught:
+        for n in range(25):
+            line = next_line()
+            fused(*arguments(n))
+    assert [f"{warning.filename}:{warning.lineno}" for warning in caught] == [line]
+
+
+@pytest.mark.filterwarnings("error")
+def test_repeated_calls_get_no_warning():
+    fused = fuse(lambda x, rate: x * rate)
+    for n in range(25):
+        assert fused(W, jnp.float32(n))[0] == W[0] * n

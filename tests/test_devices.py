@@ -63,7 +63,12 @@ def itself(f):
 def with_gradient(f):
     def step(*args):
         floats = [n for n, x in enumerate(args) if x.dtype == jnp.float32]
-        return f(*args), jax.grad(lambda *xs: jnp.sin(f(*xs)).mean(), floats)(*args)
+
+        def loss(*xs):
+            result = f(*xs)
+            return jnp.sin(result).mean(), result
+
+        return jax.grad(loss, floats, has_aux=True)(*args)[::-1]
 
     return step
 
@@ -149,7 +154,10 @@ def test_one_vector_along_both_axes():
     def forces(x):
         return jnp.tanh(x[:, None] - x).sum(1)
 
-    assert f"f32[{ROWS // 2}]" in check(itself, forces, put(normal(ROWS), P("a")), strict=False)
+    x = put(normal(ROWS), P("a"))
+    compiled = jax.jit(fuse(forces)).lower(x).compile()
+    assert re.search(rf"f32\[{ROWS // 2}\]\S* custom-call.*fusedsl_forces", compiled.as_text())
+    np.testing.assert_allclose(compiled(x), forces(x), atol=1e-4)
 
 
 @needs_four

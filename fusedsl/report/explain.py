@@ -7,11 +7,11 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr
 
-from fusedsl.api import name_of
 from fusedsl.arguments import separate
 from fusedsl.compiler import compile_jaxpr
 from fusedsl.errors import FusionError
 from fusedsl.report.report import Report
+from fusedsl.tracing import name_of
 from fusedsl_primitives import expected_site, fusions_in, jaxpr_to_compile, variables
 
 

@@ -12,12 +12,14 @@ from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import (
     Broadcast,
     Concatenate,
+    DynamicSlice,
     Flip,
     Gather,
     Pad,
     Reshape,
     Slice,
     Transpose,
+    Update,
     View,
 )
 from fusedsl_primitives import Factors
@@ -106,6 +108,11 @@ def _passing_view(view: View, operands: tuple[TensorView, ...], result: TensorVi
             return [{axis: axis for axis, width in enumerate(widths) if not any(width)}, {}]
         case Concatenate(axis=axis):
             return [_all_but(x, (axis,))] * len(operands)
+        case DynamicSlice(batch_axes=batch) | Update(batch_axes=batch):
+            arrays = len(operands) - x.ndim
+            box = operands[1] if isinstance(view, Update) else result
+            spanned = {a: a for a in range(x.ndim) if x.shape[a] == box.shape[a]}
+            return [spanned] * arrays + [dict(enumerate(batch))] * x.ndim
         case Gather(dimensions=numbers):
             batch = [axis for axis in range(result.ndim) if axis not in numbers.offset_dims]
             pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)  # noqa: B905

@@ -10,13 +10,15 @@ from functools import cache, partial
 import jax
 
 from fusedsl.generate import segment_for
-from fusedsl.ir.base import Expr
+from fusedsl.ir.base import Expr, TensorType
+from fusedsl.ir.dtypes import BOOL
 from fusedsl.ir.fusion import Fusion, FusionGuard, exprs_behind, located_at
 from fusedsl.ir.mutator import Cloner, extract, rewrite, structure
 from fusedsl.ir.nodes import OpaqueOp, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView, add_input, define, redefine
 from fusedsl.ir.views import Broadcast, Reshape, Transpose
-from fusedsl.program import Program, ShardedCall
+from fusedsl.ops.creation import constant
+from fusedsl.program import Program, ShardedCall, shielded
 from fusedsl.schedule.planning import cut_out
 from fusedsl.schedule.target import Target
 from fusedsl.sharding.factors import factors_of, works_on_any_shards
@@ -71,12 +73,15 @@ class _Call:
         if self._has_whole_axes():
             self.fusion, self.sources = _untangled(fusion)
             self.factors = factors_of(self.fusion)
+        if not self.sources:  # XLA takes a sharding rule only from a call with an operand
+            self.factors[add_input(self.fusion, TensorType((), BOOL))] = ()
         self.is_left = self._has_whole_axes() and not strict
 
         @cache
         def on_shards(layout: Layout) -> Program:
             return Program(generate(one_shard(self.fusion, self.factors, layout)))
 
+        self.on_shards = on_shards
         self.run = Partitionable(
             operands=[self.factors[tensor] for tensor in self.fusion.inputs],
             results=[self.factors[tensor] for tensor in self.fusion.outputs],
@@ -86,11 +91,12 @@ class _Call:
         )
 
     def define(self, inputs: Sequence[TensorView]) -> Sequence[TensorView]:
-        operands = tuple(inputs[source] for source in self.sources)
+        operands = tuple(inputs[source] for source in self.sources) or (constant(False, BOOL),)
         if self.is_left:
             return _by_xla(self.fusion, operands, _MOVES_DATA)
         types = tuple(tensor.type for tensor in self.fusion.outputs)
-        return define(ShardedCall(operands, self.fusion.name, "", self.run, types))
+        run, name = shielded(self.run), self.fusion.name
+        return define(ShardedCall(operands, name, "", run, types, self.on_shards))
 
     def _has_whole_axes(self) -> bool:
         return any(None in factors for factors in self.factors.values())

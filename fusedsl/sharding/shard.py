@@ -15,7 +15,7 @@ from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
 from fusedsl.ir.monoids import Plain
 from fusedsl.ir.nodes import FullOp, IotaOp, OpaqueOp, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView, add_input, define, redefine
-from fusedsl.ir.views import Broadcast, Reshape, Slice
+from fusedsl.ir.views import Broadcast, DynamicSlice, Reshape, Slice
 from fusedsl.ops.creation import iota
 from fusedsl.ops.elementwise import convert
 from fusedsl.ops.reductions import reduce
@@ -48,7 +48,7 @@ class _Cutter:
                 expr = replace(expr, shape=shape)
             case IotaOp():
                 return [self._iota(expr, shape)]
-            case ViewOp(view=Broadcast() | Reshape() as view):
+            case ViewOp(view=Broadcast() | DynamicSlice() | Reshape() as view):
                 expr = replace(expr, view=replace(view, shape=shape))
             case ViewOp(view=Slice() as view):
                 stops = tuple(map(min, view.stops, operands[0].sizes))

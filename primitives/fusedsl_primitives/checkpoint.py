@@ -5,7 +5,7 @@ from typing import Any
 
 from jax._src.interpreters import partial_eval as pe
 from jax._src.util import weakref_lru_cache
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var
 
 from fusedsl_primitives.jaxprs import invert, keep, variables
 from fusedsl_primitives.primitive import Compiler, fusion_p
@@ -21,15 +21,20 @@ def _by_policy(
     known, staged, unknown_outputs, staged_outputs, count = _halves(
         eqn.params["jaxpr"], eqn.params["compiler"], tuple(is_unknown), policy
     )
-    saved = [Var(var.aval) for var in staged.invars[:count]]
+    known_results = keep(eqn.outvars, invert(unknown_outputs))
+    # A value that is a result anyway is saved as that, not a second time.
+    outputs = zip(known.outvars, known_results, strict=False)
+    results = {id(inner): outer for inner, outer in outputs if not isinstance(outer, DropVar)}
+    fresh = [Var(var.aval) for var in staged.invars[:count]]
+    residuals = zip(known.outvars[len(known_results) :], fresh, strict=True)
+    saved = [results.get(id(inner), var) for inner, var in residuals]
 
     def call(jaxpr: Jaxpr, invars: list[Any], outvars: list[Var]) -> JaxprEqn:
         params = {**eqn.params, "jaxpr": jaxpr}
         return eqn.replace(invars=invars, outvars=outvars, params=params, effects=jaxpr.effects)
 
-    known_results = keep(eqn.outvars, invert(unknown_outputs))
     return (
-        call(known, keep(eqn.invars, invert(is_unknown)), [*known_results, *saved]),
+        call(known, keep(eqn.invars, invert(is_unknown)), [*known_results, *fresh]),
         call(staged, [*saved, *eqn.invars], keep(eqn.outvars, staged_outputs)),
         unknown_outputs,
         staged_outputs,

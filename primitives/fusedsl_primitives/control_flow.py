@@ -17,7 +17,7 @@ _BODIES = {
     "while": {"cond_jaxpr": "condition", "body_jaxpr": "body"},
 }
 
-# These order, place or exchange values, and compute nothing that a kernel could.
+# These allocate, order, place or exchange values, and compute nothing that a kernel could.
 _PLUMBING = frozenset(
     {
         "all_gather",
@@ -28,6 +28,8 @@ _PLUMBING = frozenset(
         "debug_callback",
         "debug_print",
         "device_put",
+        "empty",
+        "empty2",
         "layout_constraint",
         "optimization_barrier",
         "pbroadcast",

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import llvm, math, vector
+from jax._src.pallas.mosaic_gpu import primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -47,6 +48,14 @@ def load(ref: Any, layout: Any) -> jax.Array:
     index = inspect.signature(plgpu.load).parameters.get("idx")
     whole = [...] if index and index.default is index.empty else []
     return plgpu.load(ref, *whole, layout=layout, optimized=False)
+
+
+def store(ref: Any, block: jax.Array) -> None:
+    """From JAX 0.12 on, plain assignment refuses a tile that fills no whole cache line."""
+    if hasattr(primitives, "store"):
+        primitives.store(ref, block, optimized=False)
+    else:
+        ref[...] = block
 
 
 def interpret(call: Callable[..., Any], results: Any, *operands: jax.Array) -> Any:

@@ -1,0 +1,80 @@
+"""`jax.checkpoint` around and inside a fused function: the user's choice of what to save wins."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.ad_checkpoint import checkpoint_name
+
+from fusedsl import fuse
+from replaying import assert_trees_close, normal
+
+X, W, V = normal(129, 67), normal(67, 71) / 8, normal(71, 73) / 8
+POLICIES = jax.checkpoint_policies
+
+
+def block(x, w, v):
+    hidden = checkpoint_name(jnp.tanh(x @ w), "hidden")
+    return jax.nn.softmax(jnp.sin(hidden @ v))
+
+
+def saved_shapes(fn):
+    """Of what the backward pass is handed, beyond the arguments."""
+    leaves = jax.tree.leaves(jax.eval_shape(lambda *args: jax.vjp(fn, *args)[1], X, W, V))
+    return sorted(x.shape for x in leaves if x.shape not in (X.shape, W.shape, V.shape))
+
+
+def gradient(fn):
+    return jax.jit(jax.grad(lambda *args: (fn(*args) ** 2).sum(), (0, 1, 2)))
+
+
+@pytest.mark.parametrize("where", ["outside", "inside"])
+@pytest.mark.parametrize(
+    ("policy", "shapes"),
+    [
+        (None, []),
+        (POLICIES.save_only_these_names("hidden"), [(129, 71)]),
+        (POLICIES.dots_saveable, [(129, 71), (129, 73)]),
+    ],
+    ids=["nothing", "names", "dots"],
+)
+def test_a_policy_decides_what_is_saved(policy, shapes, where):
+    def checkpointed(fn):
+        return jax.checkpoint(fn, policy=policy)
+
+    fused = checkpointed(fuse(block)) if where == "outside" else fuse(checkpointed(block))
+    assert saved_shapes(fused) == saved_shapes(checkpointed(block)) == shapes
+    assert_trees_close(gradient(fused)(X, W, V), gradient(block)(X, W, V))
+    assert "fusedsl_" in gradient(fused).lower(X, W, V).as_text()
+
+
+def test_a_name_is_saved_although_it_is_cheap_to_recompute():
+    def cheap(x, w, v):
+        return jnp.sin(checkpoint_name(jnp.exp(x[:, :65]), "kept"))
+
+    assert saved_shapes(fuse(cheap)) == [(129, 65)]
+    assert saved_shapes(fuse(lambda x, w, v: jnp.sin(jnp.exp(x[:, :65])))) == []
+
+
+@pytest.mark.parametrize("fused_whole", [False, True])
+def test_xla_does_not_merge_what_a_checkpoint_recomputes(fused_whole):
+    def step(fn):
+        return jax.value_and_grad(lambda *args: (fn(*args) ** 2).sum(), (0, 1, 2))
+
+    def products(fn):
+        return jax.jit(fn).lower(X, W, V).compile().as_text().count(" dot(")
+
+    inner = jax.checkpoint(block)
+    fused = fuse(step(inner)) if fused_whole else step(fuse(inner))
+    assert products(fused) == products(step(inner)) == 8
+
+
+def test_a_jvp_rule_that_is_one_fusion():
+    def with_rule(rule):
+        f = jax.custom_jvp(jnp.sin)
+        f.defjvp(lambda xs, ts: rule(*xs, *ts))
+        return jax.grad(lambda x: (jax.checkpoint(f)(x) ** 2).sum())
+
+    def rule(x, t):
+        return jnp.sin(x), 3 * jnp.exp(x) * t
+
+    assert_trees_close(with_rule(fuse(rule, strict=True))(X), with_rule(rule)(X))
