@@ -2,7 +2,7 @@
 
 import math
 
-from fusedsl.ir.index import Index, flatten
+from fusedsl.ir.index import FloorDiv, Index, flatten
 from fusedsl.kernel.nodes import Buffer, Load, Memory, Store, Tile, TileVar
 
 
@@ -28,8 +28,12 @@ def is_in_registers(buffer: Buffer) -> bool:
 
 
 def whole_tile(access: Load | Store) -> Tile:
-    """The tile of an access to registers, which cannot be indexed: it takes them all, in order."""
-    tile = access.tile
-    if access.offset != row_major(tile) or access.buffer.size != size_of(tile):
+    """The tile of an access to registers, which cannot be indexed: it takes them all, in order.
+
+    Divisions in its offset only carry idle lanes into the next row.
+    """
+    tile, terms = access.tile, access.offset.terms
+    linear = Index.summing(term for term in terms if not isinstance(term[0], FloorDiv))
+    if linear != row_major(tile) or access.buffer.size != size_of(tile):
         raise AssertionError(f"{access.buffer.name}[{access.offset}] needs scratch memory")
     return tile
