@@ -190,9 +190,8 @@ class _Lowering:
         safe = ALWAYS
         for leaf in read.offset.leaves:
             safe &= Predicate.within(at[leaf], leaf.extent)
-        axes = zip(read.coordinates, read.tensor.sizes, strict=True)
-        if any(Predicate.within(coordinate, extent) != ALWAYS for coordinate, extent in axes):
-            safe &= Predicate.within(read.offset, read.tensor.size).substitute(at)
+        for coordinate, extent in zip(read.coordinates, read.tensor.sizes, strict=True):
+            safe &= Predicate.within(coordinate, extent).substitute(at)
         return self.builder.load(self.inputs[read.tensor], read.offset.substitute(at), safe)
 
     def _read_staged(self, read: bodies.Read, at: dict[Leaf, Index], consumer: Nest) -> Value:

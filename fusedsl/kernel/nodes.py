@@ -48,6 +48,19 @@ def contiguous_lanes(offset: Index, tile: Tile) -> int:
     return 0 if any(vector_of(value.tile) for value in data) else lanes
 
 
+def contiguous_across(offset: Index, tile: Tile) -> TileVar | None:
+    """The unrolled dimension, as long as the vector, that is contiguous where the vector is not.
+
+    Such a tile is read or written along that dimension, and transposed in registers.
+    """
+    along = vector_of(tile)
+    is_plain = offset.is_linear and all(isinstance(leaf, Var) for leaf in offset.leaves)
+    if not is_plain or len(along) != 1 or abs(offset.coefficient(along[0])) <= 1:
+        return None
+    square = (v for v in tile if not v.is_vector and v.extent == along[0].extent)
+    return next((v for v in square if offset.coefficient(v) == 1), None)
+
+
 class Memory(Enum):
     GLOBAL = "global"
     STAGED = "staged"  # private to a program, and written before it is first read
@@ -170,7 +183,7 @@ class Store(Statement):
     offset: Index
     predicate: Predicate
     value: Value
-    streaming: bool = False  # whole aligned vectors, which need not pass through the cache
+    streaming: int = 0  # if it skips the cache: the bytes that its vectors are aligned to
 
     @property
     def indices(self) -> Sequence[Index]:

@@ -29,6 +29,7 @@ from fusedsl.kernel.nodes import (
 from fusedsl.schedule.target import Target
 
 AHEAD_BYTES = 4096
+STENCIL_REACH = 8  # rows, or elements of a row
 
 
 class _Stream(NamedTuple):
@@ -45,7 +46,7 @@ def prefetch_inputs(kernel: Kernel, target: Target) -> Kernel:
     prefetches = {}
     for readers in streams.values():
         for stream in readers:
-            if ahead := _distance(stream, readers, target):
+            if not _trails(stream, readers) and (ahead := _distance(stream, readers, target)):
                 prefetches[stream.load] = Prefetch(stream.load.buffer, stream.load.offset + ahead)
     return replace(kernel, body=_with_prefetches(kernel.body, prefetches))
 
@@ -62,6 +63,20 @@ def _streams(statements: Sequence[Statement], loops: tuple[ForLoop, ...]) -> Ite
 def _is_contiguous(load: Load) -> bool:
     is_plain = all(isinstance(leaf, Var) for leaf in load.offset.leaves)
     return is_plain and contiguous_lanes(load.offset, load.tile) > 1
+
+
+def _trails(stream: _Stream, readers: Sequence[_Stream]) -> bool:
+    """Whether a neighbour in the same loop gets to its cache lines first, as in a stencil."""
+    offset = stream.load.offset
+    steps = [step for loop in stream.loops if (step := offset.coefficient(loop.variable)) > 0]
+    gaps = (other.load.offset - offset for other in readers if other.loops[-1] is stream.loops[-1])
+    return any(
+        0 <= turns <= STENCIL_REACH and abs(gap.constant - turns * step) <= STENCIL_REACH
+        for gap in gaps
+        if not gap.terms and gap.constant > 0
+        for step in steps
+        for turns in [round(gap.constant / step)]
+    )
 
 
 def _distance(stream: _Stream, readers: Sequence[_Stream], target: Target) -> int:

@@ -1,5 +1,6 @@
 """Marks the stores that should skip the cache, which spares memory a read of what they replace."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,12 +11,14 @@ from fusedsl.kernel.nodes import (
     Kernel,
     Statement,
     Store,
+    contiguous_across,
     contiguous_lanes,
     vector_of,
 )
 from fusedsl.schedule.target import Target
 
-LEAST_VECTOR_BYTES = 16
+LEAST_BYTES = 16
+LINE_BYTES = 64
 
 
 def stream_stores(kernel: Kernel, target: Target) -> Kernel:
@@ -32,18 +35,21 @@ def _marked(statements: Sequence[Statement], large: set[Buffer]) -> list[Stateme
     for statement in statements:
         if isinstance(statement, Block):
             statement = replace(statement, body=_marked(statement.body, large))
-        elif isinstance(statement, Store) and statement.buffer in large and _is_aligned(statement):
-            statement = replace(statement, streaming=True)
+        elif isinstance(statement, Store) and statement.buffer in large:
+            statement = replace(statement, streaming=_alignment(statement))
         marked.append(statement)
     return marked
 
 
-def _is_aligned(store: Store) -> bool:
-    """Whether it writes whole vectors, each at a multiple of its length."""
-    lanes, along = contiguous_lanes(store.offset, store.tile), vector_of(store.tile)
-    others = [c for atom, c in store.offset.terms if atom not in along] + [store.offset.constant]
-    return (
-        store.predicate == ALWAYS
-        and lanes * store.buffer.dtype.itemsize >= LEAST_VECTOR_BYTES
-        and all(coefficient % lanes == 0 for coefficient in others)
+def _alignment(store: Store) -> int:
+    """Of its vectors, in bytes. Zero if they are not whole, or not aligned enough to stream."""
+    across, offset = contiguous_across(store.offset, store.tile), store.offset
+    along = (across,) if across else vector_of(store.tile)
+    lanes = across.extent if across else contiguous_lanes(offset, store.tile)
+    elements = math.gcd(
+        lanes, offset.constant, *(c for atom, c in offset.terms if atom not in along)
     )
+    aligned = min(elements * store.buffer.dtype.itemsize, LINE_BYTES)
+    # Strips of a transposed tile lie far apart, so each has to fill a line alone.
+    least = LINE_BYTES if across else LEAST_BYTES
+    return aligned if lanes and store.predicate == ALWAYS and aligned >= least else 0

@@ -90,9 +90,8 @@ class _Emitter:
                     self.vectors[statement] = {
                         c: self._value(statement, c) for c in chunks_of(tile)
                     }
-                case nodes.Store(value=value, tile=tile):
-                    for chunk in chunks_of(tile):
-                        self.accesses.store(statement, chunk, self._value_in(value, chunk))
+                case nodes.Store():
+                    self.accesses.store(statement)
                 case nodes.Prefetch(tile=tile):
                     for chunk in chunks_of(tile):
                         self.accesses.prefetch(statement, chunk)

@@ -16,7 +16,7 @@ from fusedsl.backends.cpu.indices import (
 )
 from fusedsl.ir.dtypes import BOOL, I32
 from fusedsl.ir.index import Data
-from fusedsl.kernel.nodes import Buffer, Load, Memory, Prefetch, Store, TileVar, vector_of
+from fusedsl.kernel.nodes import Buffer, Load, Memory, Prefetch, Store, contiguous_across, vector_of
 
 # Lanes that lie within this many vectors are loaded whole and shuffled, which beats a gather.
 WIDEST_SPAN = 4
@@ -28,16 +28,22 @@ class Accesses:
         self.pointers: dict[Buffer, str] = {}
 
     def load(self, load: Load) -> dict[Chunk, Vec]:
-        across = _contiguous_across(load)
-        if across is None:
+        if not (squares := _squares(load)):
             return {chunk: self._load_vector(load, chunk) for chunk in chunks_of(load.tile)}
-        (lane,) = vector_of(load.tile)
         vectors: dict[Chunk, Vec] = {}
-        for chunk in chunks_of(load.tile - {across}):
-            turned = [Chunk(chunk.at | {(lane, i)}, (across,)) for i in range(lane.extent)]
-            rows = _transposed([self._load_vector(load, part) for part in turned])
-            vectors |= {Chunk(chunk.at | {(across, i)}, (lane,)): row for i, row in enumerate(rows)}
+        for rows, columns in squares:
+            loaded = [self._load_vector(load, column) for column in columns]
+            vectors.update(zip(rows, _transposed(loaded), strict=True))
         return vectors
+
+    def store(self, store: Store) -> None:
+        value_in, squares = self.indices.value_in, _squares(store)
+        for rows, columns in squares:
+            turned = _transposed([value_in(store.value, row) for row in rows])
+            for column, vector in zip(columns, turned, strict=True):
+                self._store_vector(store, column, vector)
+        for chunk in [] if squares else chunks_of(store.tile):
+            self._store_vector(store, chunk, value_in(store.value, chunk))
 
     def _load_vector(self, load: Load, chunk: Chunk) -> Vec:
         lanes, buffer, code = chunk.lanes, load.buffer, self.code
@@ -73,7 +79,7 @@ class Accesses:
         )
         return self.code.assign(f"call {vector} @llvm.masked.load({arguments})")
 
-    def store(self, store: Store, chunk: Chunk, value: Vec) -> None:
+    def _store_vector(self, store: Store, chunk: Chunk, value: Vec) -> None:
         lanes, buffer, emit = chunk.lanes, store.buffer, self.code.emit
         mask = self.indices.mask(store.predicate, chunk)
         if mask is False:
@@ -89,8 +95,7 @@ class Accesses:
         if mask is not True:
             emit(f"call void @llvm.masked.store({data}, ptr align {itemsize} {pointer}, {on})")
         elif store.streaming:
-            align = min(lanes * itemsize, 64)
-            emit(f"store {data}, ptr {pointer}, align {align}, !nontemporal !{{i32 1}}")
+            emit(f"store {data}, ptr {pointer}, align {store.streaming}, !nontemporal !{{i32 1}}")
         else:
             emit(f"store {data}, ptr {pointer}, align {itemsize}")
 
@@ -117,15 +122,19 @@ class Accesses:
         return (constant(self.code, mask, BOOL, lanes) if isinstance(mask, bool) else mask).typed
 
 
-def _contiguous_across(load: Load) -> TileVar | None:
-    """The unrolled dimension that is contiguous in memory where the vector is not, and as long."""
-    along = vector_of(load.tile)
-    if len(along) != 1 or abs(load.offset.coefficient(along[0])) <= 1:
-        return None
-    if any(isinstance(leaf, Data) for index in load.indices for leaf in index.leaves):
-        return None
-    square = (v for v in load.tile if not v.is_vector and v.extent == along[0].extent)
-    return next((v for v in square if load.offset.coefficient(v) == 1), None)
+def _squares(access: Load | Store) -> list[tuple[list[Chunk], list[Chunk]]]:
+    """The squares of a tile that is transposed in memory: each by rows, and by columns."""
+    across = contiguous_across(access.offset, access.tile)
+    if across is None or any(isinstance(leaf, Data) for leaf in access.predicate.leaves):
+        return []
+    (lane,), sides = vector_of(access.tile), range(across.extent)
+    return [
+        (
+            [Chunk(chunk.at | {(across, i)}, (lane,)) for i in sides],
+            [Chunk(chunk.at | {(lane, i)}, (across,)) for i in sides],
+        )
+        for chunk in chunks_of(access.tile - {across})
+    ]
 
 
 def _transposed(rows: list[Vec]) -> list[Vec]:
