@@ -10,7 +10,7 @@ from random_programs import RandomProgram
 
 SEEDS = range(*map(int, os.environ.get("FUSEDSL_SEEDS", "0:8").split(":")))
 # These once found faults: a fold over three lanes, and values kept in tiles of unlike shapes.
-KNOWN_HARD = [28, 56, 68, 78]
+KNOWN_HARD = [28, 56, 68, 78, 136, 153]
 ROUNDINGS = 32  # about as many as a path through a program has
 
 
