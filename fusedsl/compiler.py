@@ -11,8 +11,7 @@ from fusedsl.generate import generate_kernels
 from fusedsl.ir.fusion import Fusion
 from fusedsl.loops import alternate_buffers
 from fusedsl.options import Options
-from fusedsl.passes.in_place import update_in_place
-from fusedsl.passes.one_pass import hoist_factors, use_welford
+from fusedsl.passes.pipeline import optimize
 from fusedsl.passes.simplify import simplify
 from fusedsl.program import Program
 from fusedsl.segment.placement import left_to_xla
@@ -37,12 +36,7 @@ def compile_jaxpr(jaxpr: Jaxpr, name: str, options: Options, site: Site) -> Prog
 
 
 def _on_one_device(fusion: Fusion, backend: Backend) -> Fusion:
-    fusion = simplify(fusion)
-    fusion = use_welford(fusion, backend.target.fast_memory)
-    fusion = hoist_factors(fusion, backend.target.fast_memory)
-    fusion = simplify(fusion)
-    fusion = update_in_place(fusion)
-    return generate_kernels(fusion, backend)
+    return generate_kernels(optimize(fusion, backend.target.fast_memory), backend)
 
 
 def _obstacle(options: Options, site: Site, backend: Backend | None) -> str | None:

@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from fusedsl.backends.registry import Backend, Launcher
 from fusedsl.ir.base import TensorType
+from fusedsl.ir.cloner import Cloner
 from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
+from fusedsl.ir.identity import structure
 from fusedsl.ir.monoids import Resumed
-from fusedsl.ir.mutator import Cloner, structure
 from fusedsl.ir.nodes import OpaqueOp, ReductionOp
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.kernel.lower import Lowered, lower

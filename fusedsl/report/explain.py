@@ -12,7 +12,7 @@ from fusedsl.compiler import compile_jaxpr
 from fusedsl.errors import FusionError
 from fusedsl.report.report import Report
 from fusedsl.tracing import name_of
-from fusedsl_primitives import expected_site, fusions_in, jaxpr_to_compile, variables
+from fusedsl_primitives import expected_site, fusions_in, is_structural, jaxpr_to_compile, variables
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -50,8 +50,11 @@ def _trace(fn: Callable[..., Any], arguments: Any) -> Any:
 
 
 def _minimum_bytes(jaxpr: Jaxpr) -> int:
-    inputs = set(jaxpr.invars)
-    read = inputs & {var for eqn in jaxpr.eqns for var in variables(eqn.invars)}
-    written = set(variables(jaxpr.outvars)) - inputs
+    """What passes only through a loop is counted in the fusion of its body."""
+    eqns = [eqn for eqn in jaxpr.eqns if not is_structural(eqn)]
+    loops = [eqn for eqn in jaxpr.eqns if is_structural(eqn)]
+    made = {var for eqn in eqns for var in eqn.outvars}
+    read = {var for eqn in eqns for var in variables(eqn.invars)} - made
+    written = made & set(variables([*jaxpr.outvars, *(x for eqn in loops for x in eqn.invars)]))
     arrays = [var.aval for var in read | written if isinstance(var.aval, jax.core.ShapedArray)]
     return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in arrays)

@@ -11,9 +11,10 @@ import jax
 
 from fusedsl.generate import segment_for
 from fusedsl.ir.base import Expr, TensorType
+from fusedsl.ir.cloner import Cloner, extract, rewrite
 from fusedsl.ir.dtypes import BOOL
 from fusedsl.ir.fusion import Fusion, FusionGuard, exprs_behind, located_at
-from fusedsl.ir.mutator import Cloner, extract, rewrite, structure
+from fusedsl.ir.identity import structure
 from fusedsl.ir.nodes import OpaqueOp, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView, add_input, define, redefine
 from fusedsl.ir.views import Broadcast, Reshape, Transpose

@@ -1,0 +1,1 @@
+"""Programs to read and run. The benchmark times two of them."""
