@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, files, version
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
 from jax.experimental import topologies
@@ -80,6 +79,7 @@ class Compiled:
     def launches(self) -> list[Launch]:
         entry = self.hlo.partition("\nENTRY ")[2].partition("\n}")[0]
         sizes: dict[str, int] = {}
+        same: dict[str, str] = {}  # from a buffer seen in another shape to its first name
         launches = []
         for found in _INSTRUCTION.finditer(entry):
             if found["opcode"] in ("while", "conditional", "call"):
@@ -88,8 +88,10 @@ class Compiled:
             if "__cublas" in found["attributes"] and len(results) > 1:
                 del results[-1]  # its workspace
             sizes[found["name"]] = sum(results)
-            if found["opcode"] not in _NO_LAUNCH:
-                operands = set(re.findall(r"%[\w.-]+", found["operands"]))
+            operands = {same.get(x, x) for x in re.findall(r"%[\w.-]+", found["operands"])}
+            if found["opcode"] == "bitcast":
+                [same[found["name"]]] = operands
+            elif found["opcode"] not in _NO_LAUNCH:
                 ours = re.search(r"fusedsl_\w+", found["attributes"])
                 moved = sum(results) + sum(sizes[name] for name in operands)
                 launches.append(Launch(ours[0] if ours else found["name"][1:], moved))
@@ -102,7 +104,7 @@ _INSTRUCTION = re.compile(
     re.MULTILINE,
 )
 _ARRAY = re.compile(r"\b[a-z]+(?P<bits>\d*)\w*\[(?P<shape>[\d,]*)\]")
-_NO_LAUNCH = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
+_NO_LAUNCH = ("parameter", "constant", "tuple", "get-tuple-element")
 
 
 def _array_bytes(array: re.Match[str]) -> int:
@@ -140,11 +142,13 @@ def lowering_for(card: Card) -> Any:
 
 @contextmanager
 def _ptx_dump() -> Iterator[Path]:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
-    ):
-        yield Path(folder)
+    """Removes that one variable only: importing Mosaic GPU sets another, which it needs later."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["MOSAIC_GPU_DUMP_TO"] = folder
+        try:
+            yield Path(folder)
+        finally:
+            del os.environ["MOSAIC_GPU_DUMP_TO"]
 
 
 @functools.cache
@@ -200,5 +204,6 @@ def _assemble(module: str, card: Card) -> Iterator[Assembled]:
 
 
 def _access_bits(verb: str, code: str) -> list[int]:
-    accesses = re.findall(rf"\b{verb}(?:\.\w+)*?\.global\S*?(?:\.v(\d))?\.[a-z](\d+)\s", code)
+    """Mosaic GPU reaches global memory by addresses that name no space."""
+    accesses = re.findall(rf"\s{verb}(?:\.global\S*?)?(?:\.v(\d))?\.[a-z](\d+)\s", code)
     return [int(count or 1) * int(bits) for count, bits in accesses]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fusedsl.errors import FusionError
 
-BACKENDS = ("cpu", "triton", "xla")
+BACKENDS = ("cpu", "triton", "mosaic", "xla")
 
 
 @dataclass(frozen=True)

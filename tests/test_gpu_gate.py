@@ -50,6 +50,16 @@ def test_triton_compiles_lean_and_wide(case, card):
     assert not narrow_kernels(compiled, kernels)
 
 
+@each_case("layers")
+def test_mosaic_compiles_lean_and_wide(case):
+    compiled = compile_for(H100, *case.program(backend="mosaic", strict=True))
+    kernels = compiled.assembled()
+    ours = {launch.name for launch in compiled.launches() if "fusedsl" in launch.name}
+    assert {kernel.name for kernel in kernels} >= {f"{name}_mosaic_gpu_kernel" for name in ours}
+    assert_no_spills(kernels)
+    assert not narrow_kernels(compiled, kernels)
+
+
 def test_the_gate_sees_spills_and_narrow_loads(monkeypatch):
     monkeypatch.setattr("fusedsl.backends.triton.emitter.choose_warps", lambda kernel: 1)
     centered = fuse(lambda x: x[:, ::3] - x[:, ::3].max(1, keepdims=True), strict=True)

@@ -16,7 +16,7 @@ from fusedsl.ir.index import Atom, Data, Index, Var
 from fusedsl.ir.predicate import Predicate
 from fusedsl.kernel import nodes
 from fusedsl.kernel.nodes import Buffer, Kernel, Statement, Tile, TileVar, Value, tile_of
-from fusedsl.kernel.tiles import in_order, is_in_registers, shape_of, whole_tile
+from fusedsl.kernel.tiles import in_order, is_in_registers, shape_of
 
 SCALAR = Tile()
 
@@ -72,7 +72,7 @@ class Emitter:
             case Value():
                 self.values[statement] = self._value(statement)
             case nodes.Store(buffer=buffer, value=value) if is_in_registers(buffer):
-                self.registers[buffer] = self.over(value, whole_tile(statement))
+                self.registers[buffer] = self.over(value, statement.tile)
             case nodes.Store(value=value):
                 self.store(statement, self.over(value, statement.tile))
             case nodes.ForLoop():
@@ -119,7 +119,7 @@ class Emitter:
                     block = self.fold(operation, block, axis) if variable in axes else block
                 return block
             case nodes.Load(buffer=buffer) if is_in_registers(buffer):
-                return lax.reshape(self.registers[buffer], shape_of(whole_tile(value)))
+                return lax.reshape(self.registers[buffer], shape_of(tile))
             case nodes.Load():
                 return self.load(value)
         raise NotImplementedError(type(value))
@@ -127,9 +127,13 @@ class Emitter:
     def holds(self, predicate: Predicate, tile: Tile) -> jax.Array:
         tests = []
         for margin in predicate.margins:
-            # As `rising < bound`, in which Triton can see how many neighbours agree.
-            rising, own = Index(tuple((a, -c) for a, c in margin.terms if c < 0)), tile_of([margin])
-            test = lax.lt(self.index(rising, own), self.index(margin + rising + 1, own))
+            # As `rising < bound` or `rising >= bound`: Triton then sees how many neighbours agree.
+            own = tile_of([margin])
+            falls = bool(own) and margin.coefficient(in_order(own)[-1]) < 0
+            terms = Index(margin.terms)
+            rising, bound = (-terms, margin.constant + 1) if falls else (terms, -margin.constant)
+            compare = lax.lt if falls else lax.ge
+            test = compare(self.index(rising, own), self.index(Index.of(bound), own))
             tests.append(self.spread(test, own, tile))
         return functools.reduce(lax.bitwise_and, tests)
 

@@ -3,22 +3,28 @@
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 import jax
 
-from fusedsl.errors import FusionError
+from fusedsl.errors import FusionError, Refusal
+from fusedsl.kernel.copy_nodes import WarpgroupKernel
 from fusedsl.kernel.nodes import Kernel
 from fusedsl.kernel.prefetch import prefetch_inputs
 from fusedsl.kernel.proofs import prove
 from fusedsl.kernel.streaming import stream_stores
+from fusedsl.kernel.threads import THREADS
+from fusedsl.kernel.tiles import obstacle
 from fusedsl.kernel.unswitch import unswitch
 from fusedsl.options import Options
 from fusedsl.schedule.target import GPU, Target, cpu_target
 
 Launcher = Callable[..., list[jax.Array]]  # from a kernel's inputs to its outputs
 
-_DEFAULTS = {"cpu": "cpu", "cuda": "triton", "gpu": "triton"}  # by platform
+# By platform, the default first.
+_CHOICES = {"cpu": ["cpu"], "cuda": ["triton", "mosaic"], "gpu": ["triton", "mosaic"]}
+WARPGROUP_TILE = 32 * THREADS  # elements; with more, a few live tiles would fill the registers
 
 
 @dataclass(frozen=True)
@@ -26,13 +32,27 @@ class Backend:
     name: str
     target: Target
     interpret: bool = False
+    strict: bool = False
 
     def taking(self, kernel: Kernel, name: str) -> tuple["Backend", str]:
         """The back end that will emit `kernel`, and why, if it is not this one."""
-        return self, ""
+        if self.name != "cpu" and (reason := obstacle(kernel)):
+            raise FusionError(f"{name} cannot run on a GPU: {reason}")
+        if self.name != "mosaic" or not isinstance(answer := self._for_mosaic(kernel), Refusal):
+            return self, ""
+        if self.strict:
+            raise FusionError(f"{name} is strict, and Mosaic GPU cannot take it: {answer.reason}")
+        return replace(self, name="triton"), f"Mosaic GPU cannot take it: {answer.reason}"
+
+    def _for_mosaic(self, kernel: Kernel) -> Kernel | Refusal:
+        from fusedsl.backends.mosaic.coverage import legalize
+
+        return legalize(kernel, self.interpret)
 
     def legalize(self, kernel: Kernel) -> Kernel:
-        if self.name != "cpu":  # on a GPU, masks cost next to nothing and warps hide latency
+        if self.name == "mosaic":
+            return cast(Kernel, self._for_mosaic(kernel))
+        if self.name == "triton":  # masks cost next to nothing, and warps hide latency
             return kernel
         kernel = unswitch(kernel)
         kernel = stream_stores(kernel, self.target)
@@ -46,6 +66,10 @@ class Backend:
             from fusedsl.backends.triton import emitter as triton
 
             return functools.partial(triton.launch, kernel, name, self.interpret)
+        if isinstance(kernel, WarpgroupKernel):
+            from fusedsl.backends.mosaic import emitter as mosaic
+
+            return functools.partial(mosaic.launch, kernel, name, self.interpret)
         from fusedsl.backends.cpu import emitter, host, runtime
 
         native = emitter.emit(kernel, name, host.host())
@@ -55,15 +79,18 @@ class Backend:
 
 def choose_backend(options: Options, platform: str) -> Backend | None:
     """None leaves everything to XLA."""
-    default = "triton" if options.interpret else _DEFAULTS.get(platform, "xla")
+    default = "triton" if options.interpret else _CHOICES.get(platform, ["xla"])[0]
     name = options.backend or default
     if name == "xla":
         return None
-    if not options.interpret and name != _DEFAULTS.get(platform):
+    if not options.interpret and name not in _CHOICES.get(platform, []):
         advice = "; interpret=True runs it anywhere" if name != "cpu" else ""
         raise FusionError(f"backend={name!r} cannot compile for the platform {platform!r}{advice}")
     if name == "triton":
         return Backend(name, GPU, options.interpret)
+    if name == "mosaic":
+        target = replace(GPU, largest_tile=min(GPU.largest_tile, WARPGROUP_TILE))
+        return Backend(name, target, options.interpret, options.strict)
     from fusedsl.backends.cpu.host import host
 
     return Backend(name, cpu_target(host().cores, host().vector_bytes, host().l2_bytes))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fusedsl.ir.predicate import ALWAYS, Predicate
-from fusedsl.kernel import nodes
+from fusedsl.kernel import copy_nodes, nodes
 from fusedsl.kernel.nodes import Buffer, Kernel, Statement, Value
 
 
@@ -68,4 +68,22 @@ def _text(statement: Statement, names: dict[Value, str]) -> str:
             return f"for {variable.name} < {variable.extent}{_when('while', limit)}:"
         case nodes.Case(variable=variable, value=value):
             return f"if ({variable.name} := {value}) in range({variable.extent}):"
+    return _copy_text(statement)
+
+
+def _copy_text(statement: Statement) -> str:
+    match statement:
+        case copy_nodes.Barrier(name=name, slots=slots, copies=copies):
+            return f"barrier {name}[{slots}] of {copies}"
+        case copy_nodes.CopyIn(window=window, shared=shared, slot=slot, barrier=barrier):
+            when = _when("if", statement.predicate)
+            return f"start {shared.name}[{slot}] = {window} on {barrier.name}{when}"
+        case copy_nodes.CopyOut(window=window, shared=shared, slot=slot):
+            return f"start {window} = {shared.name}[{slot}]{_when('if', statement.predicate)}"
+        case copy_nodes.Wait(barrier=barrier, slot=slot):
+            return f"wait {barrier.name}[{slot}]"
+        case copy_nodes.Commit():
+            return "commit"
+        case copy_nodes.Drain():
+            return "drain"
     raise NotImplementedError(type(statement))

@@ -16,7 +16,19 @@ from fusedsl.ir import dtypes
 from fusedsl.ir.index import Data, Index, Leaf
 from fusedsl.ir.predicate import Predicate
 from fusedsl.kernel import nodes
-from fusedsl.kernel.nodes import Kernel, Load, Memory, Statement, Store, Value
+from fusedsl.kernel.copy_nodes import Copy, CopyOut
+from fusedsl.kernel.nodes import (
+    Buffer,
+    Kernel,
+    Load,
+    Memory,
+    Statement,
+    Store,
+    Tile,
+    TileVar,
+    Value,
+)
+from fusedsl.kernel.tiles import row_major, size_of
 
 
 class UnsafeKernelError(AssertionError):
@@ -24,17 +36,19 @@ class UnsafeKernelError(AssertionError):
 
 
 class _Access(NamedTuple):
-    statement: Load | Store
+    buffer: Buffer
+    offset: Index
+    tile: Tile
+    is_store: bool
     where: tuple[Index, ...]  # the margins of its mask and of the blocks around it
 
     @property
     def leaves(self) -> set[Leaf]:
-        return {leaf for index in (self.statement.offset, *self.where) for leaf in index.leaves}
+        return {leaf for index in (self.offset, *self.where) for leaf in index.leaves}
 
     def __str__(self) -> str:
-        access = self.statement
-        verb = "store to" if isinstance(access, Store) else "load of"
-        return f"the {verb} {access.buffer.name}[{access.offset}] where {Predicate(self.where)}"
+        verb = "store to" if self.is_store else "load of"
+        return f"the {verb} {self.buffer.name}[{self.offset}] where {Predicate(self.where)}"
 
 
 def prove(kernel: Kernel, name: str) -> None:
@@ -47,8 +61,11 @@ def prove(kernel: Kernel, name: str) -> None:
 def _accesses(statements: Iterable[Statement], facts: tuple[Index, ...]) -> Iterator[_Access]:
     for statement in statements:
         match statement:
-            case Load() | Store():
-                yield _Access(statement, (*facts, *statement.predicate.margins))
+            case Load(buffer=buffer, offset=offset) | Store(buffer=buffer, offset=offset):
+                where = (*facts, *statement.predicate.margins)
+                yield _Access(buffer, offset, statement.tile, isinstance(statement, Store), where)
+            case Copy():
+                yield from _copied(statement, (*facts, *statement.predicate.margins))
             case nodes.ForLoop(body=body, limit=limit):
                 yield from _accesses(body, (*facts, *limit.margins))
             case nodes.Case(body=body, variable=variable, value=value):
@@ -57,13 +74,22 @@ def _accesses(statements: Iterable[Statement], facts: tuple[Index, ...]) -> Iter
                 raise NotImplementedError(type(statement))
 
 
+def _copied(copy: Copy, where: tuple[Index, ...]) -> Iterator[_Access]:
+    window, is_out = copy.window, isinstance(copy, CopyOut)
+    lanes = [TileVar.at(position, extent) for position, extent in enumerate(window.extents[::-1])]
+    tile = Tile(lanes)
+    yield _Access(copy.shared, copy.slot * size_of(tile) + row_major(tile), tile, not is_out, where)
+    element, inside = window.element(lanes[::-1])
+    yield _Access(window.buffer, element, tile, is_out, (*where, *inside.margins))
+
+
 def _zero(index: Index) -> tuple[Index, Index]:
     return index, -index
 
 
 def _out_of_bounds(accesses: Sequence[_Access]) -> Iterator[str]:
     for access in accesses:
-        offset, size = access.statement.offset, access.statement.buffer.size
+        offset, size = access.offset, access.buffer.size
         # Not `Predicate.within`, which would settle it by the arithmetic that chose the masks.
         if not holds(Predicate((offset, size - 1 - offset)), Predicate(access.where)):
             yield f"{access} may lie outside its {size} elements"
@@ -91,24 +117,23 @@ def _range_of(value: Value) -> tuple[int, int]:
 
 
 def _races(kernel: Kernel, accesses: Sequence[_Access]) -> Iterator[str]:
-    written = {a.statement.buffer for a in accesses if isinstance(a.statement, Store)}
+    written = {access.buffer for access in accesses if access.is_store}
     for buffer in (buffer for buffer in written if buffer.memory is Memory.GLOBAL):
-        touching = [access for access in accesses if access.statement.buffer is buffer]
+        touching = [access for access in accesses if access.buffer is buffer]
         for a, b in combinations_with_replacement(touching, 2):
-            has_store = isinstance(a.statement, Store) or isinstance(b.statement, Store)
-            if has_store and _can_meet(kernel, a, b):
+            if (a.is_store or b.is_store) and _can_meet(kernel, a, b):
                 yield f"{a} may meet {'itself' if a is b else b} in another program or lane"
 
 
 def _can_meet(kernel: Kernel, a: _Access, b: _Access) -> bool:
     """Whether two programs, or two lanes of one store, can reach the same element."""
-    distinct: list[Leaf] = [*kernel.grid, *(a.statement.tile if a is b else ())]
+    distinct: list[Leaf] = [*kernel.grid, *(a.tile if a is b else ())]
     twins = {
         leaf: Index.of(replace(leaf, name=f"{leaf.name}'"))
         for leaf in {*b.leaves, *distinct}
         if not (isinstance(leaf, Data) and _is_uniform(leaf.source))
     }
-    same_element = _zero(a.statement.offset - b.statement.offset.substitute(twins))
+    same_element = _zero(a.offset - b.offset.substitute(twins))
     where = (*a.where, *(margin.substitute(twins) for margin in b.where), *same_element)
     same_place = [margin for leaf in distinct for margin in _zero(Index.of(leaf) - twins[leaf])]
     return not holds(Predicate(tuple(same_place)), Predicate(where))

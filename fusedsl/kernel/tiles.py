@@ -3,7 +3,9 @@
 import math
 
 from fusedsl.ir.index import FloorDiv, Index, flatten
-from fusedsl.kernel.nodes import Buffer, Load, Memory, Store, Tile, TileVar
+from fusedsl.kernel.nodes import Buffer, Fold, Kernel, Load, Memory, Store, Tile, TileVar, walk
+
+LARGEST_TILE = 1 << 20
 
 
 def in_order(tile: Tile) -> list[TileVar]:
@@ -27,13 +29,26 @@ def is_in_registers(buffer: Buffer) -> bool:
     return buffer.memory in (Memory.STAGED, Memory.ACCUMULATOR)
 
 
-def whole_tile(access: Load | Store) -> Tile:
-    """The tile of an access to registers, which cannot be indexed: it takes them all, in order.
+def obstacle(kernel: Kernel) -> str | None:
+    """Why a GPU cannot run it, if a schedule made by hand has asked for too much."""
+    for statement in walk(kernel.body):
+        tile = statement.tile
+        if isinstance(statement, Fold):
+            tile |= statement.axes
+        if size_of(tile).bit_count() != 1 or size_of(tile) > LARGEST_TILE:
+            shape = list(shape_of(tile))
+            return f"a tile must have a power of two elements, 2^20 at most, not {shape}"
+        if isinstance(statement, Load | Store) and not _suits_its_memory(statement):
+            return (
+                f"{statement.buffer.name} is kept in registers, so every reader and writer must "
+                "take all of it as one tile, in the same order"
+            )
+    return None
 
-    Divisions in its offset only carry idle lanes into the next row.
-    """
-    tile, terms = access.tile, access.offset.terms
-    linear = Index.summing(term for term in terms if not isinstance(term[0], FloorDiv))
-    if linear != row_major(tile) or access.buffer.size != size_of(tile):
-        raise AssertionError(f"{access.buffer.name}[{access.offset}] needs scratch memory")
-    return tile
+
+def _suits_its_memory(access: Load | Store) -> bool:
+    """Divisions in an offset only carry idle lanes into the next row."""
+    if not is_in_registers(access.buffer):
+        return True
+    linear = Index.summing(t for t in access.offset.terms if not isinstance(t[0], FloorDiv))
+    return linear == row_major(access.tile) and access.buffer.size == size_of(access.tile)

@@ -110,6 +110,8 @@ def cut_into_programs(
         elif not target.has_scratch:
             pieces = count
         spans[axis] = -(-count // pieces)
+        if not target.has_scratch and pieces > 1:  # it divides the usual extents, so no masks
+            spans[axis] = min(power_of_two_above(spans[axis]), count)
         programs *= -(-count // spans[axis])
     return spans
 

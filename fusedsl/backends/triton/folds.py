@@ -12,13 +12,13 @@ from fusedsl.backends.triton.floats import bitcast
 from fusedsl.ir.dtypes import BOOL, F32, FLOATS, I32, I64
 
 _EXTREMA = {"max": lax.reduce_max, "min": lax.reduce_min}
-_ON_BOOL = {"or": "max", "and": "min"}
+ON_BOOL = {"or": "max", "and": "min", "max": "max", "min": "min"}  # the same fold, of integers
 
 
 def fold_axis(operation: str, block: jax.Array, axis: int, interpret: bool) -> jax.Array:
     if block.dtype == BOOL:
         as_numbers = fold_axis(
-            _ON_BOOL.get(operation, operation), block.astype(I32), axis, interpret
+            ON_BOOL.get(operation, operation), block.astype(I32), axis, interpret
         )
         return as_numbers != 0
     if operation == "add" and not interpret:  # a device sums as a tree, and XLA:CPU in a line

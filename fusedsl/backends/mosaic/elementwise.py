@@ -1,0 +1,88 @@
+"""Elementwise operations on the device: Triton's rules, replayed one primitive at a time.
+
+So the two back ends compute the same bits, which matters when they share a program. Mosaic's own
+arithmetic on floats would fuse products into sums, and it lacks most elementary functions.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from fusedsl.backends.triton import elementwise as triton
+from fusedsl.ir.dtypes import F32, FLOATS, DType
+from fusedsl_primitives import bind, flatten, mosaic, replay
+
+# Primitives to which Mosaic gives JAX's meaning.
+_ON_ANY = {"select_n", "bitcast_convert_type", "eq", "ne", "lt", "le", "gt", "ge", "max", "min"}
+_ON_BITS = {"add", "sub", "mul", "neg", "and", "or", "xor", "not", "shift_left"}
+_ON_BITS |= {"shift_right_logical", "shift_right_arithmetic"}
+
+_SAME_NAME = ["floor", "ceil", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p", "atan2"]
+_SAME_NAME += [a + f + h for a in ("", "a") for f in ("sin", "cos", "tan") for h in ("", "h")]
+_ON_FLOAT32: dict[str, mosaic.Instruction] = {
+    **{name: mosaic.library(name) for name in _SAME_NAME},
+    **{
+        name: mosaic.assembly(f"{name}.rn.f32 $0, $1, $2;", "=f,f,f")
+        for name in ("add", "sub", "mul")
+    },
+    "abs": mosaic.library("absf"),
+    "neg": mosaic.assembly("neg.f32 $0, $1;", "=f,f"),
+    "pow": mosaic.library("powf"),
+}
+
+
+def supports(operation: str, operands: tuple[DType, ...], result: DType) -> bool:
+    equations = _rule(operation, operands, result).eqns
+    return all(_instruction(eqn) is not None or _is_native(eqn) for eqn in equations)
+
+
+def apply(
+    operation: str,
+    operands: Sequence[jax.Array],
+    dtype: DType,
+    layout: Any,
+    fill: Callable[[jax.Array], jax.Array],
+) -> jax.Array:
+    """`fill` makes a tile of a scalar."""
+    rule = _rule(operation, tuple(x.dtype for x in operands), dtype)
+
+    def on_tiles(eqn: JaxprEqn, *given: Any) -> list[jax.Array]:
+        inputs = [
+            fill(jnp.full((), x, _type_of(atom))) if isinstance(atom, Literal) else x
+            for atom, x in zip(eqn.invars, given, strict=True)
+        ]
+        if instruction := _instruction(eqn):
+            return [mosaic.elementwise(instruction, inputs, layout)]
+        return inputs if eqn.primitive.name == "broadcast_in_dim" else bind(eqn, *inputs)
+
+    return replay(rule, *operands, apply=on_tiles)[0]
+
+
+@functools.cache
+def _rule(operation: str, operands: tuple[DType, ...], result: DType) -> Jaxpr:
+    types = [jax.ShapeDtypeStruct((2,), dtype) for dtype in operands]
+    traced = jax.make_jaxpr(lambda *xs: triton.apply(operation, xs, result, interpret=False))
+    return flatten(traced(*types))[0]
+
+
+def _instruction(eqn: JaxprEqn) -> mosaic.Instruction | None:
+    if _type_of(eqn.invars[0]) != F32:
+        return None
+    if "asm" in eqn.params:
+        return mosaic.assembly(eqn.params["asm"], eqn.params["constraints"])
+    return _ON_FLOAT32.get(eqn.primitive.name)
+
+
+def _is_native(eqn: JaxprEqn) -> bool:
+    name, from_float = eqn.primitive.name, _type_of(eqn.invars[0]) in FLOATS
+    if name == "convert_element_type":  # from a float to an integer, it would not saturate
+        return not from_float or _type_of(eqn.outvars[0]) in FLOATS
+    return name == "broadcast_in_dim" or name in _ON_ANY or (name in _ON_BITS and not from_float)
+
+
+def _type_of(atom: Any) -> DType:
+    return atom.aval.dtype

@@ -1,0 +1,203 @@
+"""From a kernel with windows and copies to a Pallas kernel for Mosaic GPU.
+
+A program is one warpgroup. Each buffer is passed once for each shape in which it is seen.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from fusedsl.backends.mosaic import elementwise
+from fusedsl.backends.mosaic.layouts import layout_of
+from fusedsl.backends.pallas import SCALAR, Emitter
+from fusedsl.backends.triton import elementwise as interpreted
+from fusedsl.backends.triton.folds import ON_BOOL, fold_axis
+from fusedsl.ir.dtypes import BOOL, I32, DType
+from fusedsl.ir.index import Index
+from fusedsl.ir.predicate import Predicate
+from fusedsl.kernel import copy_nodes, nodes
+from fusedsl.kernel.copy_nodes import Barrier, WarpgroupKernel
+from fusedsl.kernel.nodes import Buffer, Memory, Statement, Tile, TileVar
+from fusedsl.kernel.tiles import in_order, shape_of
+from fusedsl.kernel.windows import Window
+from fusedsl_primitives import mosaic
+
+Shape = tuple[int, ...]
+View = tuple[Buffer, Shape]
+
+FOLDS: dict[str, Callable[..., jax.Array]] = {
+    "add": lax.reduce_sum,
+    "max": lax.reduce_max,
+    "min": lax.reduce_min,
+}
+
+
+def launch(
+    kernel: WarpgroupKernel, name: str, interpret: bool, *operands: jax.Array
+) -> list[jax.Array]:
+    views = _views(kernel, interpret)
+    given = dict(zip(kernel.inputs, operands, strict=True))
+    read = [view for view in views if view[0] in given]
+    written = [next(view for view in views if view[0] is buffer) for buffer in kernel.outputs]
+    scratch = _scratch(kernel)
+    types = [jax.ShapeDtypeStruct(views[view], view[0].dtype) for view in written]
+
+    def body(*refs: Any) -> None:
+        named = dict(zip([*read, *written, *scratch], refs, strict=True))
+        _MosaicEmitter(kernel, named, interpret).block(kernel.body)
+
+    def call(parameters: Any, *arrays: jax.Array) -> Any:
+        return plgpu.kernel(
+            body,
+            out_type=types,
+            scratch_types=list(scratch.values()),
+            compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+            grid=(kernel.programs,),
+            grid_names=("program",),
+            kernel_name=name,
+            interpret=parameters,
+        )(*arrays)
+
+    arrays = [_resized(given[b].reshape(shape), views[b, shape]) for b, shape in read]
+    results = mosaic.interpret(call, types, *arrays) if interpret else call(None, *arrays)
+    pairs = zip(results, written, strict=True)
+    return [_resized(result, shape).reshape(buffer.shape) for result, (buffer, shape) in pairs]
+
+
+def _views(kernel: WarpgroupKernel, interpret: bool) -> dict[View, Shape]:
+    """The shape to pass for each. The interpreter's copies run past edges, so it gets room."""
+    views: dict[View, Shape] = {}
+    for statement in nodes.walk(kernel.body):
+        window = getattr(statement, "window", None)
+        if window and window.buffer.memory is Memory.GLOBAL:
+            view = (window.buffer, window.shape)
+            views.setdefault(view, window.shape)
+            if interpret and isinstance(statement, copy_nodes.Copy):
+                sides = zip(window.starts, window.extents, views[view], strict=True)
+                views[view] = tuple(max(start.bounds[1] + n, known) for start, n, known in sides)
+    return views
+
+
+def _resized(array: jax.Array, shape: Shape) -> jax.Array:
+    if array.shape == shape:
+        return array
+    padding = [(0, new - old, 0) for new, old in zip(shape, array.shape, strict=True)]
+    return lax.pad(array, jnp.zeros((), array.dtype), padding)
+
+
+def _scratch(kernel: WarpgroupKernel) -> dict[Buffer | Barrier, Any]:
+    scratch: dict[Buffer | Barrier, Any] = {}
+    for statement in kernel.body:
+        match statement:
+            case nodes.Allocate(buffer=Buffer(memory=Memory.SHARED) as buffer):
+                scratch[buffer] = plgpu.SMEM(buffer.shape, buffer.dtype)
+            case Barrier(slots=slots, copies=copies):
+                scratch[statement] = plgpu.Barrier(num_arrivals=copies, num_barriers=slots)
+    return scratch
+
+
+class _MosaicEmitter(Emitter):
+    """The interpreter knows no layouts, and cannot reshape a reference."""
+
+    def __init__(self, kernel: WarpgroupKernel, refs: dict[Any, Any], interpret: bool) -> None:
+        super().__init__(kernel, lax.axis_index("program"))
+        self.placements, self.refs, self.interpret = kernel.placements, refs, interpret
+
+    def _layout(self, tile: Tile) -> Any:
+        return layout_of(tuple(self.placements[variable] for variable in in_order(tile)))
+
+    def _placed(self, block: jax.Array, tile: Tile) -> jax.Array:
+        """Right after the operation that made `block`, which takes the layout as a hint."""
+        return block if self.interpret or not tile else plgpu.layout_cast(block, self._layout(tile))
+
+    def spread(self, block: jax.Array, own: Tile, tile: Tile) -> jax.Array:
+        return block if own == tile else self._placed(super().spread(block, own, tile), tile)
+
+    def iota(self, variable: TileVar) -> jax.Array:
+        return self._placed(super().iota(variable), Tile([variable]))
+
+    def apply(
+        self, operation: str, operands: Sequence[jax.Array], dtype: DType, tile: Tile
+    ) -> jax.Array:
+        if self.interpret:
+            return interpreted.apply(operation, operands, dtype, interpret=True)
+        return elementwise.apply(
+            operation, operands, dtype, self._layout(tile), lambda x: self.spread(x, SCALAR, tile)
+        )
+
+    def fold(self, operation: str, block: jax.Array, axis: int) -> jax.Array:
+        if self.interpret:
+            return fold_axis(operation, block, axis, interpret=True)
+        if block.dtype == BOOL:
+            return FOLDS[ON_BOOL[operation]](block.astype(I32), (axis,)) != 0
+        return FOLDS[operation](block, (axis,))
+
+    def load(self, load: nodes.Load) -> jax.Array:
+        assert isinstance(load, copy_nodes.WindowLoad)
+        ref = self._box(load.window, clamp=bool(load.predicate.margins))
+        if self.interpret or not load.tile:
+            return ref[...].reshape(shape_of(load.tile))
+        return mosaic.load(ref, self._layout(load.tile))
+
+    def store(self, store: nodes.Store, block: jax.Array) -> None:
+        assert isinstance(store, copy_nodes.WindowStore)
+        ref = self._box(store.window)
+        self._when(store.predicate, lambda: mosaic.store(ref, block.reshape(ref.shape)))
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case copy_nodes.Copy():
+                self._when(statement.predicate, lambda: self._copy(statement))
+            case copy_nodes.Wait(barrier=barrier, slot=slot):
+                plgpu.barrier_wait(self.refs[barrier].at[self._position(slot)])
+            case copy_nodes.Commit():
+                plgpu.commit_smem()
+            case copy_nodes.Drain():
+                plgpu.wait_smem_to_gmem(0)
+            case Barrier():
+                pass
+            case _:
+                super().statement(statement)
+
+    def _copy(self, copy: copy_nodes.Copy) -> None:
+        slot = self._position(copy.slot)
+        far, near = self._box(copy.window), self.refs[copy.shared].at[slot]
+        if isinstance(copy, copy_nodes.CopyIn):
+            plgpu.copy_gmem_to_smem(far, near, self.refs[copy.barrier].at[slot])
+        else:
+            plgpu.copy_smem_to_gmem(near, far)
+
+    def _when(self, predicate: Predicate, action: Callable[[], None]) -> None:
+        if predicate.margins:
+            pl.when(self.holds(predicate, SCALAR))(action)
+        else:
+            action()
+
+    def _position(self, index: Index) -> jax.Array:
+        """Never a literal: with one, Pallas refuses a box that reaches past the edge."""
+        return lax.add(self.index(index, SCALAR), self.number(0))
+
+    def _box(self, window: Window, clamp: bool = False) -> Any:
+        """A reference, without the window's sides of length one."""
+        starts = [self._position(start) for start in window.starts]
+        if window.buffer.memory is Memory.SHARED:
+            return self._slot(self.refs[window.buffer], window, starts[0])
+        sides = []
+        for start, extent, length in zip(starts, window.extents, window.shape, strict=True):
+            if clamp:
+                start = lax.max(lax.min(start, self.number(length - extent)), self.number(0))
+            sides.append(start if extent == 1 else pl.ds(start, extent))
+        return self.refs[window.buffer, window.shape].at[tuple(sides)]
+
+    def _slot(self, ref: Any, window: Window, slot: jax.Array) -> Any:
+        if not self.interpret and ref.shape != window.shape:
+            return ref.reshape(window.shape).at[slot]
+        is_element = ref.shape[0] != window.shape[0]
+        return ref.at[jnp.unravel_index(slot, ref.shape) if is_element else slot]

@@ -1,0 +1,91 @@
+"""The kernel IR's nodes for a GPU that has no masks, but shared memory and a copy engine.
+
+A copy runs beside the program. It reads zeros outside its view, and writes nothing there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from fusedsl.ir.index import Index
+from fusedsl.ir.predicate import Predicate
+from fusedsl.kernel.nodes import Buffer, Kernel, Load, Statement, Store
+from fusedsl.kernel.threads import Placements
+from fusedsl.kernel.windows import Window
+
+
+@dataclass(frozen=True, eq=False)
+class WindowLoad(Load):
+    """Its predicate is the same in every lane, and where it holds `window` is inside its view."""
+
+    window: Window
+
+
+@dataclass(frozen=True, eq=False)
+class WindowStore(Store):
+    """Its predicate is the same in every lane, and where it holds `window` is inside its view."""
+
+    window: Window = field(kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Statement):
+    """Declares a barrier for each slot of a ring. One opens when `copies` have arrived at it."""
+
+    name: str
+    slots: int
+    copies: int
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(Statement):
+    """Starts if `predicate` holds. The first axis of `shared` counts its slots."""
+
+    window: Window
+    shared: Buffer
+    slot: Index
+    predicate: Predicate
+
+    @property
+    def indices(self) -> Sequence[Index]:
+        return (*self.window.starts, self.slot, *self.predicate.margins)
+
+
+@dataclass(frozen=True, eq=False)
+class CopyIn(Copy):
+    barrier: Barrier
+
+
+@dataclass(frozen=True, eq=False)
+class CopyOut(Copy):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Wait(Statement):
+    """Until the copies into this slot have arrived."""
+
+    barrier: Barrier
+    slot: Index
+
+    @property
+    def indices(self) -> Sequence[Index]:
+        return (self.slot,)
+
+
+@dataclass(frozen=True, eq=False)
+class Commit(Statement):
+    """Orders the program's accesses to shared memory before the copies that it starts next."""
+
+
+@dataclass(frozen=True, eq=False)
+class Drain(Statement):
+    """Waits for every copy out of shared memory."""
+
+
+@dataclass(frozen=True, eq=False)
+class WarpgroupKernel(Kernel):
+    """A kernel whose programs have 128 threads, and reach memory only through windows."""
+
+    placements: Placements = field(kw_only=True)

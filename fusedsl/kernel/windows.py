@@ -1,0 +1,116 @@
+"""Accesses as boxes in a many-dimensional view of their buffer, for targets that have no masks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from fusedsl.access.relations import holds
+from fusedsl.ir.index import Coordinates, Index, Var, flatten, unflatten
+from fusedsl.ir.predicate import Predicate
+from fusedsl.kernel.nodes import Buffer, Load, Store, TileVar, tile_of
+from fusedsl.kernel.tiles import in_order
+
+# What the copy engine asks of a box.
+COPY_ALIGNMENT = 16  # bytes, of each row's start and length
+COPY_QUANTUM = 128  # bytes, of the whole
+COPY_EXTENT = 256
+COPY_RANK = 5
+
+
+@dataclass(frozen=True)
+class Window:
+    """The box of `extents` from `starts` on, in `buffer` seen as an array of `shape`."""
+
+    buffer: Buffer
+    shape: tuple[int, ...]
+    starts: Coordinates
+    extents: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.extents) * self.buffer.dtype.itemsize
+
+    def element(self, lanes: Sequence[TileVar]) -> tuple[Index, Predicate]:
+        """The offset of the element at `lanes` in the box, and whether it is inside the view."""
+        places = [start + Index.of(lane) for start, lane in zip(self.starts, lanes, strict=True)]
+        margins = (m for x, n in zip(places, self.shape, strict=True) for m in (x, n - 1 - x))
+        return flatten(places, self.shape), Predicate.all_of(margins)
+
+    def substitute(self, values: Mapping[Var, Index]) -> Window:
+        return replace(self, starts=tuple(start.substitute(values) for start in self.starts))
+
+    def __str__(self) -> str:
+        sides = zip(self.starts, self.extents, strict=True)
+        box = ", ".join(str(start) if n == 1 else f"{start} :+ {n}" for start, n in sides)
+        return f"{self.buffer.name}{list(self.shape)}[{box}]"
+
+
+def uniform(predicate: Predicate) -> Predicate:
+    """The part that is the same in every lane."""
+    return Predicate(tuple(margin for margin in predicate.margins if not tile_of([margin])))
+
+
+def direct_window(access: Load | Store, facts: Predicate) -> Window | None:
+    """A load may take more than its mask allows, as long as that is inside the buffer."""
+    facts &= uniform(access.predicate)
+    if isinstance(access, Store) and not holds(access.predicate, facts):
+        return None
+    return next((window for window, inside in _windows_of(access) if holds(inside, facts)), None)
+
+
+def copied_window(access: Load | Store, facts: Predicate) -> Window | None:
+    """A window whose view's edges do the work of the mask."""
+    facts &= uniform(access.predicate)
+    for window, inside in _windows_of(access):
+        is_complete = holds(inside, facts & access.predicate)
+        is_exact = isinstance(access, Load) or holds(access.predicate, facts & inside)
+        if is_complete and is_exact and (copied := _for_copy_engine(window)):
+            return copied
+    return None
+
+
+def _windows_of(access: Load | Store) -> Iterator[tuple[Window, Predicate]]:
+    """Boxes that match the access wherever they lie inside their view, each with where that is."""
+    offset, size = access.offset, access.buffer.size
+    along = {offset.coefficient(variable): variable for variable in in_order(access.tile)}
+    base = offset.substitute(dict.fromkeys(access.tile, Index()))
+    is_linear = offset == sum((Index.of(v) * stride for stride, v in along.items()), base)
+    is_in_order = len(along) == len(access.tile) and all(a > b for a, b in pairwise(along))
+    if tile_of([base]) or not is_linear or not is_in_order or min(along, default=1) != 1:
+        return
+    # Where a tile is longer than its rows, the rows' length is no stride of the tile's.
+    rows = {math.prod(access.buffer.shape[axis:]) for axis in range(1, len(access.buffer.shape))}
+    for extra in [1, *sorted(rows | {c for _, c in base.terms if c > 0})]:
+        strides = sorted({1, extra, *along}, reverse=True)
+        if not any(outer % inner for outer, inner in pairwise([size, *strides])):
+            shape = tuple(outer // inner for outer, inner in pairwise([size, *strides]))
+            starts = unflatten(base, shape) if size > 1 else (base,)
+            lanes = [along.get(stride, TileVar.at(0, 1)) for stride in strides]
+            window = Window(access.buffer, shape, starts, tuple(v.extent for v in lanes))
+            yield window, window.element(lanes)[1]
+
+
+def alignment(index: Index) -> int:
+    """A number that always divides it, or 0 if it is 0."""
+    return math.gcd(index.constant, *(coefficient for _, coefficient in index.terms))
+
+
+def _for_copy_engine(window: Window) -> Window | None:
+    """The same elements, with long sides cut in two; or None if the engine cannot move them."""
+    sides: list[tuple[int, Index, int]] = []
+    for length, start, extent in zip(window.shape, window.starts, window.extents, strict=True):
+        if extent > COPY_EXTENT:
+            inner = math.gcd(COPY_EXTENT, extent, length, alignment(start))
+            sides += [(length // inner, start // inner, extent // inner), (inner, Index(), inner)]
+        else:
+            sides.append((length, start, extent))
+    shape, starts, extents = zip(*sides, strict=True)
+    row = math.gcd(shape[-1], extents[-1], alignment(starts[-1])) * window.buffer.dtype.itemsize
+    is_aligned = row % COPY_ALIGNMENT == 0 and window.nbytes % COPY_QUANTUM == 0
+    fits = len(shape) <= COPY_RANK and max(extents) <= COPY_EXTENT
+    if is_aligned and fits and all(start.bounds[0] >= 0 for start in starts):
+        return Window(window.buffer, shape, starts, extents)
+    return None
