@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from benchmarks.measure import Case, Failure, Row, measure
+from benchmarks.programs import FAMILY, PROGRAMS
 from benchmarks.report import describe_machine, print_rows, write_json
 from benchmarks.workloads import WORKLOADS
 from fusedsl.options import BACKENDS
@@ -28,14 +29,15 @@ ALLOCATORS = {
         "MALLOC_TRIM_THRESHOLD_": "17179869184",
     },
 }
+FAMILIES = {name: w.family for name, w in WORKLOADS.items()} | dict.fromkeys(PROGRAMS, FAMILY)
 PASSES = {"forward": [False], "backward": [True], "both": [False, True]}
 
 
 def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
-    families = sorted({workload.family for workload in WORKLOADS.values()})
+    families = sorted(set(FAMILIES.values()))
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", help=f"run these instead of a family: {', '.join(WORKLOADS)}")
+    add("workloads", nargs="*", help=f"run these instead of a family: {', '.join(FAMILIES)}")
     add("--family", choices=[*families, "all"], default="layers", help="default: layers")
     add("--dtype", choices=["float32", "bfloat16", "float16", "float64"], default="float32")
     add("--passes", choices=PASSES, default="both", help="backward includes the forward pass")
@@ -45,8 +47,8 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     options = parser.parse_args(argv)
 
-    if unknown := [name for name in options.workloads if name not in WORKLOADS]:
-        parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
+    if unknown := [name for name in options.workloads if name not in FAMILIES]:
+        parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join(FAMILIES)}")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
@@ -58,14 +60,14 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def chosen_cases(options: argparse.Namespace, allocator: str) -> list[Case]:
     names = options.workloads or [
-        name for name, workload in WORKLOADS.items() if options.family in (workload.family, "all")
+        name for name, family in FAMILIES.items() if options.family in (family, "all")
     ]
     cases = [
         Case(name, backward, options.dtype, allocator, options.backend, options.rounds)
         for name in names
         for backward in PASSES[options.passes]
     ]
-    return [case for case in cases if case.budget is not None]
+    return [case for case in cases if case.exists]
 
 
 def measure_in_child(cases: Sequence[Case], variables: dict[str, str]) -> list[Row]:

@@ -12,6 +12,7 @@ HALVES = (jnp.bfloat16, jnp.float16)
 # Loose enough for the reference's own long float32 sums. The tests hold the numerical promise.
 TOLERANCE = 3e-4
 HALF_TOLERANCE = 2**-6
+PROGRAM_TOLERANCE = 1e-3  # of a whole array's norm
 
 
 class WrongResultError(Exception):
@@ -39,6 +40,20 @@ def check(fused: Callable, plain: Callable, args: Sequence[Any]) -> None:
         distance = float(_distance(result, wanted))
         if distance > limit:
             raise WrongResultError(f"result {index} is off by {distance:.1e}; limit {limit:.1e}")
+
+
+def check_program(results: Any, under_jit: Any) -> None:
+    """A whole program is too slow one operation at a time, and compounds its roundings."""
+    if _signature(results) != _signature(under_jit):
+        raise WrongResultError(f"got {_signature(results)}, expected {_signature(under_jit)}")
+    leaves = zip(jax.tree.leaves(results), jax.tree.leaves(under_jit), strict=True)
+    for index, (result, wanted) in enumerate(leaves):
+        limit = 4 * HALF_TOLERANCE if wanted.dtype in HALVES else PROGRAM_TOLERANCE
+        error, size = (
+            float(jnp.linalg.norm(_widened(x).ravel())) for x in (result - wanted, wanted)
+        )
+        if not error <= limit * size:
+            raise WrongResultError(f"result {index} of norm {size:.1e} is off by {error:.1e}")
 
 
 def _widened(array: jax.Array) -> jax.Array:

@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 
-from benchmarks.check import WrongResultError, check, cotangent_for
+from benchmarks.check import WrongResultError, check, check_program, cotangent_for
 from benchmarks.floor import floors
+from benchmarks.programs import FAMILY, PROGRAMS
 from benchmarks.workloads import WORKLOADS, with_backward
 from fusedsl import FusionError, explain, fuse
 
@@ -37,11 +38,18 @@ class Case:
 
     @property
     def family(self) -> str:
-        return WORKLOADS[self.workload].family
+        return FAMILY if self.workload in PROGRAMS else WORKLOADS[self.workload].family
+
+    @property
+    def exists(self) -> bool:
+        """A program brings its own backward pass, and some workloads have none."""
+        return not self.backward or self.budget is not None
 
     @property
     def budget(self) -> int | None:
-        """The kernels allowed, or None for the backward pass of a workload that has none."""
+        """The kernels allowed, if that is limited."""
+        if self.workload in PROGRAMS:
+            return None
         workload = WORKLOADS[self.workload]
         return workload.train if self.backward else workload.forward
 
@@ -51,7 +59,7 @@ class Measurement:
     case: Case
     fused_ms: float
     jit_ms: float
-    floor_ms: float
+    floor_ms: float | None  # a whole program has no floor
     kernels: int
     fallbacks: int
 
@@ -60,8 +68,8 @@ class Measurement:
         return self.jit_ms / self.fused_ms
 
     @property
-    def over_floor(self) -> float:
-        return self.fused_ms / self.floor_ms
+    def over_floor(self) -> float | None:
+        return None if self.floor_ms is None else self.fused_ms / self.floor_ms
 
 
 @dataclass(frozen=True)
@@ -77,7 +85,7 @@ Row = Measurement | Failure
 def measure(case: Case) -> Row:
     try:
         with jax.enable_x64(case.dtype == "float64"):
-            return _measure(case)
+            return _measure_program(case) if case.workload in PROGRAMS else _measure(case)
     except (FusionError, WrongResultError) as error:
         return Failure(case, type(error).__name__, str(error))
 
@@ -108,11 +116,23 @@ def _measure(case: Case) -> Measurement:
     )
 
 
+def _measure_program(case: Case) -> Measurement:
+    program = PROGRAMS[case.workload](case.dtype)
+    args, plain = program.args, jax.jit(program.around(program.function))
+    fused = jax.jit(program.around(fuse(program.function, backend=case.backend)))
+    report = explain(fused, *args)
+    check_program(fused(*args), plain(*args))
+    contenders = {"fused": lambda: fused(*args), "jit": lambda: plain(*args)}
+    times = median_milliseconds(contenders, 0, case.rounds, program.calls)
+    kernels, fallbacks = len(report.kernels), len(report.fallbacks)
+    return Measurement(case, times["fused"], times["jit"], None, kernels, fallbacks)
+
+
 def median_milliseconds(
-    contenders: Mapping[str, Callable[[], Any]], warm_ups: int, rounds: int
+    contenders: Mapping[str, Callable[[], Any]], warm_ups: int, rounds: int, calls: int = 0
 ) -> dict[str, float]:
     """Time all in turns, shuffled so that none always inherits the same one's cache."""
-    calls = 1 if jax.default_backend() == "cpu" else GPU_CALLS_PER_SAMPLE
+    calls = calls or (1 if jax.default_backend() == "cpu" else GPU_CALLS_PER_SAMPLE)
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     shuffler = random.Random(0)
     for _ in range(warm_ups + rounds):

@@ -26,7 +26,7 @@ class Summary:
     allocator: str
     rows: int
     speed_up: float
-    over_floor: float
+    over_floor: float | None
     worst_row: str
     worst_speed_up: float
 
@@ -52,12 +52,13 @@ def summarize(rows: Sequence[Row]) -> list[Summary]:
 
 def _summary(family: str, allocator: str, rows: Sequence[Measurement]) -> Summary:
     worst = min(rows, key=lambda row: row.speed_up)
+    over_floor = [row.over_floor for row in rows if row.over_floor is not None]
     return Summary(
         family,
         allocator,
         rows=len(rows),
         speed_up=statistics.geometric_mean(row.speed_up for row in rows),
-        over_floor=statistics.geometric_mean(row.over_floor for row in rows),
+        over_floor=statistics.geometric_mean(over_floor) if over_floor else None,
         worst_row=worst.case.label,
         worst_speed_up=worst.speed_up,
     )
@@ -81,23 +82,25 @@ def print_rows(console: Console, title: str, rows: Sequence[Row]) -> None:
         if isinstance(row, Failure):
             console.print(Text(f"{row.case.label}: {row.error}: {row.message}", "red"))
     for summary in summarize(rows):
+        floor = f", {summary.over_floor:.2f}x the floor" if summary.over_floor else ""
         console.print(
             f"{summary.family}, geometric mean of {summary.rows}: "
-            f"[bold]{summary.speed_up:.2f}x[/] jax.jit, {summary.over_floor:.2f}x the floor\n"
+            f"[bold]{summary.speed_up:.2f}x[/] jax.jit{floor}\n"
             f"  worst row: {summary.worst_row}, {summary.worst_speed_up:.2f}x jax.jit\n"
         )
 
 
 def _cells(row: Measurement) -> list[Text]:
-    over_budget = row.kernels > (row.case.budget or 0)
-    kernels = f"{'over ' if over_budget else ''}{row.kernels}/{row.case.budget}"
+    budget, times = row.case.budget, (row.fused_ms, row.jit_ms, row.floor_ms)
+    over_budget = budget is not None and row.kernels > budget
+    kernels = f"{'over ' if over_budget else ''}{row.kernels}{f'/{budget}' if budget else ''}"
     if row.fallbacks:
         kernels += f" +{row.fallbacks} XLA"
     return [
-        *(Text(f"{ms:.{3 if ms < 1 else 2}f}") for ms in (row.fused_ms, row.jit_ms, row.floor_ms)),
+        *(Text(f"{ms:.{3 if ms < 1 else 2}f}" if ms else "") for ms in times),
         Text(f"{row.speed_up:.2f}x", "green" if row.speed_up >= 1 else "red"),
-        Text(f"{row.over_floor:.2f}x"),
-        Text(kernels, "red" if over_budget or row.fallbacks else ""),
+        Text(f"{row.over_floor:.2f}x" if row.over_floor else ""),
+        Text(kernels, "red" if over_budget or (budget and row.fallbacks) else ""),
     ]
 
 

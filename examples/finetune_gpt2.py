@@ -136,10 +136,7 @@ def train(title: str, loss: Callable, weights: dict, batches: np.ndarray, config
     return Run(losses, statistics.median(seconds), compile_seconds, memory.temp_size_in_bytes)
 
 
-def compare(weights: dict, batches: np.ndarray, config: Config) -> None:
-    plain = train("jax.jit", loss, weights, batches, config)
-    fused = train("fusedsl", fuse(loss), weights, batches, config)  # the one change
-
+def compare(plain: Run, fused: Run) -> None:
     table = Table("", "jax.jit", "fusedsl", box=None)
     for number, pair in enumerate(zip(plain.losses, fused.losses, strict=True), 1):
         table.add_row(f"loss {number}", *(f"{value:.5f}" for value in pair))
@@ -186,7 +183,9 @@ def main() -> None:
         parser.error(f"the text has {len(tokens)} tokens, and needs more than {options.length}")
     windows = np.lib.stride_tricks.sliding_window_view(tokens, options.length + 1)
     starts = np.random.default_rng(0).integers(len(windows), size=(options.steps, options.batch))
-    compare(weights, windows[starts], config)
+    plain = train("jax.jit", loss, weights, windows[starts], config)
+    fused = train("fusedsl", fuse(loss), weights, windows[starts], config)  # the one change
+    compare(plain, fused)
 
 
 if __name__ == "__main__":

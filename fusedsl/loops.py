@@ -1,10 +1,11 @@
-"""Sparing a scan the copy of its carry.
+"""Sparing a loop the copy of its carry.
 
 XLA keeps a carry in one buffer. A kernel that reads the carry cannot write there, so XLA would copy
 its result back after every step. With two steps to an iteration, the second one writes back.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
@@ -12,31 +13,24 @@ from fusedsl.options import Options
 from fusedsl.program import KernelCall, Program
 from fusedsl.segment.placement import SMALL
 from fusedsl.segment.roots import stored_as
-from fusedsl_primitives import fusion_p, jaxpr_to_compile, open_jaxpr
+from fusedsl_primitives import body_of_loop, fusion_p, jaxpr_to_compile, two_steps_at_a_time
 
 Compile = Callable[[Jaxpr, str, Options], Program]
 
 
 def alternate_buffers(jaxpr: Jaxpr, compile_: Compile) -> Jaxpr:
-    def unrolled(eqn: JaxprEqn) -> JaxprEqn:
-        if eqn.primitive.name != "scan" or eqn.params["unroll"] != 1 or eqn.params["length"] < 2:
-            return eqn
-        if not any(map(_rewrites_an_input, _programs_in(eqn, compile_))):
-            return eqn
-        return eqn.replace(params={**eqn.params, "unroll": 2})
+    def program_of(call: Any) -> Program:
+        compiler = call["compiler"]
+        return compile_(
+            jaxpr_to_compile(call["jaxpr"], compiler)[0], compiler.name, compiler.options
+        )
 
-    return jaxpr.replace(eqns=[unrolled(eqn) for eqn in jaxpr.eqns])
+    def improved(eqn: JaxprEqn) -> JaxprEqn:
+        calls = [e.params for e in body_of_loop(eqn) if e.primitive is fusion_p]
+        would_copy = any(_rewrites_an_input(program_of(call)) for call in calls)
+        return two_steps_at_a_time(eqn) if would_copy else eqn
 
-
-def _programs_in(scan: JaxprEqn, compile_: Compile) -> list[Program]:
-    body, _ = open_jaxpr(scan.params["jaxpr"])
-    fusions = [
-        (e.params["jaxpr"], e.params["compiler"]) for e in body.eqns if e.primitive is fusion_p
-    ]
-    return [
-        compile_(jaxpr_to_compile(jaxpr, compiler)[0], compiler.name, compiler.options)
-        for jaxpr, compiler in fusions
-    ]
+    return jaxpr.replace(eqns=[improved(eqn) for eqn in jaxpr.eqns])
 
 
 def _rewrites_an_input(program: Program) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks.check import WrongResultError, check
+from benchmarks.check import WrongResultError, check, check_program
 from benchmarks.floor import floors
 from benchmarks.measure import Case, Failure, Measurement, measure
 from benchmarks.report import summarize
@@ -53,6 +53,23 @@ def test_a_wrong_result_is_caught(spoil, dtype):
     check(jnp.tanh, jnp.tanh, args)
     with pytest.raises(WrongResultError):
         check(lambda x: spoil(jnp.tanh(x)), jnp.tanh, args)
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda y: y * 1.01, lambda y: y.at[0].set(jnp.nan), lambda y: y[:1]]
+)
+def test_a_wrong_result_of_a_program_is_caught(spoil):
+    x = normal((64,), "float32")
+    check_program([x], [x])
+    with pytest.raises(WrongResultError):
+        check_program([spoil(x)], [x])
+
+
+def test_a_program_has_one_row_and_no_floor(capsys):
+    assert command.main(["small_arrays", "--allocator=default", "--rounds=1"]) == 0
+    printed = capsys.readouterr().out
+    assert "programs, geometric mean of 1" in printed
+    assert "the floor" not in printed
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the floor of a GPU is XLA's copy")

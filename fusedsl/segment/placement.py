@@ -19,6 +19,7 @@ from fusedsl_primitives import called_jaxpr, is_repeated, open_jaxpr, variables
 # XLA merges small operations into one function, and a whole loop of them too. A kernel is a call.
 SMALL = 8192  # elements
 CHEAP = 3  # instructions an element, up to which XLA's code keeps pace with memory
+CHEAP_ONCE = 10  # the same for a single result, since XLA will not repeat a division for another
 WINDOW_SHARE = 1 / 4  # of an array, up to which an update is of a window
 _SYMBOLIC_EXTENT = 1024  # stands in for an extent that `jax.export` leaves open
 
@@ -126,7 +127,9 @@ class _Graph:
         """Kernels gain on reductions, costly functions, and arithmetic on rearranged arrays."""
         names = {inner.primitive.name for n in region for inner in _within(self.eqns[n])}
         large = [e for n in region for e in _within(self.eqns[n]) if _size(e) >= SMALL]
-        if not self.pinned.isdisjoint(region) or not all(map(_is_light, large)):
+        results = [v for n in region for v in self.eqns[n].outvars if self._is_in_memory(v)]
+        most = CHEAP_ONCE if sum(elements(v.aval) >= SMALL for v in results) == 1 else CHEAP
+        if not self.pinned.isdisjoint(region) or not all(_is_light(e, most) for e in large):
             return None
         neighbours = {other for n in region for other in nx.all_neighbors(self.flow, n)} - region
         if any(self._name(n) in _CONTRACTIONS or n in self.reasons for n in neighbours):
@@ -166,10 +169,10 @@ def _size(eqn: JaxprEqn) -> int:
     return max((elements(atom.aval) for atom in touched), default=0)
 
 
-def _is_light(eqn: JaxprEqn) -> bool:
+def _is_light(eqn: JaxprEqn, most: int) -> bool:
     name = eqn.primitive.name
     if name in OPERATIONS:
-        return OPERATIONS[name].cost <= CHEAP
+        return OPERATIONS[name].cost <= most
     return name in VIEWS or name in _CHEAP_WITHOUT_ROW
 
 

@@ -12,6 +12,7 @@ from fusedsl_primitives.queries import expected_site, fusions_in, is_elementwise
 from fusedsl_primitives.repeats import is_repeated
 from fusedsl_primitives.sites import Site, bind_on_mesh, is_partial_sum
 from fusedsl_primitives.tracing import cached_by_jaxpr, transparent_jit
+from fusedsl_primitives.unrolling import body_of_loop, two_steps_at_a_time
 
 __all__ = [
     "Compiler",
@@ -21,6 +22,7 @@ __all__ = [
     "Site",
     "bind",
     "bind_on_mesh",
+    "body_of_loop",
     "cached_by_jaxpr",
     "call_fused",
     "called_jaxpr",
@@ -38,6 +40,7 @@ __all__ = [
     "open_jaxpr",
     "replay",
     "transparent_jit",
+    "two_steps_at_a_time",
     "user_location",
     "variables",
 ]

@@ -1,0 +1,51 @@
+"""Loops that take two steps in each iteration."""
+
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
+
+from fusedsl_primitives.jaxprs import open_jaxpr
+from fusedsl_primitives.sites import is_on_mesh
+
+_BODY = {"scan": "jaxpr", "while": "body_jaxpr"}
+
+
+def body_of_loop(eqn: JaxprEqn) -> list[JaxprEqn]:
+    """Empty for anything but a loop."""
+    key = _BODY.get(eqn.primitive.name)
+    return open_jaxpr(eqn.params[key])[0].eqns if key else []
+
+
+def two_steps_at_a_time(loop: JaxprEqn) -> JaxprEqn:
+    """An equivalent of `loop`, or `loop` itself where there is none."""
+    if loop.primitive.name == "while":
+        return _doubled_while(loop)
+    is_rolled = loop.params["unroll"] == 1 and loop.params["length"] > 1
+    return loop.replace(params={**loop.params, "unroll": 2}) if is_rolled else loop
+
+
+def _doubled_while(loop: JaxprEqn) -> JaxprEqn:
+    """The second step runs only if the condition still holds."""
+    condition, body = loop.params["cond_jaxpr"], loop.params["body_jaxpr"]
+    tested, fixed = loop.params["cond_nconsts"], loop.params["body_nconsts"]
+    avals = [*condition.in_avals[:tested], *body.in_avals]
+    is_batched = condition.out_avals[0].shape != ()
+    if is_batched or loop.effects or any(map(is_on_mesh, avals)):
+        return loop
+
+    def twice(*args: Any) -> list[Any]:
+        def step(carry: list[Any]) -> list[Any]:
+            return jaxpr_as_fun(body)(*args[tested : tested + fixed], *carry)
+
+        carry = step(list(args[tested + fixed :]))
+        (goes_on,) = jaxpr_as_fun(condition)(*args[:tested], *carry)
+        return lax.cond(goes_on, step, lambda carry: carry, carry)
+
+    with loop.ctx.manager:
+        doubled = jax.make_jaxpr(twice)(*avals)
+    return loop.replace(
+        invars=[*loop.invars[:tested], *loop.invars],
+        params={**loop.params, "body_jaxpr": doubled, "body_nconsts": tested + fixed},
+    )
