@@ -5,6 +5,7 @@ from typing import Any
 from fusedsl.ir import copying, declarations, identity, loading, printing, removal, saving
 from fusedsl.ir.extent import shared_constant
 from fusedsl.ir.fusion import Fusion
+from fusedsl.segmenting import segment_fusion
 
 _METHODS: dict[str, Any] = {
     "alias": declarations.alias,
@@ -23,6 +24,7 @@ _METHODS: dict[str, Any] = {
     "to_dot": printing.to_dot,
     "to_json": saving.to_json,
     "from_json": staticmethod(loading.from_json),
+    "segment": segment_fusion,
     "zero": property(lambda fusion: shared_constant(fusion, 0)),
     "one": property(lambda fusion: shared_constant(fusion, 1)),
     "true": property(lambda fusion: shared_constant(fusion, True)),

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from building import JaxNumpy, built, check
 from checking import assert_keeps_promise, assert_same_bits, op_by_op, random
 from fusedsl import Fusion, FusionError, FusionGuard, explain, fuse, ops
 from fusedsl.frontend.evaluate import as_function
@@ -17,32 +18,6 @@ from fusedsl.ir import dtypes
 
 X, ROW = random((5, 19)), random((19,))
 DTYPES = [dtype.name for dtype in dtypes.ALL]
-
-
-def built(build, *args, symbolic=False):
-    """A Fusion of `build(ops, *inputs)`, with an input like each of `args`."""
-    fusion = Fusion()
-    with FusionGuard(fusion):
-        inputs = [fusion.input([None] * x.ndim if symbolic else x.shape, x.dtype) for x in args]
-        results = build(ops, *inputs)
-        fusion.output(*(results if isinstance(results, tuple) else [results]))
-    return fusion
-
-
-class JaxNumpy:
-    """jax.numpy, with the few operations that JAX keeps elsewhere."""
-
-    rsqrt = staticmethod(lambda x: jax.lax.rsqrt(x / 1))
-    sigmoid = staticmethod(lambda x: jax.nn.sigmoid(x / 1))
-    erf = staticmethod(jax.scipy.special.erf)
-
-    def __getattr__(self, name):
-        return getattr(jnp, name)
-
-
-def check(build, *args, symbolic=False):
-    results = fuse(built(build, *args, symbolic=symbolic), strict=True)(*args)
-    assert_keeps_promise(results, lambda *arrays: build(JaxNumpy(), *arrays), *args)
 
 
 def test_softmax_with_symbolic_extents(backend):
@@ -65,14 +40,52 @@ def test_softmax_with_symbolic_extents(backend):
     assert_keeps_promise(gradients(softmax)(batch), gradients(jax.nn.softmax), batch, scale=0.1)
 
 
-ON_NUMBERS = ["abs", "negative", "sign"]
+ON_NUMBERS = ["abs", "negative", "sign", "floor", "ceil", "round", "trunc", "square", "copy"]
+ON_NUMBERS += ["isfinite", "isnan", "logical_not", "real", "imag", "conj"]
 TO_FLOAT = ["cos", "erf", "exp", "expm1", "log", "log1p", "rsqrt", "sigmoid", "sin", "sqrt", "tanh"]
+TO_FLOAT += ["arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh", "cbrt", "cosh", "erfc"]
+TO_FLOAT += ["erfinv", "exp2", "log2", "reciprocal", "sinh", "tan", "angle"]
 COMPARISONS = ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]
 BINARY = ["add", "subtract", "multiply", "divide", "maximum", "minimum", *COMPARISONS]
-BITWISE = ["bitwise_and", "bitwise_or", "bitwise_xor"]
+BINARY += ["floor_divide", "remainder", "fmod", "arctan2", "hypot", "nextafter"]
+BINARY += ["logical_and", "logical_or", "logical_xor"]
+BITWISE = ["bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"]
 REDUCTIONS = ["all", "any", "max", "mean", "min", "prod", "sum", "var"]
 OTHERS = {
-    "arange": lambda np_, x: (np_.arange(x.shape[1]) + x, np_.arange(3, dtype="bfloat16")),
+    "arange": lambda np_, x: (
+        np_.arange(x.shape[1]) + x,
+        np_.arange(3, dtype="bfloat16"),
+        np_.arange(2, x.shape[1], 3),
+        np_.arange(x.shape[0], -4, -2),
+        np_.arange(x.shape[1], x.shape[0]),
+        np_.arange(-1, 2.1, 0.25),
+    ),
+    "argmax": lambda np_, x: (np_.argmax(x), np_.argmax(x, 0), np_.argmax(x > 0, keepdims=True)),
+    "argmin": lambda np_, x: np_.argmin(x, -1, keepdims=True),
+    "clip": lambda np_, x: (np_.clip(x, -1, x[0]), np_.clip(x, max=0), np_.clip(x > 0, 0.5)),
+    "concatenate": lambda np_, x: (np_.concatenate([x, x > 0]), np_.concatenate([x, x[:, 3:]], -1)),
+    "eye": lambda np_, x: (np_.eye(*x.shape) * x, np_.eye(3, k=-1, dtype=bool), np_.eye(1, 4, 2)),
+    "grouped": lambda np_, x: np_.grouped(
+        [("sum", x > 0), ("max", x), ("welford", x * 2), ("all", x), ("mean", x)], 0
+    ),
+    "matmul": lambda np_, x: (x @ x.T, x @ x[0], x[:, 0] @ x, x[0] @ x[1], (x > 1) @ (x.T > 1)),
+    "ones": lambda np_, x: (np_.ones(x.shape), np_.ones((), bool)),
+    "pad": lambda np_, x: (np_.pad(x, 1), np_.pad(x, [(0, 2), (3, 0)], constant_values=-1.5)),
+    "shift": lambda np_, x: (
+        np_.shift(x, 2, -1),
+        np_.shift(x, (-1, 3), fill_value=7),
+        np_.shift(x, 9, 0),
+    ),
+    "sliding_window_view": lambda np_, x: (
+        np_.sliding_window_view(x, (3, 2), (1, 0)),
+        np_.sliding_window_view(x, 4, -1, strides=3),
+        np_.sliding_window_view(x, 17, 1),
+    ),
+    "squeeze": lambda np_, x: (np_.squeeze(x[None, :, None]), np_.squeeze(x[:1], 0)),
+    "stack": lambda np_, x: (np_.stack([x, -x]), np_.stack([x, x > 0, x], -1)),
+    "swapaxes": lambda np_, x: np_.swapaxes(x[None], 0, -1),
+    "welford": lambda np_, x: (np_.welford(x + 100, -1, keepdims=True), x.var(0, ddof=1)),
+    "zeros": lambda np_, x: np_.zeros(x.shape[0], "int8"),
     "astype": lambda np_, x: (np_.astype(x * 9, "int8"), x.astype(bool), x.astype(jnp.bfloat16)),
     "broadcast_to": lambda np_, x: np_.broadcast_to(x.max(0, keepdims=True), (2, *x.shape)),
     "expand_dims": lambda np_, x: (np_.expand_dims(x, -1), np_.expand_dims(x, (0, 2))),
@@ -88,6 +101,7 @@ OTHERS = {
 
 def test_every_exported_operation_is_tested_here():
     tested = [*ON_NUMBERS, *TO_FLOAT, *BINARY, *BITWISE, *REDUCTIONS, *OTHERS]
+    tested += ["view_as_real", "view_as_complex", "random"]  # in the files beside this one
     assert set(ops.__all__) <= set(tested)
 
 
@@ -124,8 +138,57 @@ def test_other_operations(build):
     check(build, X, symbolic=True)
 
 
+@pytest.mark.parametrize("name", ["matmul", "shift", "sliding_window_view", "welford", "pad"])
+def test_gradients_of_other_operations(name):
+    def gradient(fn):
+        return jax.grad(lambda x: sum(jnp.sin(1.0 * y).sum() for y in jax.tree.leaves(fn(x))))
+
+    fused = fuse(built(OTHERS[name], X, symbolic=True), strict=True)
+    reference = gradient(lambda x: OTHERS[name](JaxNumpy(), x))
+    assert_keeps_promise(gradient(fused)(X), reference, X)
+
+
+def divisions(np_, x, y):
+    return x // y, x % y, np_.fmod(x, y)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_integer_division_at_the_edges(dtype):
+    x = np.array([-128, -7, -1, 0, 1, 3, 127]).astype(dtype)
+    check(divisions, x[:, None], x)
+
+
+def test_float_division_at_the_edges():
+    """Against numpy, since versions of JAX differ on `x // 0.0`."""
+    y = np.array([-7.5, -1, 0, 0.25, 3, np.nan], np.float32)
+    with np.errstate(all="ignore"):
+        expected = divisions(np, y[:, None], y)
+    results = fuse(built(divisions, y[:, None], y), strict=True)(y[:, None], y)
+    np.testing.assert_array_equal(results, expected)
+
+
+def test_matmul_with_batches_and_wide_sums():
+    def products(np_, a, b):
+        small = (a * 40).astype("int8"), (b * 40).astype("int8")
+        wide = np_.matmul(a, b, preferred_element_type="float32")
+        return a @ b, wide, np_.matmul(*small, preferred_element_type="int32"), a[0, 0, 0] @ b
+
+    check(products, random((2, 1, 3, 37), "bfloat16"), random((4, 37, 5), "bfloat16"))
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_indexing_as_in_numpy(symbolic):
+    bounds = [None, -9, -2, 0, 1, 5, 9]
+    cuts = [slice(*x) for x in itertools.product(bounds, bounds, [None, 2, -1, -3])]
+    keys = [*cuts, -1, (..., 2), (None, 1, None, ...), (slice(1, None), -3), (), (4, 18)]
+    fusion = built(lambda _, x: tuple(x[key] for key in keys), X, symbolic=symbolic)
+    assert_same_bits(op_by_op(as_function(fusion), X), tuple(X[key] for key in keys))
+    check(lambda _, x: tuple(x[key] for key in keys[::23]), X, symbolic=symbolic)
+
+
 def test_operators_and_their_reflections():
     names = ["add", "sub", "mul", "truediv", "and_", "or_", "xor", "eq", "ne", "lt", "le", "gt"]
+    names += ["floordiv", "mod", "lshift", "rshift"]
 
     def operators(np_, x):
         pairs = [(x, 3), (3, x), (np.int16(3), x)]
@@ -169,7 +232,7 @@ def result_type(np_, name, operands):
 def test_promotion(wide):
     kinds = [name for name in DTYPES if wide or "64" not in name]
     numbers = [True, 2, 2.5, np.int8(2), np.float16(2), np.float64(2)]
-    unary = [*ON_NUMBERS, "exp", "invert", *REDUCTIONS]
+    unary = ["abs", "negative", "sign", "square", "floor", "exp", "invert", *REDUCTIONS]
     calls = [(name, (kind,)) for name in unary for kind in kinds]
     pairs = [*itertools.combinations_with_replacement(kinds, 2), *itertools.product(kinds, numbers)]
     calls += [(name, pair) for name in ["subtract", "divide", "bitwise_or"] for pair in pairs]
@@ -199,7 +262,6 @@ def test_guards_nest():
 FOREIGN = Fusion().input((None,), "float32")
 MISTAKES = [
     (lambda x: x + X, "takes a TensorView, not ndarray"),
-    (lambda x: x * 1j, "takes a TensorView, not complex"),
     (lambda x: x + np.str_("1"), "takes a TensorView, not str_"),
     (lambda x: ops.sum([x]), "sum takes a TensorView, not list"),
     (lambda x: ops.add(x), "add takes 2 operands, not 1"),
@@ -209,7 +271,7 @@ MISTAKES = [
     (lambda x: x + 10**400, "does not fit in"),
     (lambda x: x.astype("int8") ** -1, "negative power -1"),
     (lambda x: x.astype("int8") ** x.astype("int8"), "pow does not take int8"),
-    (lambda x: x.astype("complex64"), "dtype must be one of"),
+    (lambda x: x.astype("float8_e5m2"), "dtype must be one of"),
     (lambda x: x.astype("real"), "not 'real'"),
     (lambda x: x.astype(None), "not None"),
     (lambda x: x.sum(2), "axis 2 is out of range for a tensor of 2 dimensions"),
@@ -217,10 +279,10 @@ MISTAKES = [
     (lambda x: x.sum(np.array(0.5)), "an axis must be an integer"),
     (lambda x: x.sum((1, -1)), "name one axis twice"),
     (lambda x: ops.full((0, 2), 1.0).max(0), "max over an empty axis"),
-    (lambda x: ops.full((2,), x), "full takes a number to fill with, not TensorView"),
+    (lambda x: ops.full((2,), "1", int), "full takes a number to fill with, not str"),
     (lambda x: ops.full((2,), -1, "uint8"), "-1 does not fit in uint8"),
     (lambda x: ops.full((-2,), 1), "has a negative extent"),
-    (lambda x: ops.arange(2.5), "an extent must be an integer, not 2.5"),
+    (lambda x: ops.zeros(2.5), "an extent must be an integer, not 2.5"),
     (lambda x: ops.reshape(x, (7, -1)), "cannot reshape"),
     (lambda x: ops.reshape(x, (-1, -1)), "cannot reshape"),
     (lambda x: ops.broadcast_to(x, (19,)), "cannot broadcast"),
@@ -229,10 +291,39 @@ MISTAKES = [
     (lambda x: x if x > 0 else -x, "Python cannot branch on it: use ops.where"),
     (lambda x: x + FOREIGN, "belongs to another Fusion"),
     (lambda x: FOREIGN, "belongs to another Fusion"),
-    (lambda x: x / FOREIGN.shape[0], "extent of another Fusion"),
-    (lambda x: ops.arange(FOREIGN.shape[0]), "extent of another Fusion"),
-    (lambda x: x.fusion.input(FOREIGN.shape, "float32"), "extent of another Fusion"),
+    (lambda x: x / FOREIGN.shape[0], "n0 belongs to another Fusion"),
+    (lambda x: ops.arange(FOREIGN.shape[0]), "n0 belongs to another Fusion"),
+    (lambda x: x.fusion.input(FOREIGN.shape, "float32"), "n0 belongs to another Fusion"),
     (lambda x: x.fusion.input(3, "float32"), "an input's shape is a tuple"),
+    (lambda x: ops.astype(FOREIGN, "float32"), "belongs to another Fusion"),
+    (lambda x: x[5], "the index 5 is out of range for 5 elements"),
+    (lambda x: x[0, 0, 0], "too many indices"),
+    (lambda x: x[x > 0], "an index is an integer, a slice, None or ..."),
+    (lambda x: x[::0], "step cannot be 0"),
+    (lambda x: x @ x, "cannot be multiplied by"),
+    (lambda x: x[:, :1] @ x, "cannot be multiplied by"),
+    (lambda x: ops.concatenate([x, x.T]), "may differ only along axis 0"),
+    (lambda x: ops.concatenate([x, x[0]]), "cannot be joined"),
+    (lambda x: ops.stack([]), "takes a list of one tensor or more"),
+    (lambda x: ops.squeeze(x, 0), "are not all of length 1"),
+    (lambda x: ops.pad(x, -1), "has a negative width"),
+    (lambda x: ops.pad(x, [(1, 1)] * 3), "gives no pair to each axis"),
+    (lambda x: ops.shift(x, (1, 2), 0), "one for each of 1 axes"),
+    (lambda x: ops.sliding_window_view(x, 0), "needs a positive size"),
+    (lambda x: ops.arange(0, 5, 0), "a constant step other than 0"),
+    (lambda x: ops.arange(np.inf), "cannot count"),
+    (lambda x: ops.grouped([("sum", x), ("max", x.T)]), "the shapes [5, 19] and [19, 5] differ"),
+    (lambda x: ops.grouped([("median", x)]), "with names in"),
+    (lambda x: ops.argmax(x, (0, 1)), "an axis must be an integer"),
+    (lambda x: ops.maximum(x, 1j), "max does not take complex64"),
+    (lambda x: ops.prod(x * 1j), "prod does not take complex64"),
+    (lambda x: ops.full((), 1j, float), "1j does not fit in float32"),
+    (lambda x: ops.view_as_complex(x), "with a last axis of 2"),
+    (lambda x: ops.random.uniform(x, (3,)), "a key is fusion.input"),
+    (lambda x: x.fusion.scalar("float32"), "kind is bool, int, float or complex"),
+    (lambda x: x.fusion.scalar(int, "T0"), "the name 'T0' is taken"),
+    (lambda x: ops.zeros(x.fusion.scalar(float)), "an extent must be an integer, not the float"),
+    (lambda x: x if x.fusion.scalar(bool) else -x, "has no value until the call"),
     (lambda x: 1.0, "output takes a TensorView, not float"),
 ]
 
@@ -241,6 +332,25 @@ MISTAKES = [
 def test_a_mistake_while_building(mistake, message):
     with pytest.raises(FusionError, match=re.escape(message)):
         built(lambda _, x: mistake(x), X)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x, row: x + row,  # after it has converted one
+        lambda x, row: ops.var(row, 2),
+        lambda x, row: ops.maximum(x, 1j),
+        lambda x, row: x.fusion.input((None, -1), "float32"),
+    ],
+)
+def test_a_failed_operation_leaves_no_trace(mistake):
+    def after_the_mistake(_, x, row):
+        with pytest.raises(FusionError):
+            mistake(x, row)
+        return -x
+
+    args = X, np.zeros(3, np.int8)
+    assert built(after_the_mistake, *args).to_json() == built(lambda _, x, y: -x, *args).to_json()
 
 
 def test_mistakes_with_the_guard():

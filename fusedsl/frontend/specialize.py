@@ -9,14 +9,16 @@ from fusedsl.ir.base import Expr
 from fusedsl.ir.binding import bind, known
 from fusedsl.ir.copying import Copier
 from fusedsl.ir.declarations import alias_fault
+from fusedsl.ir.dtypes import U32
 from fusedsl.ir.extent import Scalar
 from fusedsl.ir.fusion import Fusion, describe
-from fusedsl.ir.nodes import ExtentOp, FullOp, Literal, ReductionOp, ViewOp
+from fusedsl.ir.nodes import ExtentOp, FullOp, IotaOp, Literal, ReductionOp, ViewOp
 from fusedsl.ir.signs import Sign, Signs, assumed_signs
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.verifier import fault_of
 from fusedsl.ir.views import Broadcast
 from fusedsl.ops.creation import check_fits
+from fusedsl.ops.threefry import MOST_DRAWS
 
 
 def specialize(fusion: Fusion, arguments: Sequence[Any]) -> Fusion:
@@ -76,4 +78,6 @@ def _late_fault(expr: Expr, old: Expr) -> str | None:
         case ReductionOp(inputs=(x, *_), monoid=monoid, axes=axes) if monoid.needs_an_element:
             if any(x.shape[axis] == 0 for axis in axes):
                 return f"an empty axis of {x.signature} has no extremum"
+        case IotaOp(shape=(count,), dtype=dtype) if dtype == U32 and count > MOST_DRAWS:
+            return f"uint32 counts, and one key gives, {MOST_DRAWS:,} numbers at most"
     return None

@@ -48,7 +48,6 @@ class Copier:
                 self.copy_input(statement)
         new = self.finish()
         new.assumptions = list(substitute(tuple(self.original.assumptions), self.counterpart))
-        new.data = copy_data(self.original.data, self.moved)
         new.replay_schedule()
         return new
 
@@ -65,4 +64,7 @@ class Copier:
 
 def copy_fusion(fusion: Fusion) -> Fusion:
     """An equal Fusion that shares nothing with this one. Every value keeps its name."""
-    return Copier(fusion).copy_all()
+    copier = Copier(fusion)
+    new = copier.copy_all()
+    new.data = copy_data(fusion.data, copier.moved)
+    return new

@@ -130,6 +130,12 @@ class Fusion:
         self.replay_schedule()
 
 
+def tensor_named(word: Any) -> tuple[Any, str]:
+    """For a word of a step: the tensor's name, and what marks one that steps have made from it."""
+    name, _, suffix = word.partition(".") if isinstance(word, str) else (word, "", "")
+    return name, suffix
+
+
 def _copied(fields: dict[str, Any], statements: Iterable[Statement]) -> dict[str, Any]:
     """A Fusion's lists and tables, with the same statements in them."""
     copies = {name: copy.copy(value) for name, value in fields.items() if name != "container"}

@@ -7,7 +7,7 @@ from typing import Any
 from fusedsl.errors import FusionError
 from fusedsl.ir.attributes import substitute
 from fusedsl.ir.extent import Scalar
-from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.fusion import Fusion, tensor_named
 from fusedsl.ir.nodes import OpaqueOp
 
 
@@ -35,7 +35,10 @@ def structure(fusion: Fusion) -> Hashable:
             numbers[tensor] = len(numbers)
     outputs = tuple(numbers[tensor] for tensor in fusion.outputs)
     named = {tensor.name: ("value", number) for tensor, number in numbers.items()}
-    schedule = tuple(tuple(named.get(x, x) for x in step) for step in fusion.schedule)
+    schedule = tuple(
+        tuple((named.get(name, name), suffix) for name, suffix in map(tensor_named, step))
+        for step in fusion.schedule
+    )
     assumptions = substitute(tuple(fusion.assumptions), canonical)
     aliases = tuple(sorted(fusion.aliases.items()))
     return inputs, tuple(steps), outputs, aliases, assumptions, schedule

@@ -263,4 +263,4 @@ class _Loader:
         step = _each(_step_argument)(entry)
         if len(step) < 2:
             raise FusionError("a step needs a name and a tensor")
-        return _text(step[0]), self._tensor(step[1]).name, *step[2:]
+        return _text(step[0]), _text(step[1]), *step[2:]

@@ -6,7 +6,7 @@ from fusedsl.errors import FusionError
 from fusedsl.ir.attributes import needed_by, vals_in
 from fusedsl.ir.base import Expr, Statement
 from fusedsl.ir.extent import Scalar
-from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.fusion import Fusion, tensor_named
 from fusedsl.ir.tensor import TensorView
 
 
@@ -30,7 +30,9 @@ def remove(fusion: Fusion, statement: Any) -> None:
     for gone in doomed:
         fusion.container.remove(gone)
     try:
-        fusion.set_schedule(step for step in steps if names.isdisjoint(step))
+        fusion.set_schedule(
+            step for step in steps if names.isdisjoint(tensor_named(word)[0] for word in step)
+        )
     except FusionError:
         fusion.rollback(mark)
         raise

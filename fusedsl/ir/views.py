@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol, cast
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from fusedsl.ir.extent import Shape, ceil_div, combine
@@ -210,10 +211,27 @@ class Window(View):
         return [Piece(0, tuple(window * stride + i * gap for window, i, stride, gap in axes))]
 
     def evaluate(self, *operands: Any) -> Any:
-        shape, ndim = cast(Any, self.result_shape([operands[0].shape])), len(self.sizes)
-        at = [lax.broadcasted_iota(int, shape, axis) for axis in range(2 * ndim)]
-        axes = zip(at, at[ndim:], self.strides, self.dilations, strict=False)
-        return operands[0][tuple(window * stride + i * gap for window, i, stride, gap in axes)]
+        x = operands[0]
+        shape = cast(tuple[int, ...], self.result_shape([x.shape]))
+        if 0 in shape:
+            return lax.full(shape, 0, x.dtype)
+        for axis, (size, stride, gap) in enumerate(zip(*vars(self).values(), strict=True)):
+            span = (shape[axis] - 1) * stride + 1
+            rows = _staggered(jnp.moveaxis(x, axis, -1), size, gap)
+            x = jnp.moveaxis(lax.slice_in_dim(rows, 0, span, stride, -1), -1, axis)
+        return x
+
+
+def _staggered(x: Any, count: int, gap: int) -> Any:
+    """`count` rows of the last axis, each `gap` further on: its repeats, cut into longer rows.
+
+    A gather would say so more plainly, but its gradient is a scatter, and this one's is a sum.
+    """
+    *batch, n = x.shape
+    if count == 1:
+        return x[..., None, :]
+    repeats = jnp.broadcast_to(x[..., None, :], (*batch, count + 2, n)).reshape(*batch, -1)
+    return repeats[..., : count * (n + gap)].reshape(*batch, count, n + gap)
 
 
 @dataclass(frozen=True)

@@ -1,99 +1,132 @@
 """The fusion language: operations on TensorViews, named and typed as in jax.numpy."""
 
-from fusedsl.ops import methods
-from fusedsl.ops.creation import arange, full
-from fusedsl.ops.elementwise import absolute as abs
-from fusedsl.ops.elementwise import (
-    add,
-    astype,
-    bitwise_and,
-    bitwise_or,
-    bitwise_xor,
-    cos,
-    divide,
-    equal,
-    erf,
-    exp,
-    expm1,
-    greater,
-    greater_equal,
-    invert,
-    less,
-    less_equal,
-    log,
-    log1p,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    not_equal,
-    power,
-    rsqrt,
-    sigmoid,
-    sign,
-    sin,
-    sqrt,
-    subtract,
-    tanh,
-    where,
+from fusedsl.ops import (
+    complex_numbers,
+    contractions,
+    elementwise,
+    functions,
+    indexing,
+    methods,
+    random,
+    ranges,
+    reductions,
+    views,
 )
-from fusedsl.ops.reductions import all_ as all
-from fusedsl.ops.reductions import any_ as any
-from fusedsl.ops.reductions import max_ as max
-from fusedsl.ops.reductions import mean, prod, var
-from fusedsl.ops.reductions import min_ as min
-from fusedsl.ops.reductions import sum_ as sum
-from fusedsl.ops.views import broadcast_to, expand_dims, flip, reshape, transpose
+from fusedsl.ops.checks import operation as _operation
 
 methods.install()
 
-__all__ = [
-    "abs",
-    "add",
-    "all",
-    "any",
-    "arange",
-    "astype",
-    "bitwise_and",
-    "bitwise_or",
-    "bitwise_xor",
-    "broadcast_to",
-    "cos",
-    "divide",
-    "equal",
-    "erf",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "flip",
-    "full",
-    "greater",
-    "greater_equal",
-    "invert",
-    "less",
-    "less_equal",
-    "log",
-    "log1p",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "multiply",
-    "negative",
-    "not_equal",
-    "power",
-    "prod",
-    "reshape",
-    "rsqrt",
-    "sigmoid",
-    "sign",
-    "sin",
-    "sqrt",
-    "subtract",
-    "sum",
-    "tanh",
-    "transpose",
-    "var",
-    "where",
-]
+angle = _operation(complex_numbers.angle)
+conj = _operation(complex_numbers.conj)
+imag = _operation(complex_numbers.imag)
+real = _operation(complex_numbers.real)
+view_as_complex = _operation(complex_numbers.view_as_complex)
+view_as_real = _operation(complex_numbers.view_as_real)
+
+matmul = _operation(contractions.matmul)
+
+abs = _operation(elementwise.absolute)
+add = _operation(elementwise.add)
+arccos = _operation(elementwise.arccos)
+arccosh = _operation(elementwise.arccosh)
+arcsin = _operation(elementwise.arcsin)
+arcsinh = _operation(elementwise.arcsinh)
+arctan = _operation(elementwise.arctan)
+arctan2 = _operation(elementwise.arctan2)
+arctanh = _operation(elementwise.arctanh)
+astype = _operation(elementwise.astype)
+bitwise_and = _operation(elementwise.bitwise_and)
+bitwise_or = _operation(elementwise.bitwise_or)
+bitwise_xor = _operation(elementwise.bitwise_xor)
+cbrt = _operation(elementwise.cbrt)
+cos = _operation(elementwise.cos)
+cosh = _operation(elementwise.cosh)
+divide = _operation(elementwise.divide)
+equal = _operation(elementwise.equal)
+erf = _operation(elementwise.erf)
+erfc = _operation(elementwise.erfc)
+erfinv = _operation(elementwise.erfinv)
+exp = _operation(elementwise.exp)
+exp2 = _operation(elementwise.exp2)
+expm1 = _operation(elementwise.expm1)
+greater = _operation(elementwise.greater)
+greater_equal = _operation(elementwise.greater_equal)
+invert = _operation(elementwise.invert)
+less = _operation(elementwise.less)
+less_equal = _operation(elementwise.less_equal)
+log = _operation(elementwise.log)
+log1p = _operation(elementwise.log1p)
+maximum = _operation(elementwise.maximum)
+minimum = _operation(elementwise.minimum)
+multiply = _operation(elementwise.multiply)
+negative = _operation(elementwise.negative)
+nextafter = _operation(elementwise.nextafter)
+not_equal = _operation(elementwise.not_equal)
+power = _operation(elementwise.power)
+rsqrt = _operation(elementwise.rsqrt)
+sigmoid = _operation(elementwise.sigmoid)
+sign = _operation(elementwise.sign)
+sin = _operation(elementwise.sin)
+sinh = _operation(elementwise.sinh)
+sqrt = _operation(elementwise.sqrt)
+subtract = _operation(elementwise.subtract)
+tan = _operation(elementwise.tan)
+tanh = _operation(elementwise.tanh)
+where = _operation(elementwise.where)
+
+ceil = _operation(functions.ceil)
+clip = _operation(functions.clip)
+floor = _operation(functions.floor)
+floor_divide = _operation(functions.floor_divide)
+fmod = _operation(functions.fmod)
+hypot = _operation(functions.hypot)
+isfinite = _operation(functions.isfinite)
+isnan = _operation(functions.isnan)
+left_shift = _operation(functions.left_shift)
+log2 = _operation(functions.log2)
+logical_and = _operation(functions.logical_and)
+logical_not = _operation(functions.logical_not)
+logical_or = _operation(functions.logical_or)
+logical_xor = _operation(functions.logical_xor)
+reciprocal = _operation(functions.reciprocal)
+remainder = _operation(functions.remainder)
+right_shift = _operation(functions.right_shift)
+round = _operation(functions.round_)
+square = _operation(functions.square)
+trunc = _operation(functions.trunc)
+
+concatenate = _operation(indexing.concatenate)
+copy = _operation(indexing.copy)
+pad = _operation(indexing.pad)
+shift = _operation(indexing.shift)
+sliding_window_view = _operation(indexing.sliding_window_view)
+squeeze = _operation(indexing.squeeze)
+stack = _operation(indexing.stack)
+swapaxes = _operation(indexing.swapaxes)
+
+arange = _operation(ranges.arange)
+eye = _operation(ranges.eye)
+full = _operation(ranges.full)
+ones = _operation(ranges.ones)
+zeros = _operation(ranges.zeros)
+
+all = _operation(reductions.all_)
+any = _operation(reductions.any_)
+argmax = _operation(reductions.argmax)
+argmin = _operation(reductions.argmin)
+grouped = _operation(reductions.grouped)
+max = _operation(reductions.max_)
+mean = _operation(reductions.mean)
+min = _operation(reductions.min_)
+prod = _operation(reductions.prod)
+sum = _operation(reductions.sum_)
+var = _operation(reductions.var)
+welford = _operation(reductions.welford)
+
+broadcast_to = _operation(views.broadcast_to)
+expand_dims = _operation(views.expand_dims)
+flip = _operation(views.flip)
+reshape = _operation(views.reshape)
+transpose = _operation(views.transpose)
+
+__all__ = ["random", *(name for name, x in dict(vars()).items() if hasattr(x, "__wrapped__"))]

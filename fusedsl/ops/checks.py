@@ -1,8 +1,9 @@
 """Checks of the arguments that many operations share."""
 
+import functools
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -15,6 +16,24 @@ from fusedsl.ir.fusion import Fusion, active_fusion
 from fusedsl.ir.tensor import TensorView
 
 Axes = int | Sequence[int] | None
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+DTYPES = (*dtypes.ALL, *dtypes.COMPLEX)
+
+
+def operation(function: Function) -> Function:
+    """It takes only values of the active Fusion, and leaves no trace there if it fails."""
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        fusion = active_fusion()
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, TensorView | Scalar):
+                fusion.check_owns(argument, function.__name__.rstrip("_"))
+        with fusion.container.all_or_nothing():
+            return function(*args, **kwargs)
+
+    return cast(Function, checked)
 
 
 def as_tensor(value: Any, operation: str) -> TensorView:
@@ -32,8 +51,8 @@ def as_dtype(dtype: Any) -> DType:
         known = None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
     except TypeError:
         known = None
-    if known is None or known not in dtypes.ALL:
-        raise FusionError(f"dtype must be one of {', '.join(map(str, dtypes.ALL))}, not {dtype!r}")
+    if known is None or known not in DTYPES:
+        raise FusionError(f"dtype must be one of {', '.join(map(str, DTYPES))}, not {dtype!r}")
     return known
 
 
@@ -53,8 +72,9 @@ def as_extent(value: Any, fusion: Fusion | None = None) -> Extent:
     """An integer, or a symbolic extent of `fusion`, which is by default the active one."""
     if not isinstance(value, Scalar):
         return as_integer(value, "an extent")
-    if value.fusion is not (fusion or active_fusion()):
-        raise FusionError(f"{value} is an extent of another Fusion")
+    (fusion or active_fusion()).check_owns(value, "an extent")
+    if value.kind is not int:
+        raise FusionError(f"an extent must be an integer, not the {value.kind.__name__} {value}")
     return value
 
 

@@ -1,38 +1,78 @@
 """Elementwise operations, with jax.numpy's names, broadcasting and type promotion."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
 
 from fusedsl.errors import FusionError
-from fusedsl.ir.dtypes import BOOL, FLOATS, I32, DType
-from fusedsl.ir.extent import Scalar
+from fusedsl.ir.dtypes import BOOL, COMPLEX, FLOATS, I32, PART_OF, DType
+from fusedsl.ir.extent import ARITHMETIC, Scalar, Shape
+from fusedsl.ir.fusion import active_fusion
 from fusedsl.ir.nodes import ElementwiseOp
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ops.checks import as_dtype, as_tensor
 from fusedsl.ops.creation import check_fits, constant, is_number
+from fusedsl.ops.parts import Parts, joined, parts
 from fusedsl.ops.views import broadcast_to, common_shape
+
+# How rows of the operation table act on complex operands, which a rule gets and may give as Parts.
+COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
 
 
 def apply(operation: str, *operands: Any, dtype: DType | None = None) -> TensorView:
     """A row of the operation table, with no promotion. Numbers take the last tensor's type."""
     row = OPERATIONS[operation]
     model = next(x for x in reversed(operands) if isinstance(x, TensorView))
-    if model.dtype not in row.accepts:
+    is_complex = model.dtype in COMPLEX and operation in COMPLEX_RULES
+    if model.dtype not in row.accepts and not is_complex:
         raise FusionError(f"{operation} does not take {model.dtype}")
-    tensors = [x if isinstance(x, TensorView) else constant(x, model.dtype) for x in operands]
+    tensors = [x if isinstance(x, TensorView) else number_as(x, model.dtype) for x in operands]
     shape = common_shape(operation, tensors)
+    tensors = [broadcast_to(x, shape) for x in tensors]
+    if is_complex:
+        made = COMPLEX_RULES[operation](*(parts(x) if x.dtype in COMPLEX else x for x in tensors))
+        return joined(*made) if isinstance(made, Parts) else made
     result = {"same": model.dtype, "bool": BOOL, "given": dtype}[row.result]
-    return define(ElementwiseOp(tuple(broadcast_to(x, shape) for x in tensors), operation, result))[
-        0
-    ]
+    return define(ElementwiseOp(tuple(tensors), operation, result))[0]
 
 
 def convert(x: TensorView, dtype: DType) -> TensorView:
-    return x if x.dtype == dtype else apply("convert", x, dtype=dtype)
+    if x.dtype == dtype:
+        return x
+    if dtype in COMPLEX:
+        both = parts(x) if x.dtype in COMPLEX else (x, constant(0, x.dtype, x.shape))
+        return joined(*(convert(part, PART_OF[dtype]) for part in both))
+    if x.dtype in COMPLEX:
+        return apply("ne", x, 0) if dtype == BOOL else convert(parts(x).real, dtype)
+    return apply("convert", x, dtype=dtype)
+
+
+def number_as(number: Any, dtype: DType, shape: Shape = ()) -> TensorView:
+    """A tensor that is filled with a Python number or a Scalar."""
+    if isinstance(number, Scalar):
+        active_fusion().check_owns(number, "a scalar")
+    if not _is_computed(number):
+        return constant(number, dtype, shape)
+    return broadcast_to(convert(_computed(number), dtype), shape)
+
+
+def _is_computed(number: Any) -> bool:
+    """Whether kernels compute it. It may then be traced, and have a gradient."""
+    if not isinstance(number, Scalar):
+        return False
+    operands = number.formula or ()
+    return number.source is not None or number.kind is complex or any(map(_is_computed, operands))
+
+
+def _computed(scalar: Scalar) -> TensorView:
+    if scalar.formula is None:
+        return cast(TensorView, scalar.source)
+    symbol, *operands = scalar.formula
+    function = {"min": minimum, "max": maximum}.get(symbol, ARITHMETIC[symbol])
+    return function(*(number_as(operand, as_dtype(scalar.kind)) for operand in operands))
 
 
 def astype(x: TensorView, dtype: Any) -> TensorView:
@@ -40,20 +80,27 @@ def astype(x: TensorView, dtype: Any) -> TensorView:
 
 
 def inexact(dtype: DType) -> DType:
-    return dtype if dtype in FLOATS else as_dtype("float64" if dtype.itemsize == 8 else "float32")
+    if dtype in FLOATS + COMPLEX:
+        return dtype
+    return as_dtype("float64" if dtype.itemsize == 8 else "float32")
+
+
+def result_type(name: str, operands: Sequence[Any]) -> DType:
+    """As in JAX, Python numbers adapt to the tensors beside them. So do Scalars."""
+    kinds = [
+        x.kind() if isinstance(x, Scalar) else x if is_number(x) else as_tensor(x, name).dtype
+        for x in operands
+    ]
+    return as_dtype(jnp.result_type(*kinds))
 
 
 def promote(name: str, operands: Sequence[Any], to_float: bool = False) -> list[TensorView]:
-    """Tensors of one type. As in JAX, Python numbers adapt to the tensors beside them."""
-    kinds = [
-        0 if isinstance(x, Scalar) else x if is_number(x) else as_tensor(x, name).dtype
-        for x in operands
-    ]
-    dtype = as_dtype(jnp.result_type(*kinds))
+    """Tensors of one type."""
+    dtype = result_type(name, operands)
     dtype = inexact(dtype) if to_float else dtype
     for operand in operands:
         check_fits(operand, dtype)
-    return [constant(x, dtype) if is_number(x) else convert(x, dtype) for x in operands]
+    return [number_as(x, dtype) if is_number(x) else convert(x, dtype) for x in operands]
 
 
 def _promoting(
@@ -65,6 +112,7 @@ def _promoting(
         tensors = promote(operation, operands, to_float)
         return apply(on_bool if on_bool and tensors[0].dtype == BOOL else operation, *tensors)
 
+    function.__name__ = function.__qualname__ = operation
     return function
 
 
@@ -97,14 +145,31 @@ tanh = _promoting("tanh", to_float=True)
 sin = _promoting("sin", to_float=True)
 cos = _promoting("cos", to_float=True)
 erf = _promoting("erf", to_float=True)
+erfc = _promoting("erfc", to_float=True)
+erfinv = _promoting("erf_inv", to_float=True)
+cbrt = _promoting("cbrt", to_float=True)
+exp2 = _promoting("exp2", to_float=True)
+tan = _promoting("tan", to_float=True)
+sinh = _promoting("sinh", to_float=True)
+cosh = _promoting("cosh", to_float=True)
+arcsin = _promoting("asin", to_float=True)
+arccos = _promoting("acos", to_float=True)
+arctan = _promoting("atan", to_float=True)
+arctan2 = _promoting("atan2", to_float=True)
+arcsinh = _promoting("asinh", to_float=True)
+arccosh = _promoting("acosh", to_float=True)
+arctanh = _promoting("atanh", to_float=True)
+nextafter = _promoting("nextafter", to_float=True)
 
 
-def absolute(x: TensorView) -> TensorView:
-    return apply("abs", x) if as_tensor(x, "abs").dtype in OPERATIONS["abs"].accepts else x
+def absolute(x: Any) -> TensorView:
+    (x,) = promote("abs", [x])
+    return apply("abs", x) if x.dtype in OPERATIONS["abs"].accepts + COMPLEX else x
 
 
-def where(condition: TensorView, x: Any, y: Any) -> TensorView:
-    return apply("select", convert(as_tensor(condition, "where"), BOOL), *promote("where", [x, y]))
+def where(condition: Any, x: Any, y: Any) -> TensorView:
+    (condition,) = promote("where", [condition])
+    return apply("select", convert(condition, BOOL), *promote("where", [x, y]))
 
 
 def integer_power(x: TensorView, exponent: int) -> TensorView:
@@ -122,8 +187,9 @@ def integer_power(x: TensorView, exponent: int) -> TensorView:
 
 def power(x: Any, y: Any) -> TensorView:
     """As in JAX, a constant integer exponent takes no part in promotion."""
-    if isinstance(y, int | np.integer) and isinstance(x, TensorView):
-        if y < 0 and x.dtype not in FLOATS:
+    if isinstance(y, int | np.integer) and isinstance(x, TensorView | Scalar):
+        (x,) = promote("power", [x])
+        if y < 0 and x.dtype not in FLOATS + COMPLEX:
             raise FusionError(f"{x.signature} cannot be raised to the negative power {y}")
         return integer_power(convert(x, I32) if x.dtype == BOOL else x, int(y))
     return apply("pow", *promote("power", [x, y]))

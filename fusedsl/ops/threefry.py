@@ -12,6 +12,7 @@ from fusedsl.ops.views import broadcast_in_dim, reshape
 # From Salmon et al., "Parallel random numbers: as easy as 1, 2, 3".
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
+MOST_DRAWS = 2**32  # from one key, since positions are counted in one word
 
 
 class Words(NamedTuple):

@@ -4,22 +4,35 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusedsl.errors import FusionError
-from fusedsl.ir.extent import Extent, Shape, may_equal, product
+from fusedsl.ir.dtypes import COMPLEX
+from fusedsl.ir.extent import Extent, Shape, known_equal, may_equal, product
 from fusedsl.ir.nodes import ViewOp
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ir.views import Broadcast, Flip, Reshape, Transpose, View
 from fusedsl.ops.checks import Axes, as_axes, as_shape, as_tensor, as_tuple
+from fusedsl.ops.parts import joined, parts
 
 
 def view(kind: View, *operands: TensorView) -> TensorView:
+    if operands[0].dtype in COMPLEX:
+        return joined(*(view(kind, *same_part) for same_part in real_operands(operands)))
     return define(ViewOp(operands, kind))[0]
+
+
+def real_operands(operands: Sequence[TensorView]) -> list[tuple[TensorView, ...]]:
+    """The operands of one type, or else all their real parts and all their imaginary ones."""
+    if operands[0].dtype in COMPLEX:
+        return list(zip(*map(parts, operands), strict=True))
+    return [tuple(operands)]
 
 
 def broadcast_in_dim(x: TensorView, shape: Shape, axes: Sequence[int]) -> TensorView:
     """Axis i of `x` becomes axis `axes[i]` of the result."""
     if list(axes) != sorted(axes):
         x = transpose(x, sorted(range(x.ndim), key=lambda axis: axes[axis]))
-    return x if x.shape == shape else view(Broadcast(shape, tuple(sorted(map(int, axes)))), x)
+    if x.shape == shape or (x.ndim == len(shape) and all(map(known_equal, x.shape, shape))):
+        return x
+    return view(Broadcast(shape, tuple(sorted(map(int, axes)))), x)
 
 
 def broadcast_to(x: TensorView, shape: Any) -> TensorView:

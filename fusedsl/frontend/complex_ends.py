@@ -1,0 +1,83 @@
+"""Kernels take real buffers, so complex arguments and results are split and joined around them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+from fusedsl.frontend.calling import as_arrays, frozen, in_order
+from fusedsl.ir.attributes import substitute
+from fusedsl.ir.base import Expr, TensorType
+from fusedsl.ir.copying import Copier
+from fusedsl.ir.dtypes import COMPLEX, PART_OF
+from fusedsl.ir.extent import Scalar
+from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.nodes import ComplexOp, PartOp
+from fusedsl.ir.tensor import TensorView
+from fusedsl.ops.parts import Parts
+
+
+def has_complex_ends(fusion: Fusion) -> bool:
+    return any(tensor.dtype in COMPLEX for tensor in (*fusion.inputs, *fusion.outputs))
+
+
+def call_on_parts(fusion: Fusion, compile_: Callable[[Fusion], Any]) -> Callable[..., Any]:
+    """The function of `fusion`, by way of what `compile_` makes of its real form."""
+    fusion = frozen(fusion)
+    compiled = compile_(with_real_ends(fusion))
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        arguments, reals = in_order(fusion, args, kwargs), []
+        for given, array in zip(arguments, as_arrays(fusion, arguments), strict=True):
+            reals += [array.real, array.imag] if array.dtype in COMPLEX else [given]
+        rest = iter(jax.tree.leaves(compiled(*reals)))
+        results = [
+            lax.complex(next(rest), next(rest)) if tensor.dtype in COMPLEX else next(rest)
+            for tensor in fusion.outputs
+        ]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    function.__name__ = function.__qualname__ = fusion.name
+    return function
+
+
+def with_real_ends(fusion: Fusion) -> Fusion:
+    """Each complex input and output becomes two. Real tensors keep their names."""
+    return _Splitter(fusion).copy_all()
+
+
+class _Splitter(Copier):
+    """The counterpart of a complex tensor is its Parts."""
+
+    def copy_scalar(self, old: Scalar) -> None:
+        if old.kind is not complex:  # whatever uses such a one reads the parts of its source
+            super().copy_scalar(old)
+
+    def copy_input(self, old: TensorView) -> None:
+        if old.dtype not in COMPLEX:
+            return super().copy_input(old)
+        type_ = TensorType(substitute(old.shape, self.counterpart), PART_OF[old.dtype])
+        self.moved[old] = Parts(TensorView(self.fusion, type_), TensorView(self.fusion, type_))
+        for part, tensor in self.moved[old]._asdict().items():
+            tensor.name = f"{old.name}_{part}"
+
+    def copy_expr(self, old: Expr, new: Expr) -> None:
+        if isinstance(new, ComplexOp):
+            self.moved[old.output] = Parts(*new.inputs)
+        elif isinstance(new, PartOp):
+            self.moved[old.output] = getattr(new.inputs[0], new.part)
+        else:
+            super().copy_expr(old, new)
+
+    def finish(self) -> Fusion:
+        new = super().finish()
+        inputs, outputs = _places(new.inputs), _places(new.outputs)
+        new.aliases = {outputs[result]: inputs[at] for result, at in new.aliases.items()}
+        new.inputs, new.outputs = jax.tree.leaves(new.inputs), jax.tree.leaves(new.outputs)
+        return new
+
+
+def _places(ends: list[Any]) -> list[int]:
+    """Where each one starts, once Parts are spread out."""
+    return [len(jax.tree.leaves(ends[:end])) for end in range(len(ends))]

@@ -1,0 +1,161 @@
+"""Views that cut, join, pad and slide."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusedsl.errors import FusionError
+from fusedsl.ir.extent import Extent, Scalar, combine
+from fusedsl.ir.nodes import ViewOp
+from fusedsl.ir.tensor import TensorView
+from fusedsl.ir.verifier import fault_of
+from fusedsl.ir.views import Concatenate, Copy, Pad, Reshape, Slice, View, Window
+from fusedsl.ops.checks import Axes, as_axes, as_axis, as_extent, as_integer, as_tensor, as_tuple
+from fusedsl.ops.elementwise import promote
+from fusedsl.ops.ranges import full
+from fusedsl.ops.views import expand_dims, flip, real_operands, transpose, view
+
+
+def _checked(name: str, kind: View, *operands: TensorView) -> TensorView:
+    if fault := fault_of(ViewOp(real_operands(operands)[0], kind)):
+        raise FusionError(f"{name}: {fault}")
+    return view(kind, *operands)
+
+
+def copy(x: TensorView) -> TensorView:
+    """The same elements, as a tensor that a schedule can treat apart."""
+    return view(Copy(), as_tensor(x, "copy"))
+
+
+def squeeze(x: TensorView, axis: Axes = None) -> TensorView:
+    """With no axis, those that are declared to be 1."""
+    shape = as_tensor(x, "squeeze").shape
+    axes = [a for a in as_axes(axis, x.ndim) if axis is not None or shape[a] == 1]
+    if any(isinstance(shape[a], int) and shape[a] != 1 for a in axes):
+        raise FusionError(f"squeeze: the axes {axis} of {x.signature} are not all of length 1")
+    return view(Reshape(tuple(n for a, n in enumerate(shape) if a not in axes)), x) if axes else x
+
+
+def swapaxes(x: TensorView, axis1: int, axis2: int) -> TensorView:
+    first, second = (as_axis(axis, as_tensor(x, "swapaxes").ndim) for axis in (axis1, axis2))
+    return transpose(x, [{first: second, second: first}.get(a, a) for a in range(x.ndim)])
+
+
+def _tensors(name: str, arrays: Any) -> list[TensorView]:
+    if not isinstance(arrays, list | tuple) or not arrays:
+        raise FusionError(f"{name} takes a list of one tensor or more, not {arrays!r}")
+    return promote(name, [as_tensor(x, name) for x in arrays])
+
+
+def concatenate(arrays: Sequence[TensorView], axis: int = 0) -> TensorView:
+    parts = _tensors("concatenate", arrays)
+    return _checked("concatenate", Concatenate(as_axis(axis, parts[0].ndim)), *parts)
+
+
+def stack(arrays: Sequence[TensorView], axis: int = 0) -> TensorView:
+    axis = as_integer(axis, "an axis")
+    return concatenate([expand_dims(x, axis) for x in _tensors("stack", arrays)], axis)
+
+
+def pad(x: TensorView, pad_width: Any, *, constant_values: Any = 0) -> TensorView:
+    """`pad_width` is a number, a pair (before, after), or such a pair for each axis."""
+    try:
+        pairs = np.broadcast_to(np.array(pad_width, object), (as_tensor(x, "pad").ndim, 2))
+    except ValueError:
+        raise FusionError(f"pad: {pad_width} gives no pair to each axis of {x.signature}") from None
+    widths = tuple((as_integer(a, "a width"), as_integer(b, "a width"), 0) for a, b in pairs)
+    if any(min(width) < 0 for width in widths):
+        raise FusionError(f"pad: {pad_width} has a negative width")
+    return view(Pad(widths), x, full((), constant_values, x.dtype))
+
+
+def _for_each(name: str, numbers: Any, axes: Sequence[int]) -> dict[int, int]:
+    """One number may stand for all of `axes`."""
+    given = [as_integer(number, name) for number in as_tuple(numbers)]
+    if len(given) not in (1, len(axes)):
+        raise FusionError(f"{name} must be one number or one for each of {len(axes)} axes: {given}")
+    return dict(zip(axes, given * len(axes), strict=False))
+
+
+def shift(x: TensorView, shift: Any, axis: Axes = None, *, fill_value: Any = 0) -> TensorView:
+    """As `jnp.roll` along axes, but what leaves is lost, and `fill_value` comes in."""
+    moves = _for_each("a shift", shift, as_axes(axis, as_tensor(x, "shift").ndim))
+    widths = tuple((moves.get(a, 0), -moves.get(a, 0), 0) for a in range(x.ndim))
+    return view(Pad(widths), x, full((), fill_value, x.dtype))
+
+
+def sliding_window_view(
+    x: TensorView, window_shape: Any, axis: Axes = None, *, strides: Any = 1
+) -> TensorView:
+    """As numpy's: each of the axes counts windows, and has a new last axis that runs over one."""
+    axes = as_axes(axis, as_tensor(x, "sliding_window_view").ndim)
+    sizes, steps = _for_each("a window", window_shape, axes), _for_each("a stride", strides, axes)
+    every = [tuple(table.get(a, 1) for a in range(x.ndim)) for table in (sizes, steps, {})]
+    windows = _checked("sliding_window_view", Window(*every), x)
+    inner = [x.ndim + a for a in (*axes, *(a for a in range(x.ndim) if a not in axes))]
+    ordered = transpose(windows, [*range(x.ndim), *inner])
+    return squeeze(ordered, range(x.ndim + len(axes), ordered.ndim))
+
+
+class _Range(NamedTuple):
+    start: Extent
+    stop: Extent
+    stride: int = 1
+    is_reversed: bool = False  # it is a range of the flipped axis
+
+
+def index(x: TensorView, key: Any) -> TensorView:
+    """`x[key]`, for integers, slices, None and an Ellipsis."""
+    items = _spelled_out(x, key if isinstance(key, tuple) else (key,))
+    cuts = [item for item in items if item is not None]
+    ranges = [_range(item, extent) for item, extent in zip(cuts, x.shape, strict=True)]
+    if flipped := [axis for axis, cut in enumerate(ranges) if cut.is_reversed]:
+        x = flip(x, flipped)
+    if ranges != [_Range(0, n, 1, axis in flipped) for axis, n in enumerate(x.shape)]:
+        starts, stops, strides, _ = zip(*ranges, strict=True)
+        x = _checked("index", Slice(starts, stops, strides), x)
+    x = squeeze(x, [axis for axis, item in enumerate(cuts) if not isinstance(item, slice)])
+    kept = [item for item in items if item is None or isinstance(item, slice)]
+    return expand_dims(x, [axis for axis, item in enumerate(kept) if item is None])
+
+
+def _spelled_out(x: TensorView, items: tuple[Any, ...]) -> list[Any]:
+    for item in items:
+        if isinstance(item, bool) or not isinstance(
+            item, int | np.integer | Scalar | slice | type(...) | None
+        ):
+            raise FusionError(f"an index is an integer, a slice, None or ..., not {item!r}")
+    dots = [place for place, item in enumerate(items) if item is ...] or [len(items)]
+    missing = x.ndim - sum(item is not None and item is not ... for item in items)
+    if missing < 0 or len(dots) > 1:
+        raise FusionError(f"{items} has too many indices for {x.signature}")
+    return [*items[: dots[0]], *[slice(None)] * missing, *items[dots[0] + 1 :]]
+
+
+def _range(item: Any, n: Extent) -> _Range:
+    if not isinstance(item, slice):
+        start = _from_the_start(item, n)
+        if isinstance(n, int) and isinstance(start, int) and not 0 <= start < n:
+            raise FusionError(f"the index {item} is out of range for {n} elements")
+        return _Range(start, start + 1)
+    step = 1 if item.step is None else as_integer(item.step, "a step")
+    if step == 0:
+        raise FusionError("a slice's step cannot be 0")
+
+    def bound(given: Any, default: Extent) -> Extent:
+        if given is None:
+            return default
+        place = _from_the_start(given, n)
+        return combine("min", combine("max", place if step > 0 else n - 1 - place, 0), n)
+
+    start, stop = bound(item.start, 0), bound(item.stop, n)
+    is_ordered = item.start is None or item.stop is None
+    return _Range(start, stop if is_ordered else combine("max", start, stop), abs(step), step < 0)
+
+
+def _from_the_start(place: Any, n: Extent) -> Extent:
+    place = as_extent(place)
+    if isinstance(place, int):
+        return n + place if place < 0 else place
+    return place - n * combine("max", combine("min", place, 0), -1)  # adds n if it is negative
