@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fusedsl.backends.registry import Backend, Launcher
@@ -19,12 +19,17 @@ from fusedsl.ir.identity import structure
 from fusedsl.ir.monoids import Resumed
 from fusedsl.ir.nodes import OpaqueOp, ReductionOp
 from fusedsl.ir.tensor import TensorView, define
+from fusedsl.kernel.aliasing import with_alias
 from fusedsl.kernel.lower import Lowered, lower
 from fusedsl.program import KernelCall, KernelReport, shielded
-from fusedsl.schedule.planning import Part, cut_out, plan
+from fusedsl.schedule.nests import Nests
+from fusedsl.schedule.planning import Part, clone, cut_out, plan
+from fusedsl.schedule.restructuring import carried_over
 from fusedsl.schedule.schedulers import choose_tiling
 from fusedsl.schedule.steps import apply_steps
 from fusedsl.schedule.target import Target
+from fusedsl.schedule.tiling import Tiling
+from fusedsl.segment.roots import stored_as
 from fusedsl.segment.segment import Segment
 from fusedsl.segment.segmenter import segment
 
@@ -36,16 +41,18 @@ class _Generated(NamedTuple):
     report: KernelReport
 
 
-def generate_kernels(fusion: Fusion, backend: Backend) -> Fusion:
-    generator, target = _Generator(backend), backend.target
+def generate_kernels(
+    fusion: Fusion, backend: Backend, generator: Generator | None = None
+) -> Fusion:
+    generator, target = generator or Generator(backend, fusion), backend.target
     while True:
-        parts = segment_for(fusion, target)
+        parts, generator.fusion = segment_for(fusion, target), fusion
         segments = [part for part in parts if isinstance(part, Segment)]
-        large = [s for s in segments if s.cost > target.launch_bytes or _has_two_steps(s, backend)]
-        kernels = {s: generator.generate(s, fusion.name) for s in large}
+        large = [s for s in segments if s.cost > target.launch_bytes or _has_two_steps(s, target)]
+        kernels = {s: generator.automatic(s) for s in large}
         if not any(kernel.lowered.unfinished for kernel in kernels.values()):
-            kernels |= {s: generator.generate(s, fusion.name) for s in segments if s not in kernels}
-        fusion = _with_calls(fusion, parts, kernels)
+            kernels |= {s: generator.automatic(s) for s in segments if s not in kernels}
+        fusion = with_calls(fusion, parts, kernels)
         if not any(kernel.lowered.unfinished for kernel in kernels.values()):
             return fusion
 
@@ -57,30 +64,59 @@ def segment_for(fusion: Fusion, target: Target) -> list[Segment | OpaqueOp]:
     return segment(fusion, accepts, target.launch_bytes, can_stage=target.has_scratch)
 
 
-def _has_two_steps(candidate: Segment, backend: Backend) -> bool:
-    tiling = choose_tiling(candidate, backend.target)
-    return bool(tiling) and not candidate.reduced.isdisjoint(tiling.cut_axes)  # type: ignore[union-attr]
+def _has_two_steps(candidate: Segment, target: Target) -> bool:
+    tiling = choose_tiling(candidate, target)
+    return isinstance(tiling, Tiling) and not candidate.reduced.isdisjoint(tiling.cut_axes)
 
 
-class _Generator:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+class Generator:
+    """Makes the kernels of the segments of `fusion`, and numbers them."""
+
+    def __init__(self, backend: Backend, fusion: Fusion) -> None:
+        self.backend, self.fusion = backend, fusion
         self.known: dict[Hashable, _Generated] = {}  # so that equal segments compile once
 
-    def generate(self, whole: Segment, name: str) -> _Generated:
-        part = cut_out(whole, name)
-        key = structure(part.fusion)
-        if key not in self.known:
-            label = f"fusedsl_{name}_{len(self.known)}"
-            fusion, scheduler, lowered = _scheduled(_Shape(key, part), self.backend.target)
-            backend, note = self.backend.taking(lowered.kernel, label)
-            kernel = backend.legalize(lowered.kernel)
-            moved = sum(whole.traffic[tensor] for tensor in whole.inputs)
-            moved += sum(buffer.nbytes for buffer in kernel.outputs)
-            report = KernelReport(label, scheduler, backend.name, moved, note)
-            launcher = shielded(backend.emit(kernel, label))
-            self.known[key] = _Generated(fusion, lowered, launcher, report)
+    def automatic(self, whole: Segment) -> _Generated:
+        part = cut_out(whole, self.fusion.name)
+        shape = _Shape(structure(part.fusion), part)
+        if (key := (shape, *self._aliases(whole))) not in self.known:
+            self.known[key] = self._emitted(whole, *_scheduled(shape, self.backend.target))
         return self.known[key]
+
+    def by_hand(self, whole: Segment, nests: Nests) -> _Generated:
+        cloner, target = clone(whole, self.fusion.name), self.backend.target
+        own = {stage.tensor for stage in whole.stages}
+        nests = replace(nests, places={t: place for t, place in nests.places.items() if t in own})
+        lowered = lower(cloner.fusion, carried_over(nests, cloner.moved), target)
+        self.known[whole] = self._emitted(whole, cloner.fusion, "by hand", lowered)
+        return self.known[whole]
+
+    def _aliases(self, whole: Segment) -> list[tuple[int, int]]:
+        """The declared ones, as positions among the segment's inputs and outputs."""
+        inputs, outputs = (
+            {t: n for n, t in enumerate(end)} for end in (whole.inputs, whole.outputs)
+        )
+        declared = self.fusion.aliases.items()
+        pairs = ((self.fusion.inputs[i], stored_as(self.fusion.outputs[o])) for o, i in declared)
+        return [
+            (inputs[a], outputs[b])
+            for a, b in pairs
+            if a in inputs and b in outputs and a.type == b.type
+        ]
+
+    def _emitted(
+        self, whole: Segment, fusion: Fusion, scheduler: str, lowered: Lowered
+    ) -> _Generated:
+        kernel, label = lowered.kernel, f"fusedsl_{self.fusion.name}_{len(self.known)}"
+        for source, result in self._aliases(whole):
+            if (written := lowered.results.get(fusion.outputs[result])) is not None:
+                kernel = with_alias(kernel, kernel.inputs[source], written, self.backend.target)
+        backend, note = self.backend.taking(kernel, label)
+        kernel = backend.legalize(kernel)
+        moved = sum(whole.traffic[tensor] for tensor in (*whole.inputs, *whole.outputs))
+        moved += sum(buffer.nbytes for parts in lowered.unfinished.values() for buffer in parts)
+        report = KernelReport(label, scheduler, backend.name, moved, note)
+        return _Generated(fusion, lowered, shielded(backend.emit(kernel, label)), report)
 
 
 @dataclass(frozen=True)
@@ -99,7 +135,7 @@ def _scheduled(shape: _Shape, target: Target) -> tuple[Fusion, str, Lowered]:
     return fusion, scheduler, lower(fusion, apply_steps(steps, fusion), target)
 
 
-def _with_calls(
+def with_calls(
     fusion: Fusion, parts: Sequence[Segment | OpaqueOp], kernels: dict[Segment, _Generated]
 ) -> Fusion:
     cloner = Cloner(fusion.name, fusion.inputs)
@@ -113,6 +149,7 @@ def _with_calls(
                 cloner.moved.update(zip(part.outputs, _call(kernels[part], operands), strict=True))
         else:
             cloner.clones_of(part.outputs)
+    cloner.fusion.aliases = dict(fusion.aliases)
     return cloner.finish(fusion.outputs)
 
 

@@ -94,6 +94,7 @@ class Body:
     nodes: tuple[Node, ...]  # sources first
     results: tuple[Node, ...]  # the element, or what the reduction absorbs
     element: Coordinates  # that an iteration writes, or contributes to
+    inlined: frozenset[TensorView]  # those that it computes some of
 
     @property
     def reduction(self) -> ReductionOp | None:

@@ -19,12 +19,12 @@ def hazard(stages: Sequence[Body]) -> Refusal | None:
                 return Refusal(f"write after write: two updates share the memory of {array.name}")
             if stage.reads_of(writer.tensor):
                 return Refusal(f"{writer.tensor.name} is read, and its nest writes only part of it")
-            if any(_may_see_new_values(read, stage, writer) for read in stage.reads_of(array)):
+            if any(may_see_new_values(read, stage, writer) for read in stage.reads_of(array)):
                 return Refusal(f"write after read: {array.name} is read where it is overwritten")
     return None
 
 
-def _may_see_new_values(read: Read, reader: Body, writer: Body) -> bool:
+def may_see_new_values(read: Read, reader: Body, writer: Body) -> bool:
     if reader is writer and read.coordinates == writer.element:
         return False  # each iteration reads its own element, and before it writes it
     return not never_equal(read.coordinates, writer.element)

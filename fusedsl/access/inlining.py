@@ -48,7 +48,7 @@ def expand(tensor: TensorView, held: Container[TensorView]) -> Body:
         results = (expansion.element(tensor, at, inline=True),)
     starts = [leaf.source for i in element for leaf in i.leaves if isinstance(leaf, Data)]
     nodes = _needed(expansion.nodes.values(), [*results, *starts])
-    return Body(tensor, variables, reduced, nodes, results, element)
+    return Body(tensor, variables, reduced, nodes, results, element, frozenset(expansion.inlined))
 
 
 def _needed(nodes: Iterable[Node], results: Sequence[Node]) -> tuple[Node, ...]:
@@ -85,6 +85,7 @@ class _Expansion:
         self.held = held
         self.nodes: dict[tuple[Any, ...], Node] = {}  # by content, sources first
         self._elements: dict[_Element, Node] = {}
+        self.inlined: set[TensorView] = set()
         self._data: dict[Node, Data] = {}
 
     def element(self, tensor: TensorView, at: Coordinates, inline: bool = False) -> Node:
@@ -100,6 +101,7 @@ class _Expansion:
                 self._elements[element] = self._read(*element)
             elif pieces is None:
                 assert expr is not None
+                self.inlined.add(element.tensor)
                 pieces = self._pieces(element)
                 stack.append((element, pieces))
                 stack += [

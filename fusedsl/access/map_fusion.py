@@ -18,14 +18,13 @@ from fusedsl.ir.tensor import TensorView
 
 
 def producer_iteration(
-    producer: TensorDomain, element: Coordinates, shared: Sequence[Index], real: Predicate
+    producer: TensorDomain, iteration: Coordinates, shared: Sequence[Index], real: Predicate
 ) -> Coordinates | Refusal:
-    """The iteration of the producer's loops that writes `element`.
+    """The `iteration` that writes what a consumer reads, if the shared loops allow it.
 
     `shared` has the consumer's position in the outer loops that the two have in common, and
     `real` tells the consumer's real iterations from its idle ones.
     """
-    iteration = producer.to_leaf(element)
     for depth, position in enumerate(shared):
         if producer.leaf[depth].is_reduction and producer.leaf[depth].size > 1:
             return Refusal(f"loop {depth} carries the producer's reduction")
@@ -46,9 +45,6 @@ class Window(NamedTuple):
     def to_tensor(self, inside: Sequence[Index]) -> Coordinates:
         return tuple(start + i for start, i in zip(self.origin, inside, strict=True))
 
-    def from_tensor(self, element: Sequence[Index]) -> Coordinates:
-        return tuple(i - start for start, i in zip(self.origin, element, strict=True))
-
     def points(self, body: Body) -> Coordinates:
         pairs = zip(body.variables, self.sizes, strict=True)
         return self.to_tensor([Index.of(Var(f"{v.name}_in", size)) for v, size in pairs])
@@ -64,7 +60,8 @@ def window_read(
     reads = [
         [i.substitute(dict(zip(body.variables, point, strict=True))) for i in read.coordinates]
         for body, point in visits
-        for read in body.reads_of(tensor)
+        for read in body.reads
+        if read.tensor.definition is tensor.definition
     ]
     ranges = [
         _range_of([at[axis] for at in reads], n, fixed) for axis, n in enumerate(tensor.sizes)

@@ -7,8 +7,7 @@ from fusedsl.ir.predicate import NEVER, Predicate
 
 
 def always_equal(a: Index, b: Index, where: Predicate) -> bool:
-    difference = a - b
-    return holds(Predicate.all_of([difference, -difference]), where)
+    return holds(_all_zero([a - b]), where)
 
 
 def never_equal(a: Sequence[Index], b: Sequence[Index]) -> bool:
@@ -17,7 +16,21 @@ def never_equal(a: Sequence[Index], b: Sequence[Index]) -> bool:
         v: Index.of(Var(f"{v.name}'", v.extent)) for i in b for v in i.leaves if isinstance(v, Var)
     }
     differences = [x - y.substitute(apart) for x, y in zip(a, b, strict=True)]
-    return holds(NEVER, Predicate.all_of([*differences, *(-d for d in differences)]))
+    return holds(NEVER, _all_zero(differences))
+
+
+def is_one_to_one(point: Sequence[Index], variables: Sequence[Var]) -> bool:
+    """Whether different values of `variables` always give different points."""
+    leaves = {*variables, *(leaf for index in point for leaf in index.leaves)}
+    apart = {leaf: Index.of(Var(f"{leaf.name}'", leaf.extent)) for leaf in leaves}
+    return holds(
+        _all_zero([Index.of(variable) - apart[variable] for variable in variables]),
+        _all_zero([index - index.substitute(apart) for index in point]),
+    )
+
+
+def _all_zero(indices: Sequence[Index]) -> Predicate:
+    return Predicate.all_of([*indices, *(-index for index in indices)])
 
 
 def holds(claim: Predicate, where: Predicate) -> bool:

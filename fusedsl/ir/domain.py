@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import cast
@@ -17,7 +17,7 @@ from fusedsl.ir.predicate import ALWAYS, Predicate
 class ParallelType(Enum):
     SERIAL = "serial"
     GRID = "grid"  # one program for each value, in any order
-    TILE = "tile"  # all values at once, as an axis of the kernel's tiles; a CPU unrolls it
+    TILE = "unroll"  # all values at once, as an axis of the kernel's tiles; a CPU unrolls it
     VECTORIZE = "vectorize"  # the same, but a CPU lays it along the lanes of a vector
 
     @property
@@ -49,12 +49,22 @@ Positions = dict[IterDomain, Index]
 
 @dataclass(eq=False, repr=False)
 class Split(Statement):
-    """`source = outer * factor + inner`. Where `factor` leaves a remainder, some pairs are idle."""
+    """`source = outer * extent of inner + inner`. Where that overshoots, iterations are idle."""
 
     prefix = "split"
     source: IterDomain
     outer: IterDomain
     inner: IterDomain
+    factor: int
+    is_inner: bool  # whose extent `factor` is
+
+    @property
+    def sources(self) -> tuple[IterDomain, ...]:
+        return (self.source,)
+
+    @property
+    def results(self) -> tuple[IterDomain, ...]:
+        return self.outer, self.inner
 
     def forward(self, at: Positions) -> None:
         at[self.outer] = at[self.source] // self.inner.size
@@ -62,7 +72,7 @@ class Split(Statement):
 
     def backward(self, at: Positions) -> Predicate:
         at[self.source] = at[self.outer] * self.inner.size + at[self.inner]
-        if self.source.size % self.inner.size == 0:
+        if self.outer.size * self.inner.size == self.source.size:
             return ALWAYS
         return Predicate.within(at[self.source], self.source.size)
 
@@ -76,6 +86,14 @@ class Merge(Statement):
     inner: IterDomain
     merged: IterDomain
 
+    @property
+    def sources(self) -> tuple[IterDomain, ...]:
+        return self.outer, self.inner
+
+    @property
+    def results(self) -> tuple[IterDomain, ...]:
+        return (self.merged,)
+
     def forward(self, at: Positions) -> None:
         at[self.merged] = at[self.outer] * self.inner.size + at[self.inner]
 
@@ -85,49 +103,96 @@ class Merge(Statement):
         return ALWAYS
 
 
+Shuffle = Callable[[Index, Index, int, int], tuple[Index, Index]]  # of a point in a rectangle
+
+# For each kind: the point that an iteration visits, and the iteration that visits a point.
+SWIZZLES: dict[str, tuple[Shuffle, Shuffle]] = {
+    # Each row starts one column later than the last.
+    "cyclic": (lambda a, b, m, n: (a, (b + a) % n), lambda x, y, m, n: (x, (y - x) % n)),
+    # Down the columns, in loops that keep their extents.
+    "transpose": (
+        lambda a, b, m, n: ((a * n + b) % m, (a * n + b) // m),
+        lambda x, y, m, n: ((y * m + x) // n, (y * m + x) % n),
+    ),
+}
+
+
+@dataclass(eq=False, repr=False)
+class Swizzle2D(Statement):
+    """The points of two axes, in another order."""
+
+    prefix = "swizzle"
+    x: IterDomain
+    y: IterDomain
+    outer: IterDomain
+    inner: IterDomain
+    kind: str
+
+    @property
+    def sources(self) -> tuple[IterDomain, ...]:
+        return self.x, self.y
+
+    @property
+    def results(self) -> tuple[IterDomain, ...]:
+        return self.outer, self.inner
+
+    def forward(self, at: Positions) -> None:
+        find = SWIZZLES[self.kind][1]
+        at[self.outer], at[self.inner] = find(at[self.x], at[self.y], self.x.size, self.y.size)
+
+    def backward(self, at: Positions) -> Predicate:
+        visit = SWIZZLES[self.kind][0]
+        at[self.x], at[self.y] = visit(at[self.outer], at[self.inner], self.x.size, self.y.size)
+        return ALWAYS
+
+
+Transform = Split | Merge | Swizzle2D
+
+
 class TensorDomain:
     """`logical` has the tensor's axes and those it was reduced over; `leaf` has its loops."""
 
     def __init__(self, logical: Sequence[IterDomain]) -> None:
         self.logical = tuple(logical)
         self.leaf = list(logical)
-        self.transforms: list[Split | Merge] = []
+        self.transforms: list[Transform] = []
 
-    def split(self, axis: int, factor: int) -> None:
+    @staticmethod
+    def of(fusion: Fusion, shape: Sequence[Extent]) -> TensorDomain:
+        return TensorDomain([IterDomain(fusion, extent) for extent in shape])
+
+    def split(self, axis: int, factor: int, is_inner: bool = True) -> None:
         source = self.leaf[axis]
-        outer = IterDomain(source.fusion, ceil_div(source.extent, factor), source.is_reduction)
-        inner = IterDomain(source.fusion, factor, source.is_reduction)
-        self._record(Split(source, outer, inner), source.fusion)
-        self.leaf[axis : axis + 1] = [outer, inner]
+        factor = 1 if source.extent == 1 else factor  # no index can tell such iterations apart
+        extents = [ceil_div(source.extent, factor), factor][:: 1 if is_inner else -1]
+        outer, inner = (IterDomain(source.fusion, n, source.is_reduction) for n in extents)
+        self._record(Split(source, outer, inner, factor, is_inner), axis)
 
     def merge(self, axis: int) -> None:
         outer, inner = self.leaf[axis : axis + 2]
         merged = IterDomain(outer.fusion, outer.extent * inner.extent, outer.is_reduction)
-        self._record(Merge(outer, inner, merged), outer.fusion)
-        self.leaf[axis : axis + 2] = [merged]
+        self._record(Merge(outer, inner, merged), axis)
 
-    def _record(self, transform: Split | Merge, fusion: Fusion) -> None:
-        transform.join(fusion)
+    def swizzle(self, axis: int, kind: str) -> None:
+        x, y = self.leaf[axis : axis + 2]
+        outer, inner = (IterDomain(a.fusion, a.extent, a.is_reduction) for a in (x, y))
+        self._record(Swizzle2D(x, y, outer, inner, kind), axis)
+
+    def _record(self, transform: Transform, axis: int) -> None:
+        transform.join(transform.sources[0].fusion)
         self.transforms.append(transform)
+        self.leaf[axis : axis + len(transform.sources)] = transform.results
 
-    def resized(self, sizes: Sequence[int]) -> TensorDomain:
-        """The same transforms, of a box of another size."""
-        pairs = zip(self.logical, sizes, strict=True)
-        new = TensorDomain([IterDomain(axis.fusion, n, axis.is_reduction) for axis, n in pairs])
-        same = dict(zip(self.logical, new.logical, strict=True))
-        for transform in self.transforms:
-            if isinstance(transform, Split):
-                new.leaf = [same[transform.source]]
-                new.split(0, transform.inner.size)
-                same[transform.outer], same[transform.inner] = new.leaf
-            else:
-                new.leaf = [same[transform.outer], same[transform.inner]]
-                new.merge(0)
-                same[transform.merged] = new.leaf[0]
-        new.leaf = [same[axis] for axis in self.leaf]
-        for axis in self.leaf:
-            same[axis].parallel_type = axis.parallel_type
-        return new
+    def reduced_point(
+        self, element: Sequence[Index], loops: Sequence[Index]
+    ) -> tuple[Coordinates, Predicate]:
+        """The point of `element` that the reduced loops visit, and whether they visit one."""
+        at = dict(zip((axis for axis in self.leaf if axis.is_reduction), loops, strict=True))
+        real, given = ALWAYS, iter(element)
+        for transform in reversed(self.transforms):
+            if transform.sources[0].is_reduction:
+                real &= transform.backward(at)
+        return tuple(at[a] if a.is_reduction else next(given) for a in self.logical), real
 
     def to_logical(self, leaf: Sequence[Index]) -> tuple[Coordinates, Predicate]:
         """The point that an iteration visits, and whether the iteration is a real one."""

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import count, takewhile
+from functools import cached_property, reduce
+from itertools import takewhile
 
 import networkx as nx
 
 from fusedsl.access.body import Body
-from fusedsl.access.inlining import expand
-from fusedsl.access.map_fusion import Window, window_read
+from fusedsl.access.map_fusion import Window
 from fusedsl.errors import FusionError
 from fusedsl.ir.domain import ParallelType, TensorDomain
-from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.index import Coordinates, Index, Var
-from fusedsl.ir.predicate import Predicate
-from fusedsl.ir.tensor import TensorView
+from fusedsl.ir.predicate import ALWAYS, Predicate
 from fusedsl.kernel.nodes import TileVar
-from fusedsl.schedule.steps import Nests
 
 
 @dataclass(eq=False)
@@ -76,6 +72,41 @@ class Nest:
         )
         return tuple(i for axis, i in enumerate(point) if axis not in self.body.reduced), real
 
+    def in_loops(self, index: Index) -> tuple[Index, Predicate]:
+        """An index of the body in terms of the loops, and where it is one that the body has.
+
+        Divisions are simplified after each transform, while their ranges are still exact: idle
+        iterations would keep them from cancelling.
+        """
+        if index.is_linear or self.window:
+            at = dict(zip(self.body.variables, self.iteration[0], strict=True))
+            ranges = (
+                Predicate.within(at[v], v.extent) for v in self.body.variables if v in index.leaves
+            )
+            return index.substitute(at), reduce(Predicate.__and__, ranges, ALWAYS)
+        safe = ALWAYS
+        for values, real in self._substitutions:
+            is_used = not (index.leaves | safe.leaves).isdisjoint(values)
+            index, safe = (
+                index.substitute(values),
+                safe.substitute(values) & (real if is_used else ALWAYS),
+            )
+        return index, safe
+
+    @cached_property
+    def _substitutions(self) -> list[tuple[dict[Var, Index], Predicate]]:
+        named = dict(zip(self.domain.logical, self.body.variables, strict=True))
+        named |= {
+            a: Var(f"axis_{a.name}", a.size) for t in self.domain.transforms for a in t.results
+        }
+        steps = []
+        for transform in self.domain.transforms:
+            at = {axis: Index.of(named[axis]) for axis in transform.results}
+            real = transform.backward(at)
+            steps.append(({named[axis]: at[axis] for axis in transform.sources}, real))
+        pairs = zip(self.domain.leaf, self.variables, strict=True)
+        return [*steps, ({named[axis]: Index.of(variable) for axis, variable in pairs}, ALWAYS)]
+
     def kept_from(self, depth: int) -> list[Var]:
         """The variables from `depth` on that tell elements apart."""
         return [variable for variable in self.variables[depth:] if variable not in self.reduced]
@@ -93,50 +124,6 @@ class Nest:
                 f"{self.body.tensor.name} is read outside the loops it is computed in"
             )
         return depth
-
-
-def build_nests(fusion: Fusion, scheduled: Nests) -> list[Nest]:
-    """Producers first."""
-    held = {*fusion.inputs, *(t for root in scheduled.places for t in _siblings(root))}
-    bodies = {t: expand(t, held) for t in sorted(scheduled.places, key=lambda t: t.position)}
-    nests: dict[TensorView, Nest] = {}
-    names = (f"i{number}" for number in count())
-
-    def nest_of(tensor: TensorView) -> Nest:
-        if tensor not in nests:
-            place, domain, window = scheduled.places[tensor], tensor.domain, None
-            loops = nest_of(place.beside).loops[: place.depth] if place else []
-            if place and place.is_windowed:
-                readers = [nest_of(t) for t, body in bodies.items() if body.reads_of(tensor)]
-                window = _window(tensor, readers, loops)
-                domain = domain.resized(window.sizes)
-            for axis in domain.leaf[0 if window else len(loops) :]:
-                if not axis.parallel_type.is_in_tile:
-                    is_grid = axis.parallel_type is ParallelType.GRID
-                    loops.append(Loop(Var(next(names), axis.size), len(loops), is_grid))
-            nests[tensor] = Nest(bodies[tensor], domain, loops, window)
-        return nests[tensor]
-
-    ordered = [nest_of(tensor) for tensor in reversed(bodies)][::-1]
-    owner = {tensor: nest for nest in ordered for tensor in nest.body.tensors}
-    for nest in ordered:
-        for loop in nest.loops:
-            loop.nests.append(nest)
-        read = (read.tensor for read in nest.body.reads)
-        nest.producers = list(dict.fromkeys(owner[t] for t in read if t in owner))
-        for producer in nest.producers:
-            producer.consumers.append(nest)
-    return ordered
-
-
-def _window(tensor: TensorView, readers: Sequence[Nest], around: Sequence[Loop]) -> Window:
-    # A reader's idle lanes do not count, or each window would be a vector wider than the last.
-    visits = [(r.body, r.window.points(r.body) if r.window else r.iteration[0]) for r in readers]
-    return window_read(tensor, visits, {loop.variable for loop in around})
-
-
-def _siblings(tensor: TensorView) -> Sequence[TensorView]:
-    return tensor.definition.outputs if tensor.definition else ()
 
 
 def children(nests: Sequence[Nest], depth: int) -> list[Loop | Nest]:

@@ -15,14 +15,17 @@ from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.index import Coordinates, Data, Index, Leaf, Var, flatten
 from fusedsl.ir.monoids import State
 from fusedsl.ir.nodes import ReductionOp
-from fusedsl.ir.predicate import ALWAYS, Predicate
+from fusedsl.ir.predicate import Predicate
 from fusedsl.ir.tensor import TensorView
 from fusedsl.kernel.accumulation import Accumulation
 from fusedsl.kernel.builder import Builder
-from fusedsl.kernel.loop_tree import Loop, Nest, build_nests, children
-from fusedsl.kernel.nodes import Buffer, Kernel, Memory, Value
-from fusedsl.schedule.steps import Nests
+from fusedsl.kernel.loop_tree import Loop, Nest, children
+from fusedsl.kernel.nodes import Buffer, Kernel, Memory, TileVar, Value
+from fusedsl.kernel.placing import build_nests
+from fusedsl.schedule.nests import Nests
 from fusedsl.schedule.target import Target
+
+MOST_LANES, MOST_COPIES = 64, 256
 
 
 class Lowered(NamedTuple):
@@ -33,7 +36,23 @@ class Lowered(NamedTuple):
 
 
 def lower(fusion: Fusion, scheduled: Nests, target: Target) -> Lowered:
-    return _Lowering(fusion, build_nests(fusion, scheduled), target).run()
+    nests = build_nests(fusion, scheduled)
+    for nest in nests if target.has_scratch else ():
+        _check_fits_vectors(nest, target)
+    return _Lowering(fusion, nests, target).run()
+
+
+def _check_fits_vectors(nest: Nest, target: Target) -> None:
+    tile = [variable for variable in nest.variables if isinstance(variable, TileVar)]
+    lanes = math.prod(variable.extent for variable in tile if variable.is_vector)
+    copies = math.prod(variable.extent for variable in tile) // lanes
+    if lanes > MOST_LANES or lanes & (lanes - 1):
+        fault = f"a vector has a power of two of lanes up to {MOST_LANES}, and not {lanes}"
+    elif copies > MOST_COPIES:
+        fault = f"a loop is unrolled up to {MOST_COPIES} times, and not {copies}"
+    else:
+        return
+    raise FusionError(f"{nest.body.tensor.name}: on {target.name}, {fault}")
 
 
 def _buffer_of(tensor: TensorView) -> Buffer:
@@ -45,6 +64,10 @@ def _grid_reduced(nest: Nest) -> list[Var]:
     return [loop.variable for loop in loops if loop.variable.extent > 1]
 
 
+def _placed(index: Index, nest: Nest, data: dict[Leaf, Index]) -> Index:
+    return nest.in_loops(index)[0].substitute(data)
+
+
 def _staged_offset(nest: Nest, iteration: Sequence[Index]) -> Index:
     """Of what an iteration writes. `iteration` ends with the positions in its innermost loops."""
     at = dict(zip(reversed(nest.variables), reversed(iteration), strict=False))
@@ -52,15 +75,17 @@ def _staged_offset(nest: Nest, iteration: Sequence[Index]) -> Index:
     return flatten([at[variable] for variable in kept], [variable.extent for variable in kept])
 
 
-def _staged_size(nest: Nest) -> int:
+def _staged_size(nest: Nest, target: Target) -> int:
     extents = [variable.extent for variable in nest.kept_from(nest.storage_depth or 0)]
     # A shifted reader's idle lanes run past a window's end. With room there, they need no mask.
-    return math.prod(extents) + (2 * extents[-1] if nest.window and extents else 0)
+    return math.prod(extents) + (
+        2 * extents[-1] if nest.window and extents and target.has_scratch else 0
+    )
 
 
 class _Lowering:
     def __init__(self, fusion: Fusion, nests: list[Nest], target: Target) -> None:
-        self.nests, self.builder = nests, Builder()
+        self.nests, self.target, self.builder = nests, target, Builder()
         self.inputs = {tensor: _buffer_of(tensor) for tensor in fusion.inputs}
         self.owner = {tensor: nest for nest in nests for tensor in nest.body.tensors}
         self.results = {
@@ -100,7 +125,7 @@ class _Lowering:
         for nest in nests:
             if nest.storage_depth == depth:
                 for t in nest.body.tensors:
-                    size = _staged_size(nest)
+                    size = _staged_size(nest, self.target)
                     self.staged[t] = self.builder.allocate(t.name, t.dtype, [size], Memory.STAGED)
         for child in children(nests, depth):
             if isinstance(child, Loop):
@@ -150,7 +175,7 @@ class _Lowering:
 
     def _evaluate(self, nest: Nest) -> tuple[list[Value], Coordinates]:
         """The body's results, and the element that they are for."""
-        at: dict[Leaf, Index] = dict(zip(nest.body.variables, nest.iteration[0], strict=True))
+        at: dict[Leaf, Index] = {}  # for the indices that come from data
         values: dict[bodies.Node, Value] = {}
 
         def bind_data(indices: Sequence[Index]) -> None:
@@ -162,7 +187,7 @@ class _Lowering:
             bind_data(node.indices)
             values[node] = self._value(node, nest, at, values)
         bind_data(nest.body.element)
-        element = tuple(coordinate.substitute(at) for coordinate in nest.body.element)
+        element = tuple(_placed(i, nest, at) for i in nest.body.element)
         return [values[node] for node in nest.body.results], element
 
     def _value(
@@ -173,35 +198,41 @@ class _Lowering:
             case bodies.Constant(literal=literal):
                 return builder.literal(literal)
             case bodies.Coordinate(index=index):
-                return builder.index_value(index.substitute(at), node.dtype)
+                return builder.index_value(_placed(index, nest, at), node.dtype)
             case bodies.Compute(operation=operation, operands=operands):
                 return builder.compute(operation, *(values[x] for x in operands), dtype=node.dtype)
             case bodies.Choose(guard=guard, inside=inside, outside=outside):
-                holds = builder.holds(guard.substitute(at))
+                holds = builder.holds(Predicate.all_of(_placed(m, nest, at) for m in guard.margins))
                 return builder.compute("select", holds, values[inside], values[outside])
             case bodies.Read(tensor=tensor) if tensor in self.inputs:
-                return self._read_input(node, at)
+                return self._read_input(node, at, nest)
             case bodies.Read():
                 return self._read_staged(node, at, nest)
         raise NotImplementedError(type(node))
 
-    def _read_input(self, read: bodies.Read, at: dict[Leaf, Index]) -> Value:
+    def _read_input(self, read: bodies.Read, at: dict[Leaf, Index], nest: Nest) -> Value:
         """In an idle iteration a variable is out of its range, and under a guard a coordinate."""
-        safe = ALWAYS
-        for leaf in read.offset.leaves:
-            safe &= Predicate.within(at[leaf], leaf.extent)
+        offset, safe = nest.in_loops(read.offset)
         for coordinate, extent in zip(read.coordinates, read.tensor.sizes, strict=True):
-            safe &= Predicate.within(coordinate, extent).substitute(at)
-        return self.builder.load(self.inputs[read.tensor], read.offset.substitute(at), safe)
+            for margin in Predicate.within(coordinate, extent).margins:
+                placed, is_exact = nest.in_loops(margin)
+                safe &= Predicate.all_of([placed]) & is_exact
+        return self.builder.load(
+            self.inputs[read.tensor], offset.substitute(at), safe.substitute(at)
+        )
 
     def _read_staged(self, read: bodies.Read, at: dict[Leaf, Index], consumer: Nest) -> Value:
         producer, buffer = self.owner[read.tensor], self.staged[read.tensor]
         depth = producer.depth_shared_with(consumer)
         shared = [Index.of(variable) for variable in consumer.variables[producer.borrowed : depth]]
-        element = tuple(coordinate.substitute(at) for coordinate in read.coordinates)
-        if producer.window:
-            element = producer.window.from_tensor(element)
-        iteration = producer_iteration(producer.domain, element, shared, consumer.iteration[1])
+        element = read.coordinates
+        if window := producer.window:
+            starts = (
+                i for axis, i in enumerate(window.origin) if axis not in producer.body.reduced
+            )
+            element = tuple(i - start for i, start in zip(element, starts, strict=True))
+        wanted = tuple(_placed(i, consumer, at) for i in producer.domain.to_leaf(element))
+        iteration = producer_iteration(producer.domain, wanted, shared, consumer.iteration[1])
         if isinstance(iteration, Refusal):
             names = f"{read.tensor.name} and {consumer.body.tensor.name}"
             raise FusionError(f"{names} cannot share {depth} loops: {iteration.reason}")

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from fusedsl.access.inlining import expand
 from fusedsl.errors import Refusal
-from fusedsl.ir.fusion import Fusion
-from fusedsl.ir.mutator import extract
+from fusedsl.ir.cloner import Cloner
+from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
 from fusedsl.ir.tensor import TensorView
+from fusedsl.ops.creation import constant
 from fusedsl.schedule.schedulers import choose_tiling
 from fusedsl.schedule.steps import Step
 from fusedsl.schedule.target import Target
@@ -29,10 +30,21 @@ class Plan(NamedTuple):
 
 
 def cut_out(segment: Segment, name: str) -> Part:
-    fusion = extract(name, segment.inputs, [*segment.outputs, *(s.tensor for s in segment.stages)])
-    stages = fusion.outputs[len(segment.outputs) :]
-    del fusion.outputs[len(segment.outputs) :]
-    return Part(fusion, stages)
+    cloner = clone(segment, name)
+    return Part(cloner.fusion, [cloner.moved[stage.tensor] for stage in segment.stages])
+
+
+def clone(segment: Segment, name: str) -> Cloner:
+    cloner = Cloner(name, segment.inputs)
+    made = {t for stage in segment.stages for t in (*stage.tensors, *stage.inlined)}
+    exprs = sorted({t.definition for t in made if t.definition}, key=lambda expr: expr.position)
+    for operand in (operand for expr in exprs for operand in expr.inputs):
+        if operand not in made and operand not in cloner.moved:  # a guard rules out every read
+            with FusionGuard(cloner.fusion), located_at(None):
+                cloner.moved[operand] = constant(0, operand.dtype, operand.shape)
+    cloner.copy(exprs)
+    cloner.finish(segment.outputs)
+    return cloner
 
 
 def plan(part: Part, target: Target) -> Plan:

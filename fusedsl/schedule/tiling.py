@@ -31,7 +31,7 @@ class Lanes(int):
 Tile = dict[Axis, tuple[int, ...]]  # an axis may give a tile several dimensions, outermost first
 
 # Each serial loop of a reduction has its own accumulator, and rounding errors grow with its length.
-LONGEST_CHAIN = 64
+LONGEST_CHAIN = 32
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def _vectorized(stage: Body, lanes: int) -> list[Step]:
     if not order:
         return []
     lanes = min(lanes, 1 << (stage.variables[order[-1]].extent - 1).bit_length())
-    vector = Parallelize(name, len(order), ParallelType.VECTORIZE)
+    vector = Parallelize(name, len(order), ParallelType.VECTORIZE.value)
     return [Reorder(name, order), Split(name, len(order) - 1, lanes), vector]
 
 
@@ -174,7 +174,9 @@ class _Nest:
             _Band.VECTOR: ParallelType.VECTORIZE,
         }
         self.steps += [
-            Parallelize(self.name, i, kinds[x.band]) for i, x in enumerate(loops) if x.band in kinds
+            Parallelize(self.name, i, kinds[x.band].value)
+            for i, x in enumerate(loops)
+            if x.band in kinds
         ]
         return loops
 

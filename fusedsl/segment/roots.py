@@ -150,9 +150,14 @@ def _worth_keeping(can_stage: bool, tensor: TensorView, cone: Cone, uses: Sequen
     # At how many different indices each element is read, as by a stencil.
     times = sum(min(v.output.size / size, 1) for v in views) + (len(views) < len(uses))
     keeping = STAGE_FROM if can_stage else 2 * tensor.dtype.itemsize * OPERATIONS_PER_BYTE
-    if (times - 1) * (cone.operations(size) + cone.loads(size)) > times + keeping:
+    if is_worth_a_window(times, cone.operations(size) + cone.loads(size), keeping):
         return True
     return len(uses) > 1 and cone.cost(size) > RECOMPUTE_UP_TO * tensor.nbytes
+
+
+def is_worth_a_window(times: float, work: float, keeping: float = STAGE_FROM) -> bool:
+    """Whether redoing `work` for each of several reads costs more than keeping its result."""
+    return (times - 1) * work > times + keeping
 
 
 def _with_several_readers(

@@ -1,0 +1,104 @@
+"""A Fusion under a schedule: which tensors have loop nests, and where each nest lies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fusedsl.errors import FusionError
+from fusedsl.ir.domain import TensorDomain
+from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.nodes import ReductionOp
+from fusedsl.ir.tensor import TensorView
+
+
+class Place(NamedTuple):
+    """A nest inside the first `depth` loops of `beside`."""
+
+    beside: TensorView
+    depth: int
+    # Those are normally its own first loops too. If they cannot be, and this allows it, its own
+    # lie inside them and run over just the window that its readers need in one iteration.
+    may_be_windowed: bool = False
+
+
+class Derivation(NamedTuple):
+    """A tensor that a step adds: a copy "before" or "after" `source`, or its "partial" results."""
+
+    role: str
+    source: TensorView
+    reduction: TensorDomain | None = None  # for "partial": the loops that it was cut from
+
+    @property
+    def name(self) -> str:
+        return f"{self.source.name}.{self.role}"
+
+
+@dataclass
+class Nests:
+    """A tensor with no nest is recomputed wherever it is read."""
+
+    tensors: dict[str, TensorView]
+    places: dict[TensorView, Place | None]  # None: in no other nest's loops
+    essential: frozenset[TensorView] = frozenset()  # the outputs and the reductions
+    by_hand: set[TensorView] = field(default_factory=set)  # whose loops no scheduler may choose
+    derived: dict[TensorView, Derivation] = field(default_factory=dict)
+
+    @staticmethod
+    def of(fusion: Fusion) -> Nests:
+        essential = [expr.output for expr in fusion.exprs() if isinstance(expr, ReductionOp)]
+        essential += [t.definition.output for t in fusion.outputs if t.definition is not None]
+        tensors = {tensor.name: tensor for tensor in fusion.container.of(TensorView)}
+        return Nests(tensors, dict.fromkeys(essential), frozenset(essential))
+
+    def named(self, name: str) -> TensorView:
+        """Of a reduction's several results, the first stands for all."""
+        if name not in self.tensors:
+            raise FusionError(f"there is no tensor {name!r} that an output needs")
+        tensor = self.tensors[name]
+        return tensor.definition.output if tensor.definition else tensor
+
+    def domain_of(self, tensor: TensorView) -> TensorDomain:
+        """To schedule a tensor is to give it a nest."""
+        if tensor.definition is None and tensor not in self.derived:
+            raise FusionError(f"{tensor.name} is an input and has no loops: use cache_after()")
+        self.places.setdefault(tensor, None)
+        return tensor.domain
+
+    def place(self, tensor: TensorView, place: Place) -> None:
+        self.domain_of(tensor)
+        loops = self.domain_of(place.beside).leaf
+        if not 0 <= place.depth <= len(loops):
+            raise FusionError(f"the depth must be from 0 to {len(loops)}, for the loops {loops}")
+        outer: Place | None = place
+        while outer is not None:
+            if outer.beside is tensor:
+                raise FusionError(f"{tensor.name} would lie inside its own loops")
+            outer = self.places[outer.beside]
+        self.places[tensor] = place
+
+    def inline(self, tensor: TensorView) -> None:
+        if tensor in self.essential:
+            raise FusionError(f"{tensor.name} is an output or a reduction, and needs a nest")
+        if any(place and place.beside is tensor for place in self.places.values()):
+            raise FusionError(f"another nest lies in the loops of {tensor.name}")
+        self.places.pop(tensor, None)
+
+    def derive(self, derivation: Derivation, domain: TensorDomain) -> None:
+        source = derivation.source
+        if source in self.derived:
+            raise FusionError(f"{source.name} was itself made by a step")
+        siblings = {d.role for d in self.derived.values() if d.source is source}
+        if derivation.role in siblings or {"before", "partial"} <= siblings | {derivation.role}:
+            raise FusionError(f"{source.name} has such a tensor already")
+        if (
+            derivation.role != "partial"
+            and source.definition
+            and len(source.definition.outputs) > 1
+        ):
+            raise FusionError(f"{source.name} is one of several results of a reduction")
+        # A stand-in, outside the graph: the real one is made when the shapes are known.
+        tensor = object.__new__(TensorView)
+        vars(tensor).update(vars(source), name=derivation.name, definition=None, domain=domain)
+        self.tensors[tensor.name], self.places[tensor] = tensor, None
+        self.derived[tensor] = derivation

@@ -1,0 +1,104 @@
+"""Puts into the graph the tensors that caches and `rfactor` add."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fusedsl.ir.base import Expr
+from fusedsl.ir.cloner import Cloner
+from fusedsl.ir.domain import TensorDomain
+from fusedsl.ir.dtypes import BOOL, DType
+from fusedsl.ir.extent import Shape
+from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.index import Coordinates
+from fusedsl.ir.monoids import Algebra, Resumed, State
+from fusedsl.ir.nodes import ReductionOp
+from fusedsl.ir.tensor import TensorView, define, redefine
+from fusedsl.ir.views import Copy, Operands, Piece, View
+from fusedsl.ops.creation import constant
+from fusedsl.ops.views import view
+from fusedsl.schedule.nests import Nests
+
+
+@dataclass(frozen=True)
+class _ByLoops(View):
+    """A reduction's operand, with its reduced loops as the last axes. The second fills idle ones."""
+
+    domain: TensorDomain
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        kept = [axis for axis in self.domain.logical if not axis.is_reduction]
+        return tuple(
+            axis.extent for axis in (*kept, *(a for a in self.domain.leaf if a.is_reduction))
+        )
+
+    def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
+        count = sum(not axis.is_reduction for axis in self.domain.logical)
+        point, real = self.domain.reduced_point(at[:count], at[count:])
+        return [Piece(0, point, real), Piece(1, ())]
+
+
+@dataclass(frozen=True)
+class _Suspended(Resumed):
+    """Stops at the state of `first`. Its last operand says which elements count."""
+
+    @property
+    def result_dtypes(self) -> list[DType]:
+        return [dtype for _, dtype in self.identity]
+
+    def absorb(self, do: Algebra, operands: State, real: Any, axes: Any) -> State:
+        return self.first.absorb(do, operands[:-1], do.compute("and", real, operands[-1]), axes)
+
+    def finish(self, do: Algebra, state: State) -> State:
+        return state
+
+
+def restructured(fusion: Fusion, nests: Nests) -> tuple[Fusion, Nests]:
+    """A Fusion that has the derived tensors of `nests`, and the same nests in it."""
+    stand_ins = {(d.role, d.source): tensor for tensor, d in nests.derived.items()}
+    real: dict[TensorView, TensorView] = {}
+
+    def operand(old: TensorView, new: TensorView) -> TensorView:
+        cache = stand_ins.get(("after", old))
+        if cache is not None and cache not in real:
+            real[cache] = view(Copy(), new)
+        return new if cache is None else real[cache]
+
+    def rule(expr: Expr, inputs: Sequence[TensorView]) -> Sequence[TensorView]:
+        inputs = [operand(old, new) for old, new in zip(expr.inputs, inputs, strict=True)]
+        if (cache := stand_ins.get(("before", expr.output))) is not None:
+            real[cache] = redefine(expr, inputs)[0]
+            return [view(Copy(), real[cache])]
+        if (partial := stand_ins.get(("partial", expr.output))) is None:
+            return redefine(expr, inputs)
+        loops = nests.derived[partial].reduction
+        assert isinstance(expr, ReductionOp) and loops is not None
+        counts = constant(True, BOOL, inputs[0].shape)
+        operands = tuple(view(_ByLoops(loops), x, constant(0, x.dtype)) for x in [*inputs, counts])
+        states = define(ReductionOp(operands, _Suspended(expr.monoid), _reduced(partial.domain)))
+        real[partial] = states[0]
+        return define(ReductionOp(states, Resumed(expr.monoid), _reduced(expr.output.domain)))
+
+    cloner = Cloner(fusion.name, fusion.inputs, rule)
+    new = cloner.finish(fusion.outputs)
+    new.aliases = dict(fusion.aliases)
+    return new, carried_over(nests, cloner.moved | real)
+
+
+def _reduced(domain: TensorDomain) -> tuple[int, ...]:
+    return tuple(place for place, axis in enumerate(domain.logical) if axis.is_reduction)
+
+
+def carried_over(nests: Nests, moved: dict[TensorView, TensorView]) -> Nests:
+    """The nests of those tensors that have been cloned, with their names and loops."""
+    new = Nests({}, {})
+    for old, clone in moved.items():
+        clone.name = old.name
+        if old in nests.places and clone.definition is not None:
+            place, clone.domain = nests.places[old], old.domain
+            is_there = place is not None and place.beside in moved
+            new.places[clone] = (
+                place._replace(beside=moved[place.beside]) if place and is_there else None
+            )
+            new.by_hand |= {clone} if old in nests.by_hand else set()
+    return new
