@@ -5,7 +5,10 @@ from fusedsl.api import fuse
 from fusedsl.errors import FusionError
 from fusedsl.ir.fusion import Fusion, FusionGuard
 from fusedsl.report import explain
+from fusedsl.schedule import methods as schedule_methods
+from fusedsl.schedule.map_fusion import MapFusion
 
 methods.install()
+schedule_methods.install()
 
-__all__ = ["Fusion", "FusionError", "FusionGuard", "explain", "fuse", "ops"]
+__all__ = ["Fusion", "FusionError", "FusionGuard", "MapFusion", "explain", "fuse", "ops"]

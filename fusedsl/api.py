@@ -11,8 +11,10 @@ import jax
 from jax.extend.core import Jaxpr, Var
 
 from fusedsl.arguments import ARRAY_TYPES, Skeleton, separate
+from fusedsl.by_hand import call_by_hand
 from fusedsl.compiler import compile_jaxpr
 from fusedsl.errors import FusionError
+from fusedsl.frontend.complex_ends import call_on_parts, has_complex_ends
 from fusedsl.frontend.evaluate import as_function
 from fusedsl.ir.fusion import Fusion
 from fusedsl.options import Options
@@ -119,6 +121,10 @@ def _packed(skeleton: Skeleton, arrays: list[Any]) -> Any:
 
 
 def _fused(fn_or_fusion: Any, options: Options) -> Callable[..., Any]:
+    if isinstance(fn_or_fusion, Fusion) and has_complex_ends(fn_or_fusion):
+        return call_on_parts(fn_or_fusion, functools.partial(_fused, options=options))
+    if isinstance(fn_or_fusion, Fusion) and (fn_or_fusion.schedule or fn_or_fusion.aliases):
+        return call_by_hand(fn_or_fusion, options, _fused)
     fn = as_function(fn_or_fusion) if isinstance(fn_or_fusion, Fusion) else fn_or_fusion
     if not callable(fn):
         raise error_at_caller(
@@ -129,7 +135,7 @@ def _fused(fn_or_fusion: Any, options: Options) -> Callable[..., Any]:
     if not separate(owner)[1]:
         return _dispatching(fn, compiler)
     # A model's arrays are arguments. As constants they would go stale when it is trained in place.
-    method = _dispatching(type(fn).__call__ if owner is fn else fn.__func__, compiler)
+    method = _dispatching(fn.__func__ if inspect.ismethod(fn) else type(fn).__call__, compiler)
     return functools.wraps(fn, updated=())(lambda *args, **kwargs: method(owner, *args, **kwargs))
 
 

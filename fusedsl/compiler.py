@@ -5,6 +5,7 @@ from functools import partial
 from jax.extend.core import Jaxpr
 
 from fusedsl.backends.registry import Backend, choose_backend
+from fusedsl.by_hand import WithFusion, compile_by_hand
 from fusedsl.errors import FusionError
 from fusedsl.frontend.importer import import_jaxpr, import_whole
 from fusedsl.generate import generate_kernels
@@ -25,6 +26,13 @@ def compile_jaxpr(jaxpr: Jaxpr, name: str, options: Options, site: Site) -> Prog
     if reason := _obstacle(options, site, backend):
         return _checked(Program(import_whole(jaxpr, name, reason)), options)
     assert backend is not None
+    if isinstance(options, WithFusion):
+        program = compile_by_hand(jaxpr, name, options, site, backend)
+        return program or options.noted(_compiled(jaxpr, name, options, site, backend))
+    return _compiled(jaxpr, name, options, site, backend)
+
+
+def _compiled(jaxpr: Jaxpr, name: str, options: Options, site: Site, backend: Backend) -> Program:
     jaxpr = alternate_buffers(jaxpr, partial(compile_jaxpr, site=site))
     fusion = import_jaxpr(jaxpr, name, {} if options.strict else left_to_xla(jaxpr))
     generate = partial(_on_one_device, backend=backend)
