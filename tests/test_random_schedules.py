@@ -87,12 +87,13 @@ def schedule(draw, inputs, output, inner, has_scratch):
     if len(reduced) > 1 and draw.random() < 0.7:
         others.append(output.rfactor(draw.sample(reduced, len(reduced) - 1)))
     finish(draw, output)
-    if draw.random() < 0.3:
+    if draw.random() < 0.35:
         for tensor in others:
             tensor.stage()
         output.spread_transforms()
-        if others and draw.random() < placed:
-            others[0].compute_with(output, 1)
+        if others:
+            place = draw.choice([others[0].compute_with, others[0].compute_at])
+            place(output, 1 if has_scratch else -1)
         return
     is_placed = draw.random() < placed
     loops = sum(not axis.parallel_type.is_in_tile for axis in output.domain.leaf)

@@ -94,7 +94,7 @@ def test_what_a_grid_reduces_is_broadcast_by_the_next_kernel(backend):
 
 @pytest.mark.parametrize("reduction", ["sum", "max", "var"])
 def test_rfactor(backend, reduction):
-    fusion, result = built(lambda x: (getattr(ops, reduction)(x, axis=1),), (3, None))
+    fusion, _ = built(lambda x: (getattr(ops, reduction)(x, axis=1),), (3, None))
     reduced = [e.output for e in fusion.exprs() if e.label in ("sum", "max")][-1]
     partial = reduced.split(1, 8).rfactor(1)
     assert [axis.is_reduction for axis in partial.domain.leaf] == [False, True, False]

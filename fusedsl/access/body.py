@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -121,6 +121,22 @@ class Body:
     @cached_property
     def written(self) -> Index:
         return flatten(self.element, self.tensor.sizes)
+
+    @cached_property
+    def outline(self) -> Hashable:
+        """Equal for nests that differ at most in their arithmetic and in their tensors' names."""
+
+        def text(index: Index) -> Hashable:
+            data = sorted(
+                (leaf.name, leaf.extent) for leaf in index.leaves if isinstance(leaf, Data)
+            )
+            return str(index).replace(f"{self.tensor.name}_", "v"), *data
+
+        indices = [*self.element, *(index for node in self.nodes for index in node.indices)]
+        types = [tensor.type for tensor in (*self.tensors, *(read.tensor for read in self.reads))]
+        loops = (*(variable.extent for variable in self.variables), self.reduced)
+        monoid = self.reduction and self.reduction.monoid
+        return loops, monoid, self.operations, tuple(types), tuple(map(text, indices))
 
     @cached_property
     def iterations(self) -> int:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fusedsl.access import body as bodies
 from fusedsl.access.map_fusion import producer_iteration
+from fusedsl.access.relations import always_equal
 from fusedsl.errors import FusionError, Refusal
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.index import Coordinates, Data, Index, Leaf, Var, flatten
@@ -20,8 +21,9 @@ from fusedsl.ir.tensor import TensorView
 from fusedsl.kernel.accumulation import Accumulation
 from fusedsl.kernel.builder import Builder
 from fusedsl.kernel.loop_tree import Loop, Nest, children
-from fusedsl.kernel.nodes import Buffer, Kernel, Memory, TileVar, Value
+from fusedsl.kernel.nodes import Buffer, Kernel, Memory, TileVar, Value, tile_of
 from fusedsl.kernel.placing import build_nests
+from fusedsl.kernel.tiles import row_major
 from fusedsl.schedule.nests import Nests
 from fusedsl.schedule.target import Target
 
@@ -237,6 +239,9 @@ class _Lowering:
             names = f"{read.tensor.name} and {consumer.body.tensor.name}"
             raise FusionError(f"{names} cannot share {depth} loops: {iteration.reason}")
         offset = _staged_offset(producer, iteration)
+        if not self.target.has_scratch:  # a whole tile may differ from this only in idle lanes
+            whole = row_major(tile_of([offset]))
+            offset = whole if always_equal(offset, whole, consumer.iteration[1]) else offset
         safe = Predicate.within(offset, buffer.size)
         return self.builder.load(buffer, offset, safe, written_at=self.levels[depth])
 

@@ -81,7 +81,7 @@ class Loops:
         return _add(self, "parallelize", _axis(self, axis), kind)
 
     def compute_at(self, consumer: Loops, depth: int) -> Self:
-        """Inside the first `depth` loops of `consumer`, compute what one iteration of them reads."""
+        """Inside the first `depth` loops of `consumer`, compute what an iteration reads."""
         return _add(self, "compute_at", _name_beside(self, consumer), _depth(consumer, depth))
 
     def compute_with(self, other: Loops, depth: int) -> Self:

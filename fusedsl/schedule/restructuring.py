@@ -22,7 +22,7 @@ from fusedsl.schedule.nests import Nests
 
 @dataclass(frozen=True)
 class _ByLoops(View):
-    """A reduction's operand, with its reduced loops as the last axes. The second fills idle ones."""
+    """A reduction's operand, with its reduced loops as the last axes. A scalar fills the rest."""
 
     domain: TensorDomain
 

@@ -95,7 +95,8 @@ def held_tensors(fusion: Fusion, can_stage: bool) -> set[TensorView]:
     held |= _with_several_readers(exprs, uses, held, costly)
     for expr in exprs:
         if isinstance(expr, OverwriteOp) and hazard([expand(expr.output, held)]) is not None:
-            held.update(expr.inputs)  # they are made before anything is overwritten
+            array, *others = expr.inputs  # what reads the array is made before it is overwritten
+            held.update([x for x in others if x not in held and expand(x, held).reads_of(array)])
     return held
 
 

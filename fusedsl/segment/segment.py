@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -32,6 +32,14 @@ class Segment:
         read = dict.fromkeys(read.tensor for stage in stages for read in stage.reads)
         read |= dict.fromkeys(s.overwritten for s in stages if s.overwritten is not None)
         self.inputs = [tensor for tensor in read if tensor not in self.stage_of]
+
+    @property
+    def outline(self) -> Hashable:
+        """Equal for segments that any scheduler treats alike."""
+        numbers = {tensor: n for n, tensor in enumerate([*self.inputs, *self.stage_of])}
+        touched = [(*(read.tensor for read in s.reads), s.overwritten) for s in self.stages]
+        wiring = tuple(tuple(map(numbers.get, tensors)) for tensors in [*touched, self.outputs])  # type: ignore[arg-type]
+        return tuple(stage.outline for stage in self.stages), wiring
 
     @cached_property
     def digits(self) -> Digits:

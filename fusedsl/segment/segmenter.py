@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import pairwise
 
 import networkx as nx
@@ -14,6 +14,7 @@ from fusedsl.ir.base import Expr
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.nodes import OpaqueOp
 from fusedsl.ir.tensor import TensorView
+from fusedsl.segment.ordering import OrderedGraph
 from fusedsl.segment.roots import held_tensors, needed_by_xla, stored_as
 from fusedsl.segment.segment import Segment
 
@@ -60,6 +61,8 @@ class _Groups:
             if is_read or expr in fusion.effects:
                 self._add(expr, held)
         self.graph.add_edges_from(pairwise(self.group_of[expr] for expr in fusion.effects))
+        self.order = OrderedGraph(self.graph, _last_position)
+        self.verdicts: dict[Hashable, bool] = {}  # by outline: a model repeats its layers
 
     def _add(self, expr: Expr, held: set[TensorView]) -> None:
         if isinstance(expr, OpaqueOp):
@@ -102,21 +105,20 @@ class _Groups:
         a, b = self.group_of[first], self.group_of[second]
         if a is b or (a | b) in self.refused:
             return False
-        between = self._between(a, b) | self._between(b, a)
-        joined = Group().union(a, b, *between)
-        if not (
-            all(expr in self.bodies for expr in joined)
-            and self._worthwhile(a, b)
-            and self.accepts(self._segment(joined))
-        ):
-            self.refused.add(a | b)
-            return False
-        self._contract({a, b, *between}, joined)
-        return True
+        if self._worthwhile(a, b):
+            parts = {a, b, *self.order.between(a, b)}
+            joined = Group().union(*parts)
+            if joined <= self.bodies.keys() and self._is_accepted(self._segment(joined)):
+                self.order.contract(parts, joined)
+                self.group_of.update(dict.fromkeys(joined, joined))
+                return True
+        self.refused.add(a | b)
+        return False
 
-    def _between(self, start: Group, end: Group) -> set[Group]:
-        after = nx.descendants(self.graph, start)
-        return after & nx.ancestors(self.graph, end) if end in after else set()
+    def _is_accepted(self, candidate: Segment) -> bool:
+        if (outline := candidate.outline) not in self.verdicts:
+            self.verdicts[outline] = self.accepts(candidate)
+        return self.verdicts[outline]
 
     def _worthwhile(self, a: Group, b: Group) -> bool:
         if self.graph.has_edge(a, b) or self.graph.has_edge(b, a):
@@ -127,14 +129,6 @@ class _Groups:
         saved = sum(min(one[tensor], other[tensor]) for tensor in one if tensor in other)
         larger = max(sum(one.values()), sum(other.values()))
         return saved >= larger * WORTHWHILE_SHARE
-
-    def _contract(self, parts: set[Group], joined: Group) -> None:
-        before = {group for part in parts for group in self.graph.predecessors(part)} - parts
-        after = {group for part in parts for group in self.graph.successors(part)} - parts
-        self.graph.remove_nodes_from(parts)
-        self.graph.add_node(joined)
-        self.graph.add_edges_from([(g, joined) for g in before] + [(joined, g) for g in after])
-        self.group_of.update(dict.fromkeys(joined, joined))
 
     def _segment(self, group: Group) -> Segment:
         if group not in self.segments:
