@@ -21,8 +21,9 @@ from fusedsl.ops.threefry import Words, draw, random_bits, threefry
 from fusedsl.ops.views import broadcast_to
 
 # These only move keys, so their own rules apply to each word.
-_MOVES = """broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice pvary reshape rev
-    select_n slice split squeeze stack stop_gradient transpose unstack""".split()  # noqa: SIM905
+_MOVES = """broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather pad pvary
+    reshape rev scatter select_n slice split squeeze stack stop_gradient tile transpose unstack
+    """.split()  # noqa: SIM905
 
 
 def is_default_key(dtype: Any) -> bool:
@@ -37,18 +38,23 @@ def import_with_keys(
     if primitive in KEY_RULES:
         results = [KEY_RULES[primitive](*given, **params)]
     elif primitive in _MOVES:
-        high, low = (
-            RULES[primitive](*(x[word] if isinstance(x, Words) else x for x in given), **params)
-            for word in (0, 1)
-        )
-        pairs: Any = [(high, low)] if isinstance(high, TensorView) else zip(high, low, strict=True)  # type: ignore[arg-type]
-        results = [Words(*pair) for pair in pairs]
+        results = _word_by_word(RULES[primitive], given, params)
     else:
         return Refusal("kernels do not apply it to keys")
     if isinstance(results[0], Refusal):
         return results[0]
     typed = zip(results, types, strict=True)
     return [_wrapped(x, type_) if isinstance(x, Words) else x for x, type_ in typed]
+
+
+def _word_by_word(rule: Callable[..., Any], operands: Sequence[Any], params: Any) -> list[Any]:
+    high, low = (
+        rule(*(x[word] if isinstance(x, Words) else x for x in operands), **params)
+        for word in (0, 1)
+    )
+    if isinstance(high, Refusal):
+        return [high]
+    return [Words(high, low)] if isinstance(high, TensorView) else list(map(Words, high, low))
 
 
 def _as_keys(data: jax.Array) -> list[jax.Array]:

@@ -82,7 +82,7 @@ def _scatter(
     update_jaxpr: Any,
     **_: Any,
 ) -> Imported:
-    if operation is None and update_jaxpr is not None and update_jaxpr.eqns:
+    if operation is None and not _keeps_the_update(update_jaxpr):
         return Refusal("it applies a function of the user's")
     if updates.size == 0 or x.size == 0:
         return x
@@ -91,6 +91,11 @@ def _scatter(
     if math.prod(table.sizes[:-1]) == math.prod(table.sizes[axis] for axis in scatter.batches):
         return _one_box_a_batch(scatter)
     return _on_a_lattice(scatter)
+
+
+def _keeps_the_update(jaxpr: Any) -> bool:
+    """Whether a function from the old element and the update to the new one gives the update."""
+    return jaxpr is None or jaxpr.outvars[0] is jaxpr.invars[1]
 
 
 def _one_box_a_batch(scatter: _Scatter) -> TensorView:

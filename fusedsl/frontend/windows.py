@@ -11,7 +11,7 @@ from fusedsl.errors import Refusal
 from fusedsl.frontend.movement import Integers, integers
 from fusedsl.frontend.rules import RULES, Imported, imports
 from fusedsl.ir import dtypes
-from fusedsl.ir.dtypes import I32, widened
+from fusedsl.ir.dtypes import BOOL, I32, widened
 from fusedsl.ir.monoids import Plain
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Pad, Slice, Window
@@ -84,7 +84,8 @@ def combine_all(operation: str, parts: Sequence[TensorView]) -> TensorView:
     while len(parts) > 1:
         runs = [parts[start : start + 8] for start in range(0, len(parts), 8)]
         parts = [functools.reduce(functools.partial(apply, operation), run) for run in runs]
-    return parts[0]
+    # A sum starts from zero, so it is never -0.0.
+    return parts[0] + 0 if operation == "add" else parts[0]
 
 
 def _pool(operation: str, x: TensorView, **params: Any) -> TensorView:
@@ -128,12 +129,19 @@ def _never_chosen(comparison: str, x: TensorView) -> Any:
 
 
 def _chosen(
-    comparison: str, taps: Sequence[TensorView], labels: Sequence[TensorView]
+    comparison: str,
+    taps: Sequence[TensorView],
+    labels: Sequence[TensorView],
+    skipped: Sequence[TensorView] = (),
 ) -> TensorView:
-    """The label of the tap that XLA picks: the one in hand stays while it compares well."""
+    """The label of the tap that XLA picks: the one in hand stays while it compares well.
+
+    `skipped` says where each tap after the first is passed over.
+    """
     best, label = taps[0], labels[0]
-    for tap, own in zip(taps[1:], labels[1:], strict=True):
+    for tap, own, is_skipped in itertools.zip_longest(taps[1:], labels[1:], skipped):
         stays = apply(comparison, best, tap)
+        stays = stays if is_skipped is None else stays | is_skipped
         best, label = where(stays, best, tap), where(stays, label, own)
     return label
 
@@ -146,7 +154,9 @@ def _tangent_of_extremum(
     if sliding.size > MOST_TAPS:
         return TOO_LARGE
     taps = [constant(fill, x.dtype), *sliding.taps(x, fill)]
-    return _chosen(select_prim.name, taps, [constant(0, tangent.dtype), *sliding.taps(tangent, 0)])
+    tangents = [constant(0, tangent.dtype), *sliding.taps(tangent, 0)]
+    in_padding = sliding.taps(constant(False, BOOL, x.shape), True)  # or it would displace a NaN
+    return _chosen(select_prim.name, taps, tangents, in_padding)
 
 
 @imports("select_and_scatter_add")
