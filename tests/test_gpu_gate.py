@@ -1,14 +1,24 @@
 """The workloads, compiled to machine code for cards that this machine need not have."""
 
+import re
+import statistics
 from importlib.metadata import version
 
+import jax
 import jax.numpy as jnp
 import pytest
 
 from benchmarks import offline, traffic
 from benchmarks.offline import A100, H100, compile_for
+from benchmarks.traffic import Case
+from benchmarks.workloads import layer_norm, softmax, with_backward
 from checking import shaped
+from elementwise_cases import cases, operands
 from fusedsl import fuse
+from fusedsl.backends.mosaic.elementwise import supports
+from fusedsl.ir.dtypes import ALL, BF16, BOOL, F32, I32, U32
+from fusedsl.ir.operations import OPERATIONS
+from test_triton_elementwise import kernel_of_cases
 
 pytestmark = [
     pytest.mark.skipif(not offline.is_installed(), reason="needs the extra offline-gpu, on Linux"),
@@ -16,11 +26,14 @@ pytestmark = [
 ]
 
 DTYPES = ["bfloat16", "float32"]
+STENCILS = ["harris", "diffuse"]  # they read rows from one or two elements in, so never aligned
+SEEN_FROM_MOSAIC = set()  # it shows a kernel's code only the first time that it compiles it
+each_card = pytest.mark.parametrize("card", [H100, A100], ids=lambda card: card.architecture)
 
 
 def each_case(*chosen):
-    cases = [case for dtype in DTYPES for case in traffic.cases(chosen, dtype)]
-    return pytest.mark.parametrize("case", cases, ids=lambda case: f"{case}-{case.dtype}")
+    found = [case for dtype in DTYPES for case in traffic.cases(chosen, dtype)]
+    return pytest.mark.parametrize("case", found, ids=lambda case: f"{case}-{case.dtype}")
 
 
 def assert_no_spills(kernels):
@@ -40,14 +53,14 @@ def test_the_compilers_match_jax():
     assert version("jax-cuda13-plugin") == version("jax-cuda13-pjrt") == version("jaxlib")
 
 
-@each_case("layers")
-@pytest.mark.parametrize("card", [H100, A100], ids=lambda card: card.architecture)
+@each_case("layers", "indexing")
+@each_card
 def test_triton_compiles_lean_and_wide(case, card):
     compiled = compile_for(card, *case.program(backend="triton", strict=True))
     kernels = compiled.assembled()
     assert all(f".target {card.architecture}" in module for module in compiled.ptx)
     assert_no_spills(kernels)
-    assert not narrow_kernels(compiled, kernels)
+    assert case.name in STENCILS or not narrow_kernels(compiled, kernels)
 
 
 @each_case("layers")
@@ -55,9 +68,85 @@ def test_mosaic_compiles_lean_and_wide(case):
     compiled = compile_for(H100, *case.program(backend="mosaic", strict=True))
     kernels = compiled.assembled()
     ours = {launch.name for launch in compiled.launches() if "fusedsl" in launch.name}
-    assert {kernel.name for kernel in kernels} >= {f"{name}_mosaic_gpu_kernel" for name in ours}
+    SEEN_FROM_MOSAIC.update(kernel.name.removesuffix("_mosaic_gpu_kernel") for kernel in kernels)
+    assert ours <= SEEN_FROM_MOSAIC
     assert_no_spills(kernels)
     assert not narrow_kernels(compiled, kernels)
+
+
+@pytest.mark.parametrize("length", [64, 768, 8192, 32768, 262144])
+@pytest.mark.parametrize("layer", [softmax, layer_norm])
+def test_rows_of_any_length_compile_lean_and_wide(layer, length):
+    x, row = shaped((2**26 // length, length), "bfloat16"), shaped((length,), "bfloat16")
+    args = [x] if layer is softmax else [x, row, row]
+    compiled = compile_for(H100, with_backward(fuse(layer, strict=True)), x, *args)
+    kernels = compiled.assembled()
+    assert_no_spills(kernels)
+    assert not narrow_kernels(compiled, kernels)
+    # Two arrays forward and three backward; rows too long for their column sums take two more.
+    arrays = 7 if layer is layer_norm and length > 8192 else 5
+    assert sum(compiled.traffic()) < 1.04 * arrays * 2 * x.size
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
+def test_offsets_have_64_bits_past_two_billion_elements(dtype):
+    [module] = compile_for(H100, fuse(jnp.abs, strict=True), shaped((3 << 30,), dtype)).ptx[-1:]
+    assert "fusedsl" in module
+    assert not re.search(r"cvt\.s64\.s32|mul\.wide\.s32", module)  # which would wrap around
+
+
+@pytest.mark.parametrize("dtype", ALL, ids=str)
+def test_every_operation_compiles_with_triton(dtype):
+    call = kernel_of_cases(cases(dtype), interpret=False)
+    with jax.enable_x64():
+        assert compile_for(A100, call, [[x[:32] for x in operands(c)] for c in cases(dtype)]).ptx
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32, I32, U32], ids=str)
+def test_what_mosaic_supports_compiles(dtype):
+    def every_operation(*xs):
+        results = []
+        for name, operation in OPERATIONS.items():
+            result = BOOL if operation.result == "bool" else dtype
+            types = (dtype,) * operation.arity
+            if operation.result == "given" or name == "select" or dtype not in operation.accepts:
+                continue
+            if supports(name, types, result):
+                results.append(operation.jax(*xs[: operation.arity]).astype(dtype))
+        return results
+
+    x = shaped((128,), dtype)
+    assert len(jax.eval_shape(every_operation, x, x)) >= 15
+    compiled = compile_for(H100, fuse(every_operation, backend="mosaic", strict=True), x, x)
+    assert_no_spills(compiled.assembled())
+
+
+@pytest.mark.parametrize("name", ["triton", "mosaic"])
+def test_no_product_is_fused_into_a_sum(name):
+    x = shaped((1024,))
+    affine = fuse(lambda x, y: x * y + x, backend=name, strict=True)
+    [module] = compile_for(H100, affine, x, x).ptx
+    arithmetic = set(re.findall(r"\b(?:fma|mul|add)\S*\.f32", module))
+    assert arithmetic == {"mul.rn.f32", "add.rn.f32"}  # without .rn, the assembler may fuse them
+
+
+# Here we move more than XLA, by at most this factor.
+OVER_XLA = {
+    # XLA computes the result in the kernel of its gradient; our two passes are separate calls.
+    Case("bias_gelu", "float32", backward=True): 1.25,
+    # Each pass makes its own table of sines and cosines.
+    Case("rope", "float32", backward=True): 1.01,
+    Case("rope", "bfloat16", backward=True): 1.01,
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_bytes_moved_against_xla(dtype):
+    rows = [traffic.count(case, "triton") for case in traffic.cases(traffic.FAMILIES, dtype)]
+    slack = 16 << 10  # for scalars and the like
+    over = [r for r in rows if sum(r.ours) > sum(r.xla) * OVER_XLA.get(r.case, 1) + slack]
+    assert not over
+    assert statistics.geometric_mean(row.saving for row in rows if row.case.backward) >= 1.5
 
 
 def test_the_gate_sees_spills_and_narrow_loads(monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 
 from checking import shaped
 from fusedsl.backends import registry
-from fusedsl.ir.dtypes import F32
+from fusedsl.ir.dtypes import F32, I32
 from fusedsl.ir.index import Index, Var
 from fusedsl.ir.predicate import ALWAYS
 from fusedsl.kernel import nodes
@@ -96,3 +96,18 @@ def test_stores_that_interleave_do_not_race():
 def test_races_are_caught(moves):
     with pytest.raises(UnsafeKernelError, match="may meet"):
         prove(copying(*moves), "racing")
+
+
+def test_a_start_from_data_must_be_the_same_for_all_programs():
+    starts = Buffer("starts", I32, (4,))
+
+    def shifted(where):
+        builder = Builder()
+        start = builder.compute("max", builder.load(starts, where), builder.constant(0, I32))
+        start = builder.compute("min", start, builder.constant(31, I32))
+        builder.store(RESULT, PLACE + builder.as_index(start, 32), builder.load(SOURCE, PLACE))
+        return Kernel((SOURCE, starts), (RESULT,), (PROGRAM,), builder.finish())
+
+    prove(shifted(Index()), "alike")
+    with pytest.raises(UnsafeKernelError, match="may meet"):
+        prove(shifted(Index.of(PROGRAM)), "each its own")

@@ -26,6 +26,14 @@ def index_type(kernel: Kernel) -> DType:
     return I32 if all(index.fits(31) for index in indices) else I64
 
 
+def resized(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Cut short, or padded with zeros."""
+    if array.shape == shape:
+        return array
+    padding = [(0, new - old, 0) for new, old in zip(shape, array.shape, strict=True)]
+    return lax.pad(array, lax.full((), 0, array.dtype), padding)
+
+
 class Emitter:
     """Traces the body of one program. A back end supplies memory accesses and arithmetic."""
 

@@ -14,17 +14,15 @@ from fusedsl.kernel.nodes import Kernel
 from fusedsl.kernel.prefetch import prefetch_inputs
 from fusedsl.kernel.proofs import prove
 from fusedsl.kernel.streaming import stream_stores
-from fusedsl.kernel.threads import THREADS
 from fusedsl.kernel.tiles import obstacle
 from fusedsl.kernel.unswitch import unswitch
 from fusedsl.options import Options
-from fusedsl.schedule.target import GPU, Target, cpu_target
+from fusedsl.schedule.target import GPU, Target, cpu_target, with_one_warpgroup
 
 Launcher = Callable[..., list[jax.Array]]  # from a kernel's inputs to its outputs
 
 # By platform, the default first.
 _CHOICES = {"cpu": ["cpu"], "cuda": ["triton", "mosaic"], "gpu": ["triton", "mosaic"]}
-WARPGROUP_TILE = 32 * THREADS  # elements; with more, a few live tiles would fill the registers
 
 
 @dataclass(frozen=True)
@@ -89,8 +87,7 @@ def choose_backend(options: Options, platform: str) -> Backend | None:
     if name == "triton":
         return Backend(name, GPU, options.interpret)
     if name == "mosaic":
-        target = replace(GPU, largest_tile=min(GPU.largest_tile, WARPGROUP_TILE))
-        return Backend(name, target, options.interpret, options.strict)
+        return Backend(name, with_one_warpgroup(GPU), options.interpret, options.strict)
     from fusedsl.backends.cpu.host import host
 
     return Backend(name, cpu_target(host().cores, host().vector_bytes, host().l2_bytes))

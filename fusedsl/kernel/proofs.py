@@ -7,13 +7,13 @@ one after another, and a processor seldom minds a stray read.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from itertools import combinations_with_replacement
-from typing import NamedTuple
+from dataclasses import fields, replace
+from itertools import combinations_with_replacement, product
+from typing import Any, NamedTuple
 
 from fusedsl.access.relations import holds
 from fusedsl.ir import dtypes
-from fusedsl.ir.index import Data, Index, Leaf
+from fusedsl.ir.index import Data, Index, Leaf, Var
 from fusedsl.ir.predicate import Predicate
 from fusedsl.kernel import nodes
 from fusedsl.kernel.copy_nodes import Copy, CopyOut
@@ -127,27 +127,45 @@ def _races(kernel: Kernel, accesses: Sequence[_Access]) -> Iterator[str]:
 
 def _can_meet(kernel: Kernel, a: _Access, b: _Access) -> bool:
     """Whether two programs, or two lanes of one store, can reach the same element."""
-    distinct: list[Leaf] = [*kernel.grid, *(a.tile if a is b else ())]
-    twins = {
-        leaf: Index.of(replace(leaf, name=f"{leaf.name}'"))
-        for leaf in {*b.leaves, *distinct}
-        if not (isinstance(leaf, Data) and _is_uniform(leaf.source))
-    }
+    twins = {leaf: _twin(leaf) for leaf in b.leaves}
     same_element = _zero(a.offset - b.offset.substitute(twins))
-    where = (*a.where, *(margin.substitute(twins) for margin in b.where), *same_element)
-    same_place = [margin for leaf in distinct for margin in _zero(Index.of(leaf) - twins[leaf])]
-    return not holds(Predicate(tuple(same_place)), Predicate(where))
+    where = [*a.where, *(margin.substitute(twins) for margin in b.where), *same_element]
+
+    def agree(leaves: Iterable[Leaf]) -> bool:
+        same = [margin for leaf in leaves for margin in _zero(Index.of(leaf) - _twin(leaf))]
+        return holds(Predicate(tuple(same)), Predicate(tuple(where)))
+
+    # Indices from data are equal if they are computed alike, from variables that are equal.
+    for x, y in product(a.leaves, b.leaves):
+        if isinstance(x, Data) and isinstance(y, Data) and _are_alike(x.source, y.source):
+            variables = _variables_behind(x.source)
+            if variables is not None and agree(variables):
+                where += _zero(Index.of(x) - twins[y])
+    return not agree([*kernel.grid, *(a.tile if a is b else ())])
 
 
-def _is_uniform(value: Value) -> bool:
-    """Whether it is the same in every program, iteration and lane."""
+def _twin(leaf: Leaf) -> Index:
+    return Index.of(replace(leaf, name=f"{leaf.name}'"))
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    """Whether two values, or parts of them, are made in the same way."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, Value):
+        return all(_are_alike(getattr(a, f.name), getattr(b, f.name)) for f in fields(a))
+    return len(a) == len(b) and all(map(_are_alike, a, b)) if type(a) is tuple else a == b
+
+
+def _variables_behind(value: Value) -> set[Leaf] | None:
+    """All that it depends on; or None if it passes through private memory, which hides that."""
     pending, seen = [value], {value}
+    variables: set[Leaf] = set()
     while pending:
         current = pending.pop()
-        leaves = [leaf for index in current.indices for leaf in index.leaves]
-        is_private = isinstance(current, Load) and current.buffer.memory is not Memory.GLOBAL
-        if is_private or not all(isinstance(leaf, Data) for leaf in leaves):
-            return False
+        if isinstance(current, Load) and current.buffer.memory is not Memory.GLOBAL:
+            return None
+        variables |= {x for index in current.indices for x in index.leaves if isinstance(x, Var)}
         pending += (fresh := set(current.uses()) - seen)
         seen |= fresh
-    return True
+    return variables

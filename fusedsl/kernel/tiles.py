@@ -2,7 +2,7 @@
 
 import math
 
-from fusedsl.ir.index import FloorDiv, Index, flatten
+from fusedsl.ir.index import Index, flatten
 from fusedsl.kernel.nodes import Buffer, Fold, Kernel, Load, Memory, Store, Tile, TileVar, walk
 
 LARGEST_TILE = 1 << 20
@@ -47,8 +47,7 @@ def obstacle(kernel: Kernel) -> str | None:
 
 
 def _suits_its_memory(access: Load | Store) -> bool:
-    """Divisions in an offset only carry idle lanes into the next row."""
-    if not is_in_registers(access.buffer):
-        return True
-    linear = Index.summing(t for t in access.offset.terms if not isinstance(t[0], FloorDiv))
-    return linear == row_major(access.tile) and access.buffer.size == size_of(access.tile)
+    is_whole = access.offset == row_major(access.tile) and access.buffer.size == size_of(
+        access.tile
+    )
+    return is_whole or not is_in_registers(access.buffer)

@@ -14,7 +14,7 @@ from fusedsl.schedule.sizing import (
 )
 from fusedsl.schedule.target import Target
 from fusedsl.schedule.tiling import Tile, Tiling
-from fusedsl.segment.axes import Axis
+from fusedsl.segment.axes import Axis, touched_bytes
 from fusedsl.segment.segment import Segment
 
 WIDEST_STRIP = 2048  # elements; its accumulators stay in the first-level cache
@@ -67,8 +67,10 @@ def _strips(
 def _blocks(
     segment: Segment, target: Target, outer: Sequence[Axis], columns: Sequence[Axis]
 ) -> dict[Body, Tile]:
-    # A second step has no third, so it finds its programs in narrower strips.
-    strip = block(columns, target.lanes // 4 if is_second_step(segment) else 2 * target.lanes)
+    # A cache line wide: more strips need fewer partial results to make enough programs. A second
+    # step has no third, so it finds its programs in narrower strips still.
+    line = 4 * target.lanes // max(segment.transfers, key=touched_bytes).tensor.dtype.itemsize
+    strip = block(columns, target.lanes // 4 if is_second_step(segment) else line)
     tiles = {}
     for stage in segment.stages:
         down = [a for a in segment.axes_of(stage) if a not in columns and a not in outer]

@@ -3,6 +3,7 @@
 Reductions down the columns ride along: a program sums its own rows, and a second step its sums.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from fusedsl.access.body import Body
@@ -18,7 +19,7 @@ from fusedsl.schedule.sizing import (
 )
 from fusedsl.schedule.target import Target
 from fusedsl.schedule.tiling import Tile, Tiling
-from fusedsl.segment.axes import Axis
+from fusedsl.segment.axes import Axis, stride_in
 from fusedsl.segment.segment import Segment
 
 
@@ -44,13 +45,16 @@ def _name(segment: Segment, rows: Sequence[Axis]) -> str:
 
 def _blocks(segment: Segment, target: Target, rows: Sequence[Axis]) -> dict[Body, Tile]:
     """A whole row to a tile if it fits and is needed again; several rows if they are short."""
-    is_needed_again = len(segment.stages) > 1
+    held = _rows_held(segment, rows)
+    limit = min(target.largest_tile, target.registers // held) if held else target.tile_elements
+    # A row that is swept again has one program to itself, which needs more loads in flight.
+    states = [len(s.reduction.monoid.identity) for s in segment.stages if s.reduction]
+    step = target.tile_elements * (2 if segment.revisits and max(states) == 1 else 1)
     tiles = {}
     for stage in segment.stages:
         along = [axis for axis in segment.axes_of(stage) if axis not in rows]
         whole: Tile = {axis: (power_of_two_above(axis.extent),) for axis in along}
-        limit = target.largest_tile if is_needed_again else target.tile_elements
-        tiles[stage] = whole if elements(whole) <= limit else block(along, target.tile_elements)
+        tiles[stage] = whole if elements(whole) <= limit else block(along, step)
     # The grid may cut an independent axis, so all stages must tile it alike.
     alike = {a: size for a, size in tiles[segment.stages[0]].items() if a in segment.independent}
     for tile in tiles.values():
@@ -60,3 +64,20 @@ def _blocks(segment: Segment, target: Target, rows: Sequence[Axis]) -> dict[Body
     widest = max(map(elements, tiles.values()))
     several = block(rows, max(1, target.tile_elements // widest))
     return {stage: several | tile for stage, tile in tiles.items()}
+
+
+def _rows_held(segment: Segment, rows: Sequence[Axis]) -> int:
+    """How many values as long as a row outlive a sweep: those read again, and column sums."""
+    along = [axis for axis in segment.axes if axis not in rows]
+    sweeps = defaultdict(set)
+    for access in segment.digits.accesses:
+        if any(stride_in(access, axis) for axis in along):
+            sweeps[access.tensor].add(segment.sweeps[access.body])
+    column_sums = [
+        stage.reduction.monoid
+        for stage in segment.stages
+        if stage.reduction and not set(segment.kept_by(stage)).isdisjoint(along)
+    ]
+    return sum(len(turns) > 1 for turns in sweeps.values()) + sum(
+        len(monoid.identity) for monoid in column_sums
+    )

@@ -14,6 +14,7 @@ from fusedsl.segment.segment import Dependence, Segment
 
 PROGRAMS_PER_PROCESSOR = 8  # so that the last ones to finish leave little idle
 PARTIALS_SHARE = 1 / 24  # of a kernel's traffic, at most, for the states of its grid reductions
+BUSY_SHARE = 3 / 4  # of a GPU's processors, which can keep its memory busy
 HEAVY_BODY = 48  # operations; beyond it, unrolling costs registers and compile time for nothing
 
 
@@ -102,11 +103,12 @@ def cut_into_programs(
         pieces = min(count, -(-wanted // programs))
         if axis in segment.reduced:  # cutting it takes a second kernel
             is_busy = programs >= min(wanted, 2 * target.processors)
-            pieces = (
-                1
-                if is_busy or is_second_step(segment)
-                else min(pieces, _affordable_pieces(segment, axis))
-            )
+            affordable = _affordable_pieces(segment, axis)
+            if not target.has_scratch:  # idle processors would cost more than a few more partials
+                affordable = min(
+                    max(affordable // 2, target.processors // programs), affordable * 4
+                )
+            pieces = 1 if is_busy or is_second_step(segment) else max(1, min(pieces, affordable))
         elif not target.has_scratch:
             pieces = count
         spans[axis] = -(-count // pieces)
@@ -138,7 +140,8 @@ def checked(tiling: Tiling, segment: Segment, target: Target) -> Tiling | Refusa
     """`tiling`, unless the target cannot run it or separate kernels would be faster."""
     if len(segment.stages) == 1:
         return tiling
-    if tiling.programs < target.processors and segment.cost / tiling.programs > target.fast_memory:
+    enough = target.processors if target.has_scratch else target.processors * BUSY_SHARE
+    if tiling.programs < enough and segment.cost / tiling.programs > target.fast_memory:
         return Refusal(f"it makes {tiling.programs} programs for {target.processors} processors")
     kept = _kept_between_iterations(tiling, segment)
     if not target.has_scratch:

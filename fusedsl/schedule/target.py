@@ -1,6 +1,6 @@
 """The facts about a machine that schedules are made from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Target:
     program_bytes: int  # the least work that is worth a program of its own
     launch_bytes: int  # below this much work, a kernel's time is mostly that of starting it
     streaming_bytes: int | None = None  # from this much traffic on, stores should skip the cache
+    registers: int = 0  # without scratch: the elements that a program can hold in all its tiles
 
 
 def cpu_target(cores: int, vector_bytes: int, l2_bytes: int) -> Target:
@@ -46,4 +47,15 @@ GPU = Target(
     fast_memory=128 << 10,
     program_bytes=32 << 10,
     launch_bytes=4 << 20,
+    registers=48 << 10,
 )
+
+
+def with_one_warpgroup(gpu: Target) -> Target:
+    """For programs of 128 threads, which cannot spread a larger tile over more."""
+    return replace(
+        gpu,
+        tile_elements=min(gpu.tile_elements, 8 * 128),
+        largest_tile=min(gpu.largest_tile, 64 * 128),
+        registers=min(gpu.registers, 128 * 128),
+    )

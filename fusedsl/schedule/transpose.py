@@ -31,8 +31,9 @@ def schedule(segment: Segment, target: Target) -> Tiling | Refusal:
         tile: Tile = {across: (target.lanes,), along: (Lanes(target.lanes),)}
         blocks = {axis: min(BLOCK_SIDE // target.lanes, tile_count(axis, tile)) for axis in tile}
     else:
-        tile = block([along], 1 << math.isqrt(target.tile_elements).bit_length())
-        tile |= block([across], target.tile_elements // tile[along][0])
+        side = 1 << math.isqrt(target.tile_elements).bit_length()  # whole cache lines both ways
+        tile = block([along], side)
+        tile |= block([across], side * side // tile[along][0])
         blocks = dict.fromkeys(tile, 1)
     whole_blocks: Tile = {axis: (tile[axis][0] * n,) for axis, n in blocks.items()}
     spans = cut_into_programs(segment, target, whole_blocks, {})

@@ -40,7 +40,8 @@ def _missing(statement: Statement) -> Iterator[str]:
         yield f"{statement.dtype} values"
     match statement:
         case nodes.Load(buffer=buffer) | nodes.Store(buffer=buffer):
-            if buffer.dtype not in _IN_MEMORY and not is_in_registers(buffer):
+            is_flag = isinstance(statement, nodes.Load) and buffer.size == 1
+            if buffer.dtype not in _IN_MEMORY and not is_in_registers(buffer) and not is_flag:
                 yield f"{buffer.dtype} arrays"
         case nodes.Compute(operation=operation, operands=operands, dtype=dtype):
             if not elementwise.supports(operation, tuple(x.dtype for x in operands), dtype):

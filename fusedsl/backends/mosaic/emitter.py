@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from fusedsl.backends.mosaic import elementwise
 from fusedsl.backends.mosaic.layouts import layout_of
-from fusedsl.backends.pallas import SCALAR, Emitter
+from fusedsl.backends.pallas import SCALAR, Emitter, resized
 from fusedsl.backends.triton import elementwise as interpreted
 from fusedsl.backends.triton.folds import ON_BOOL, fold_axis
 from fusedsl.ir.dtypes import BOOL, I32, DType
@@ -65,10 +65,11 @@ def launch(
             interpret=parameters,
         )(*arrays)
 
-    arrays = [_resized(given[b].reshape(shape), views[b, shape]) for b, shape in read]
+    given |= {b: x.astype(I32) for b, x in given.items() if b.dtype == BOOL}  # single flags
+    arrays = [resized(given[b].reshape(shape), views[b, shape]) for b, shape in read]
     results = mosaic.interpret(call, types, *arrays) if interpret else call(None, *arrays)
     pairs = zip(results, written, strict=True)
-    return [_resized(result, shape).reshape(buffer.shape) for result, (buffer, shape) in pairs]
+    return [resized(result, shape).reshape(buffer.shape) for result, (buffer, shape) in pairs]
 
 
 def _views(kernel: WarpgroupKernel, interpret: bool) -> dict[View, Shape]:
@@ -83,13 +84,6 @@ def _views(kernel: WarpgroupKernel, interpret: bool) -> dict[View, Shape]:
                 sides = zip(window.starts, window.extents, views[view], strict=True)
                 views[view] = tuple(max(start.bounds[1] + n, known) for start, n, known in sides)
     return views
-
-
-def _resized(array: jax.Array, shape: Shape) -> jax.Array:
-    if array.shape == shape:
-        return array
-    padding = [(0, new - old, 0) for new, old in zip(shape, array.shape, strict=True)]
-    return lax.pad(array, jnp.zeros((), array.dtype), padding)
 
 
 def _scratch(kernel: WarpgroupKernel) -> dict[Buffer | Barrier, Any]:
@@ -143,7 +137,8 @@ class _MosaicEmitter(Emitter):
         assert isinstance(load, copy_nodes.WindowLoad)
         ref = self._box(load.window, clamp=bool(load.predicate.margins))
         if self.interpret or not load.tile:
-            return ref[...].reshape(shape_of(load.tile))
+            block = ref[...].reshape(shape_of(load.tile))
+            return block != 0 if load.dtype == BOOL else block
         return mosaic.load(ref, self._layout(load.tile))
 
     def store(self, store: nodes.Store, block: jax.Array) -> None:

@@ -10,30 +10,41 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from fusedsl.backends.pallas import Emitter
+from fusedsl.backends.pallas import Emitter, index_type, resized
 from fusedsl.backends.triton.elementwise import apply
 from fusedsl.backends.triton.folds import fold_axis
 from fusedsl.backends.triton.warps import choose_warps
-from fusedsl.ir.dtypes import DType
+from fusedsl.ir.dtypes import I64, DType
 from fusedsl.kernel import nodes
-from fusedsl.kernel.nodes import Kernel, Tile
+from fusedsl.kernel.nodes import Buffer, Kernel, Tile
 
 
 def launch(kernel: Kernel, name: str, interpret: bool, *operands: jax.Array) -> list[jax.Array]:
     def body(*refs: Any) -> None:
-        _TritonEmitter(kernel, refs, interpret).block(kernel.body)
+        with jax.enable_x64(index_type(kernel) == I64 or jax.enable_x64.value):
+            _TritonEmitter(kernel, refs, interpret).block(kernel.body)
 
     call = pl.pallas_call(
         body,
-        out_shape=[jax.ShapeDtypeStruct((b.size,), b.dtype) for b in kernel.outputs],
+        out_shape=[jax.ShapeDtypeStruct((_length(b),), b.dtype) for b in kernel.outputs],
         grid=(kernel.programs,),
         compiler_params=plt.CompilerParams(num_warps=choose_warps(kernel)),
         input_output_aliases=kernel.alias_numbers,
         interpret=interpret,
         name=name,
     )
-    results = call(*(operand.reshape(-1) for operand in operands))
-    return [flat.reshape(b.shape) for flat, b in zip(results, kernel.outputs, strict=True)]
+    given = zip(operands, kernel.inputs, strict=True)
+    results = zip(
+        call(*(resized(x.reshape(-1), (_length(b),)) for x, b in given)),
+        kernel.outputs,
+        strict=True,
+    )
+    return [resized(flat, (b.size,)).reshape(b.shape) for flat, b in results]
+
+
+def _length(buffer: Buffer) -> int:
+    """Pallas narrows offsets to 32 signed bits unless an array has more than 2^32 bytes."""
+    return 2**32 + 1 if buffer.size > 2**31 and buffer.nbytes <= 2**32 else buffer.size
 
 
 class _TritonEmitter(Emitter):
