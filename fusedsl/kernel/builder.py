@@ -27,6 +27,7 @@ from fusedsl.kernel.nodes import (
     IndexValue,
     Load,
     Memory,
+    Prefetch,
     Statement,
     Store,
     Tile,
@@ -94,6 +95,9 @@ class Builder:
         predicate = predicate.given(self._scopes[-1].facts)
         if predicate != NEVER:
             self._scopes[-1].statements.append(Store(buffer, offset, predicate, value))
+
+    def prefetch(self, prefetch: Prefetch) -> None:
+        self._scopes[-1].statements.append(prefetch)
 
     def load(
         self, buffer: Buffer, offset: Index, predicate: Predicate = ALWAYS, written_at: int = 0
@@ -182,7 +186,7 @@ def _without_dead_code(
         elif isinstance(statement, Store):
             is_needed = statement.buffer.memory is not Memory.STAGED or statement.buffer in touched
         else:
-            is_needed = statement in live
+            is_needed = statement in live or isinstance(statement, Prefetch)
         if is_needed:
             live.update(statement.uses())
             if isinstance(statement, Load | Store):

@@ -201,6 +201,7 @@ class Prefetch(Statement):
 
     buffer: Buffer
     offset: Index
+    is_near: bool = True  # into the first-level cache, and not just the second
 
     @property
     def indices(self) -> Sequence[Index]:

@@ -21,6 +21,7 @@ from fusedsl.kernel.nodes import (
     IndexValue,
     Kernel,
     Load,
+    Prefetch,
     Statement,
     Store,
     Value,
@@ -123,6 +124,8 @@ class _Rewriter:
                     self.builder.store(
                         buffer, offset, self.new[value], predicate.substitute(self.at)
                     )
+                case Prefetch(offset=offset):
+                    self.builder.prefetch(replace(statement, offset=offset.substitute(self.at)))
                 case Value():
                     self.new[statement] = self._value(statement)
 

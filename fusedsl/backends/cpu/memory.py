@@ -101,7 +101,9 @@ class Accesses:
 
     def prefetch(self, prefetch: Prefetch, chunk: Chunk) -> None:
         pointer = self._pointer(prefetch.buffer, address_of(prefetch.offset, chunk), chunk)
-        self.code.emit(f"call void @llvm.prefetch(ptr {pointer}, i32 0, i32 3, i32 1)")  # into L1
+        self.code.emit(
+            f"call void @llvm.prefetch(ptr {pointer}, i32 0, i32 {2 + prefetch.is_near}, i32 1)"
+        )
 
     def _pointer(self, buffer: Buffer, address: Address, chunk: Chunk) -> str:
         """To the part of `address` that all lanes share."""
