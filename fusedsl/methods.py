@@ -5,6 +5,7 @@ from typing import Any
 from fusedsl.ir import copying, declarations, identity, loading, printing, removal, saving
 from fusedsl.ir.extent import shared_constant
 from fusedsl.ir.fusion import Fusion
+from fusedsl.scheduling import scheduled
 from fusedsl.segmenting import segment_fusion
 
 _METHODS: dict[str, Any] = {
@@ -25,6 +26,7 @@ _METHODS: dict[str, Any] = {
     "to_json": saving.to_json,
     "from_json": staticmethod(loading.from_json),
     "segment": segment_fusion,
+    "scheduled": scheduled,
     "zero": property(lambda fusion: shared_constant(fusion, 0)),
     "one": property(lambda fusion: shared_constant(fusion, 1)),
     "true": property(lambda fusion: shared_constant(fusion, True)),

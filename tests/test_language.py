@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from building import JaxNumpy, built, check
+from building import JaxNumpy, built, check, in_jax
 from checking import assert_keeps_promise, assert_same_bits, op_by_op, random
 from fusedsl import Fusion, FusionError, FusionGuard, explain, fuse, ops
 from fusedsl.frontend.evaluate import as_function
@@ -35,9 +35,13 @@ def test_softmax_with_symbolic_extents(backend):
     def gradients(fn):
         return jax.vmap(jax.grad(lambda x: (fn(x) * ROW).sum()))
 
+    def as_written(x):  # jax.nn.softmax has a gradient rule of its own, with fewer roundings
+        e = jnp.exp(x - x.max(-1, keepdims=True))
+        return e / e.sum(-1, keepdims=True)
+
     batch = random((2, 5, 19))
     # Each element is a weight, of up to one, times the difference of two numbers of ROW's size.
-    assert_keeps_promise(gradients(softmax)(batch), gradients(jax.nn.softmax), batch, scale=0.1)
+    assert_keeps_promise(gradients(softmax)(batch), gradients(as_written), batch, scale=0.1)
 
 
 ON_NUMBERS = ["abs", "negative", "sign", "floor", "ceil", "round", "trunc", "square", "copy"]
@@ -146,6 +150,25 @@ def test_gradients_of_other_operations(name):
     fused = fuse(built(OTHERS[name], X, symbolic=True), strict=True)
     reference = gradient(lambda x: OTHERS[name](JaxNumpy(), x))
     assert_keeps_promise(gradient(fused)(X), reference, X)
+
+
+@pytest.mark.parametrize("kind", ["serial", "grid"])
+def test_a_group_of_reductions_in_one_nest(backend, kind):
+    """Under a schedule by hand, the kernel is made from the Fusion's own nodes."""
+
+    def build(np_, x):
+        windows = np_.sliding_window_view(np_.copy(x), 3, 0)
+        group = [("welford", windows + 100), ("max", windows), ("sum", windows > 0)]
+        return np_.grouped([*group, ("welford", windows)], 1)
+
+    x = random((5, 131))
+    fusion = built(build, x, symbolic=True)
+    (group,) = [expr for expr in fusion.exprs() if len(expr.outputs) > 1]
+    group.output.split(1, 16).reorder([0, 3, 1, 2]).parallelize(3, "vectorize")
+    for axis, loop in enumerate(["grid", "grid", kind]):
+        group.output.parallelize(axis, loop)
+    assert_keeps_promise(list(backend.fuse(fusion)(x)), in_jax(build), x)
+    assert backend.schedulers(fusion, x)[0] == "by hand"
 
 
 def divisions(np_, x, y):

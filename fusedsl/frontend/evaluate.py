@@ -1,5 +1,6 @@
 """From a Fusion back to JAX operations, one at a time."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from jax import lax
 from fusedsl.frontend.calling import as_arrays, frozen, in_order
 from fusedsl.frontend.specialize import specialize
 from fusedsl.ir.base import Expr
-from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.fusion import Fusion, Location
 from fusedsl.ir.nodes import (
     ComplexOp,
     ElementwiseOp,
@@ -40,9 +41,24 @@ def evaluate(fusion: Fusion, args: Sequence[Any]) -> list[Any]:
     """`fusion` has known shapes."""
     values = dict(zip(fusion.inputs, args, strict=True))
     for expr in fusion.exprs():
-        results = _apply(expr, [values[operand] for operand in expr.inputs])
+        operands = [values[operand] for operand in expr.inputs]
+        if isinstance(expr, OpaqueOp):
+            results = expr.run(*operands)
+        else:
+            results = _caller_at(expr.location)(_apply, expr, operands)
         values.update(zip(expr.outputs, results, strict=True))
     return [values[tensor] for tensor in fusion.outputs]
+
+
+@functools.lru_cache(maxsize=4096)
+def _caller_at(location: Location) -> Callable[..., Any]:
+    """It seems to run at `location`, since JAX takes an operation's source line from the stack."""
+    caller = lambda function, *args: function(*args)  # noqa: E731  (all of it must lie on one line)
+    if location is not None:
+        caller.__code__ = caller.__code__.replace(
+            co_filename=location[0], co_firstlineno=location[1]
+        )
+    return caller
 
 
 def _apply(expr: Expr, operands: list[Any]) -> list[Any]:
@@ -62,6 +78,4 @@ def _apply(expr: Expr, operands: list[Any]) -> list[Any]:
             return [lax.complex(*operands)]
         case PartOp(part=part):
             return [getattr(operands[0], part)]
-        case OpaqueOp(run=run):
-            return run(*operands)
     raise NotImplementedError(type(expr))

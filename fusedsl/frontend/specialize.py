@@ -78,6 +78,6 @@ def _late_fault(expr: Expr, old: Expr) -> str | None:
         case ReductionOp(inputs=(x, *_), monoid=monoid, axes=axes) if monoid.needs_an_element:
             if any(x.shape[axis] == 0 for axis in axes):
                 return f"an empty axis of {x.signature} has no extremum"
-        case IotaOp(shape=(count,), dtype=dtype) if dtype == U32 and count > MOST_DRAWS:
+        case IotaOp(shape=(int() as count,), dtype=dtype) if dtype == U32 and count > MOST_DRAWS:
             return f"uint32 counts, and one key gives, {MOST_DRAWS:,} numbers at most"
     return None

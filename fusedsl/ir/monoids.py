@@ -47,8 +47,8 @@ class Monoid:
         """Whether jax.numpy refuses it over an empty axis."""
         return self.name in ("max", "min", "argmax", "argmin")
 
-    def fault(self) -> str | None:
-        """Why there is no such monoid."""
+    def fault(self, axes: tuple[int, ...]) -> str | None:
+        """Why there is no such reduction."""
         return None
 
     def absorb(self, do: Algebra, operands: State, real: Any, axes: Any) -> State:
@@ -108,7 +108,7 @@ class Plain(Monoid):
     def operand_dtypes(self) -> list[DType]:
         return [self.dtype]
 
-    def fault(self) -> str | None:
+    def fault(self, axes: tuple[int, ...]) -> str | None:
         exists = self.operation in _PLAIN and self.dtype in OPERATIONS[self.operation].accepts
         return None if exists else f"{self.dtype} cannot be reduced by {self.operation!r}"
 
@@ -156,9 +156,11 @@ class Position(Monoid):
     def operand_dtypes(self) -> list[DType]:
         return [self.dtype, self.index_dtype]
 
-    def fault(self) -> str | None:
+    def fault(self, axes: tuple[int, ...]) -> str | None:
         exists = self.operation in ("max", "min") and self.index_dtype in dtypes.INTEGERS
-        return None if exists else f"there is no arg{self.operation} in {self.index_dtype}"
+        if not exists or self.dtype not in dtypes.ALL or len(axes) > 1:
+            return f"there is no {self.name} of {self.dtype} in {self.index_dtype} over {axes}"
+        return None
 
     def combine(self, do: Algebra, a: State, b: State) -> State:
         best = do.compute(self.operation, a[0], b[0])
@@ -172,6 +174,8 @@ class Position(Monoid):
         return (state[1],)
 
     def evaluate(self, operands: Sequence[Any], axes: tuple[int, ...]) -> list[Any]:
+        if not axes:
+            return [operands[1]]
         find = jnp.argmax if self.operation == "max" else jnp.argmin
         return [find(operands[0], axes[0]).astype(self.index_dtype)]
 
@@ -208,7 +212,7 @@ class Welford(Monoid):
     def operand_dtypes(self) -> list[DType]:
         return [self.dtype]
 
-    def fault(self) -> str | None:
+    def fault(self, axes: tuple[int, ...]) -> str | None:
         return None if self.dtype in dtypes.FLOATS else f"{self.dtype} has no deviations"
 
     def absorb(self, do: Algebra, operands: State, real: Any, axes: Any) -> State:
@@ -285,8 +289,8 @@ class Grouped(Monoid):
     def needs_an_element(self) -> bool:
         return any(member.needs_an_element for member in self.members)
 
-    def fault(self) -> str | None:
-        faults = [member.fault() for member in self.members] or ["a group needs a member"]
+    def fault(self, axes: tuple[int, ...]) -> str | None:
+        faults = [member.fault(axes) for member in self.members] or ["a group needs a member"]
         return next(filter(None, faults), None)
 
     def absorb(self, do: Algebra, operands: State, real: Any, axes: Any) -> State:

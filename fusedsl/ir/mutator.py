@@ -7,11 +7,9 @@ from typing import Any
 from fusedsl.errors import FusionError
 from fusedsl.ir.attributes import read_by, substitute, vals_in, with_counterparts
 from fusedsl.ir.base import Expr, Val
-from fusedsl.ir.cloner import Cloner, extract, rewrite  # noqa: F401
 from fusedsl.ir.dispatch import StrictVisitor, Visitor
 from fusedsl.ir.extent import Scalar, combine, kind_of, may_equal
 from fusedsl.ir.fusion import Fusion, FusionGuard, exprs_behind, located_at
-from fusedsl.ir.identity import structure  # noqa: F401
 from fusedsl.ir.tensor import TensorView, define
 
 
@@ -108,8 +106,7 @@ class _Mutation:
             formula = substitute(val.formula, self._resolved)
             if formula != val.formula:
                 self.replaced[val] = combine(*formula)
-        current = self.current(val)
-        return self._resolved(current) if current in self.pending else current
+        return self.current(val)
 
     def _retyped(self, tensor: TensorView) -> TensorView:
         type_ = substitute(tensor.type, self._resolved) if self.changes_scalars else tensor.type
@@ -140,6 +137,8 @@ class _Mutation:
         self.visitor.original = old
         answer = self.visitor.visit(expr)
         results = expr.outputs if answer is None else _checked_results(expr, answer)
+        if expr is not old:  # the handler knows only the rebuilt results, and may register those
+            results = [self.pending.pop(tensor, tensor) for tensor in results]
         made = self.fusion.container.since(start)
         self.visited.update({new: new for new in [expr, *made] if isinstance(new, Expr)})
         pairs = zip(old.outputs, results, strict=True)
@@ -148,7 +147,8 @@ class _Mutation:
     def _tidy(self) -> None:
         """Drop what is no longer needed, and put the rest in the order in which it was visited."""
         fusion, placed = self.fusion, set[TensorView]()
-        fusion.set_schedule([])
+        if fusion.schedule:
+            fusion.set_schedule([])
         needed = dict.fromkeys(fusion.exprs())
         for last in [*(expr for expr in self.visited.values() if expr in needed), *needed]:
             if last in needed:

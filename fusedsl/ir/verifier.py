@@ -136,7 +136,7 @@ class _ExprChecks(Visitor):
             yield f"it cannot give {expr.dtype}"
 
     def visit_ReductionOp(self, expr: ReductionOp) -> Faults:
-        if fault := expr.monoid.fault():
+        if fault := expr.monoid.fault(expr.axes):
             yield fault
         yield from _operand_faults(expr, expr.monoid.operand_dtypes)
         if not _are_axes(expr.axes, expr.inputs[0].ndim):

@@ -58,7 +58,11 @@ _METHODS: dict[str, Any] = {
     "mean": reductions.mean,
     "var": reductions.var,
 }
-_PROPERTIES = {"T": views.transpose, "real": complex_numbers.real, "imag": complex_numbers.imag}
+_PROPERTIES: dict[str, Any] = {
+    "T": views.transpose,
+    "real": complex_numbers.real,
+    "imag": complex_numbers.imag,
+}
 # What Scalars do not compute among themselves gives a tensor with no axes.
 _OF_SCALARS = "pow rpow and rand or ror xor rxor abs invert lt le gt ge"
 _GIVEN_OUT = re.compile(r"([Tnei]|split|merge|swizzle)\d+")  # by the container

@@ -1,0 +1,153 @@
+"""Saved Fusions: they come back the same, old ones keep opening, and damaged ones are refused."""
+
+import json
+import random as choices
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from building import JaxNumpy, built, softmax
+from checking import op_by_op, random
+from fusedsl import Fusion, FusionError, FusionGuard, ops
+from fusedsl.frontend.evaluate import as_function
+from fusedsl.ir import saving
+
+# Written by the first release. Never regenerate it: add a sample for each new version beside it.
+VERSION_1 = (Path(__file__).parent / "saved" / "fusion_v1.json").read_text()
+X = abs(random((4, 6)))
+Z = (X[0] + 1j * X[1]).astype(np.complex64)
+
+
+def sampler(np_, x, z, gain):
+    rows = x.shape[0]
+    windows = np_.sliding_window_view(np_.pad(x, 1, constant_values=-np.inf), 2, 0)
+    joined = np_.concatenate([np_.copy(x.T[::-1, 1:]), np_.eye(6, 1)], 1).reshape(-1)
+    count, (_, variance) = np_.grouped([("sum", x > 1), ("welford", x)], 1)
+    return x * (gain / 0.5), windows, joined, count + rows, variance, np_.argmax(x, 0), z.conj()
+
+
+def sample():
+    with FusionGuard(Fusion("sampler")) as fusion:
+        x, z = fusion.input((None, 6), "float32"), fusion.input((None,), "complex64")
+        fusion.output(*sampler(ops, x, z, fusion.scalar(float, "gain")))
+        fusion.alias(fusion.outputs[0], x)
+        fusion.assume_non_negative(x)
+        fusion.assume_positive(x.shape[0] - fusion.one)
+        fusion.assume_equal(z.shape[0], 6)
+    return fusion
+
+
+def test_a_file_of_version_1_opens_and_computes_what_it_did():
+    fusion = Fusion.from_json(VERSION_1)
+    results = op_by_op(lambda x, z: as_function(fusion)(x, z, gain=3.0), X, Z)
+    expected = op_by_op(sampler, JaxNumpy(), X, Z, 3.0)
+    for ours, wanted in zip(results, expected, strict=True):
+        assert ours.dtype == wanted.dtype
+        np.testing.assert_allclose(ours, wanted, rtol=1e-6)
+    assert fusion.name == "sampler" and fusion.aliases == {0: 0} and len(fusion.assumptions) == 3
+
+
+def test_the_sample_has_every_kind_of_record():
+    kinds = {*saving.EXPRS, *saving.VIEWS, *saving.MONOIDS, "size", "argument", "formula", "input"}
+    assert set(re.findall(r'"kind": "(\w+)"', VERSION_1)) == kinds
+
+
+def test_a_round_trip_keeps_everything_and_building_can_go_on():
+    fusion = sample()
+    loaded = Fusion.from_json(fusion.to_json())
+    assert loaded == fusion and str(loaded) == str(fusion) and loaded.to_json() == fusion.to_json()
+    with FusionGuard(loaded):
+        loaded.output(loaded.inputs[0] * loaded.inputs[0].size)
+    assert Fusion.from_json(loaded.to_json()) == loaded != fusion
+
+
+def test_constants_keep_their_bits(x64):
+    floats = [0.1, -0.0, np.inf, np.nan, -np.nan, 1e-7]
+    constants = [(x, t) for x in floats for t in ("bfloat16", "float16", "float32", "float64")]
+    constants += [(2**64 - 1, "uint64"), (-(2**63), "int64"), (True, bool), (0.1 - 2j, complex)]
+    fusion = built(lambda np_: [np_.full((), *constant) for constant in constants])
+    assert Fusion.from_json(fusion.to_json()) == fusion  # which compares constants by their bits
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: "\ufeff" + text,
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: json.dumps(json.loads(text), indent="\t", sort_keys=True, ensure_ascii=False),
+    ],
+)
+def test_a_file_as_editors_and_other_tools_save_it(resave):
+    fusion = sample()
+    fusion.name = 'größe "x"\n'
+    loaded = Fusion.from_json(resave(fusion.to_json()))
+    assert loaded == fusion and loaded.name == fusion.name
+
+
+SOFTMAX = softmax().to_json()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "has version 2, and this fusedsl reads up to 1: upgrade"),
+        ('"version": 1', '"version": "1"', "'1' is no version"),
+        ('"version": 1', '"version": 1, "version": 1', "has a key twice"),
+        ("fusedsl.Fusion", "onnx", "this is no saved Fusion"),
+        ("\n}", "", "is not JSON, or is cut short"),
+        ('"aliases"', '"alias"', "the key 'alias' is unknown"),
+        ('"exp"', '"eval"', "statements[7]: there is no operation 'eval'"),
+        ('"elementwise"', '"os.system"', "there is no kind 'os.system'"),
+        ('"float32"', '"object"', "there is no dtype 'object'"),
+        ('"axes": [1]', '"axes": [2]', "has no axes (2,)"),
+        ('"inputs": ["T4"]', '"inputs": ["T9"]', "there is no earlier value 'T9'"),
+        ('"outputs": ["T2"]', '"outputs": ["T1"]', "the name 'T1' is taken"),
+        ('"aliases": []', '"aliases": [{"output": 0, "input": 4}]', "to overwrite input 4"),
+        ('"schedule": []', '"schedule": [["split"]]', "schedule[0]: a step needs a name and"),
+    ],
+)
+def test_a_damaged_file_is_refused_with_the_cause(old, new, message):
+    assert old in SOFTMAX
+    with pytest.raises(FusionError, match=re.escape(message)):
+        Fusion.from_json(SOFTMAX.replace(old, new, 1))
+
+
+@pytest.mark.parametrize("given", [None, Path("a.json"), "", "a.json", "[]", b"\xff", "[" * 10**5])
+def test_what_is_no_file_at_all(given):
+    with pytest.raises(FusionError, match="from_json"):
+        Fusion.from_json(given)
+
+
+def places(node):
+    for key in node if isinstance(node, dict) else range(len(node)):
+        yield node, key
+        if isinstance(node[key], dict | list):
+            yield from places(node[key])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_damage_gives_a_fusion_that_works_or_a_fusion_error(seed):
+    generator, refused = choices.Random(seed), 0
+    junk = [None, -1, 0, 7, 2**70, 1.5, True, "", "T0", "n0", "gain", "bool", [], [0], [[]], {}]
+    for _ in range(200):
+        document = json.loads(VERSION_1)
+        found = list(places(document))
+        node, key = generator.choice(found)
+        values = [json.loads(json.dumps(owner[at])) for owner, at in found if at == key]
+        alike = [value for value in values if type(value) is type(node[key])]
+        node[key] = generator.choice(generator.choice([junk, alike]))
+        if generator.random() < 0.1:
+            del node[key]
+        try:
+            fusion = Fusion.from_json(json.dumps(document))
+            results = jax.eval_shape(as_function(fusion), X, Z, 3.0)
+        except FusionError:
+            refused += 1
+        else:
+            assert [x.dtype for x in jax.tree.leaves(results)] == [x.dtype for x in fusion.outputs]
+    assert 100 < refused < 190
