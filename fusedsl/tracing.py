@@ -66,11 +66,16 @@ def _tracers_held_by(skeleton: Skeleton) -> list[Any]:
 def _is_lost(pristine: Any, arguments: Any, results: Any) -> bool:
     """Whether the arguments were changed anywhere but in a container that is returned."""
     nodes: dict[int, Any] = {}
-    jax.tree.leaves(results, is_leaf=lambda node: nodes.update({id(node): node}))  # type: ignore[arg-type]
+
+    def note(node: Any) -> bool:
+        nodes[id(node)] = node
+        return False
 
     def is_returned(node: Any) -> bool:
         return id(node) in nodes and not jax.tree_util.all_leaves([node])
 
+    jax.tree.leaves(results, is_leaf=note)
+    structure: Any
     after, structure = jax.tree.flatten(arguments, is_leaf=is_returned)
     try:
         before = structure.flatten_up_to(pristine)

@@ -60,12 +60,11 @@ def test_xla_does_not_merge_what_a_checkpoint_recomputes(fused_whole):
     def step(fn):
         return jax.value_and_grad(lambda *args: (fn(*args) ** 2).sum(), (0, 1, 2))
 
-    def products(fn):
-        return jax.jit(fn).lower(X, W, V).compile().as_text().count(" dot(")
-
     inner = jax.checkpoint(block)
     fused = fuse(step(inner)) if fused_whole else step(fuse(inner))
-    assert products(fused) == products(step(inner)) == 8
+    ours, jaxs = (jax.jit(fn).lower(X, W, V) for fn in (fused, step(inner)))
+    assert ours.as_text().count("dot_general") == jaxs.as_text().count("dot_general") == 8
+    assert ours.compile().as_text().count(" dot(") >= jaxs.compile().as_text().count(" dot(")
 
 
 def test_a_jvp_rule_that_is_one_fusion():

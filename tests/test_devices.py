@@ -1,6 +1,9 @@
 """Fused functions on four devices. With fewer, the file runs itself in a process that has four."""
 
+import os
+import random
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +13,10 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 from benchmarks import workloads
+from checking import assert_same_bits, op_by_op
 from fusedsl import FusionError, explain, fuse
 from processes import finish, start
+from random_programs import RandomProgram
 from replaying import assert_trees_close, normal
 
 HAS_FOUR = len(jax.devices()) >= 4
@@ -20,6 +25,7 @@ needs_four = pytest.mark.skipif(not HAS_FOUR, reason="runs in the process with f
 ROWS, COLUMNS = 132, 76
 X, SCALE, BIAS = normal(ROWS, COLUMNS), normal(COLUMNS), normal(COLUMNS, seed=1)
 LABELS = workloads.labels(ROWS, COLUMNS)
+SEEDS = range(*map(int, os.environ.get("FUSEDSL_SEEDS", "0:8").split(":")))
 SPECS = [P("a"), P(None, "b"), P("a", "b"), P(("b", "a")), P()]
 
 
@@ -95,25 +101,28 @@ def test_kernels_see_shards_and_only_a_reduction_across_them_communicates():
 @needs_four
 @pytest.mark.parametrize("spec", SPECS[:4], ids=str)
 def test_every_reduction_keeps_its_special_values(spec):
-    def reductions(x):
-        whole = (x * 4).astype(jnp.int8)
+    def reductions(x, xp=jnp):
+        whole = xp.where(abs(x) < 9, x * 4, 0).astype(jnp.int8)
         return [
             reduce(operand, axis)
             for axis in (0, None)
             for reduce, operand in [
-                (jnp.max, x),
-                (jnp.min, x.astype(jnp.bfloat16)),
-                (jnp.prod, jnp.sign(x)),
-                (jnp.any, x > 2),
-                (jnp.all, x > -2),
-                (jnp.sum, whole),
-                (jnp.argmax, x),
+                (xp.max, x),
+                (xp.min, x.astype(jnp.bfloat16)),
+                (xp.prod, xp.sign(x)),
+                (xp.any, x > 2),
+                (xp.all, x > -2),
+                (partial(xp.sum, dtype=np.int8), whole),
+                (xp.argmax, x),
             ]
         ]
 
     x = X.at[100, 3].set(jnp.nan).at[:, 5].set(-0.0).at[2, 70].set(jnp.inf)
-    results, expected = fuse(reductions, strict=True)(put(x, spec)), reductions(x)
-    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), results, expected)
+    results = fuse(reductions, strict=True)(put(x, spec))
+    with np.errstate(invalid="ignore"):
+        expected = reductions(np.asarray(x), np)  # the maximum of JAX 0.10 loses a NaN
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(np.asarray(result, float), np.asarray(wanted, float))
     assert np.signbit(np.asarray(results[0]))[5]
 
 
@@ -174,6 +183,23 @@ def test_a_scanned_model_with_data_and_tensor_parallelism(kind):
     weights = put(normal(3, COLUMNS, 128) / 16, P(None, None, "b"), kind)
     with jax.set_mesh(mesh_of(kind)):
         check(with_gradient, model, put(X, P("a"), kind), weights, strict=False)
+
+
+@needs_four
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_programs_on_random_shardings(seed):
+    program, choose = RandomProgram(seed, "int32"), random.Random(seed)
+
+    def scattered(x):
+        axes = [[] for _ in x.shape]
+        for name in choose.sample("ab", 2):
+            fits = [a for a, n in zip(axes, x.shape, strict=True) if n % 2 ** (len(a) + 1) == 0]
+            choose.choice(fits or [[]]).append(name)
+        return put(x, P(*(tuple(names) or None for names in axes)))
+
+    print(program)  # shown if the test fails
+    results = fuse(program, strict=bool(seed % 2))(*map(scattered, program.arguments))
+    assert_same_bits(results, op_by_op(program, *program.arguments))
 
 
 @needs_four

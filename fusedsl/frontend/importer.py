@@ -132,7 +132,7 @@ def _by_rule(eqn: JaxprEqn, operands: list[TensorView], types: Sequence[TensorTy
         return Refusal("there is no kernel for this primitive")
     if any(is_partial_sum(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
         return Refusal("each device holds only a term of its value")
-    unusual = [x.dtype for x in (*operands, *types) if not _is_plain(x.dtype)]
+    unusual = [t.dtype for t in (*(x.type for x in operands), *types) if not _is_plain(t.dtype)]
     for dtype in unusual:
         if not random.is_default_key(dtype):
             return Refusal(_no_kernels(dtype))

@@ -146,7 +146,7 @@ class _Graph:
 
     def _transposes_product(self, place: int) -> bool:
         """XLA swaps the factors instead. The gradient of every weight matrix is such a one."""
-        if self._name(place) != "transpose" or self.eqns[place].outvars[0].aval.ndim != 2:
+        if self._name(place) != "transpose" or len(self.eqns[place].params["permutation"]) != 2:
             return False
         source = next(self.flow.predecessors(place), None)
         return source is not None and self._name(source) == "dot_general"

@@ -114,7 +114,7 @@ def _passing_view(view: View, operands: tuple[TensorView, ...], result: TensorVi
             spanned = {a: a for a in range(x.ndim) if x.shape[a] == box.shape[a]}
             return [spanned] * arrays + [dict(enumerate(batch))] * x.ndim
         case Gather(dimensions=numbers):
-            batch = [axis for axis in range(result.ndim) if axis not in numbers.offset_dims]
+            batch = tuple(_all_but(result, numbers.offset_dims))
             pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)  # noqa: B905
             return [{axis: batch[place] for axis, place in pairs}, dict(enumerate(batch))]
     return [{}] * len(operands)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -51,7 +51,7 @@ class _Cutter:
             case ViewOp(view=Broadcast() | DynamicSlice() | Reshape() as view):
                 expr = replace(expr, view=replace(view, shape=shape))
             case ViewOp(view=Slice() as view):
-                stops = tuple(map(min, view.stops, operands[0].sizes))
+                stops = tuple(map(min, cast(tuple[int, ...], view.stops), operands[0].sizes))
                 expr = replace(expr, view=replace(view, stops=stops))
             case ReductionOp(monoid=Plain() as monoid) if operands[0].size:
                 over = tuple(self.factors[expr.inputs[0]][axis] for axis in expr.axes)

@@ -33,6 +33,7 @@ _PLUMBING = frozenset(
         "layout_constraint",
         "optimization_barrier",
         "pbroadcast",
+        "platform_index",
         "pmax",
         "pmin",
         "ppermute",

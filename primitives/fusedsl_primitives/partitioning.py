@@ -110,7 +110,7 @@ def _partition(
 
 
 def _module_for_shard(pending: _Pending, layout: Layout) -> bytes:
-    mesh = jax.sharding.AbstractMesh((layout.devices,), (DEVICE_AXIS,))
+    mesh: Any = jax.sharding.AbstractMesh((layout.devices,), (DEVICE_AXIS,))
     axis_env = [(DEVICE_AXIS, layout.devices)]
     shards = [
         jax.ShapeDtypeStruct(layout.shard_shape(type_.shape, factors), type_.dtype)

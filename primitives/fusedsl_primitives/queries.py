@@ -44,7 +44,8 @@ def is_elementwise(primitive: Primitive) -> bool:
 
 def expected_site(jaxpr: Jaxpr) -> Site:
     """Where a fusion will be lowered, as far as its types tell."""
-    meshes = {var.aval.sharding.mesh for var in jaxpr.invars if is_on_mesh(var.aval)}
+    avals: list[Any] = jaxpr.in_avals
+    meshes = {aval.sharding.mesh for aval in avals if is_on_mesh(aval)}
     mesh = max(meshes, key=lambda mesh: (len(mesh.manual_axes), mesh.size), default=None)
     if mesh is None:
         return Site(_default_platform())

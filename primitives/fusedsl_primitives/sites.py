@@ -77,7 +77,7 @@ def without_mesh() -> Iterator[None]:
 
 def bind_on_mesh(eqn: JaxprEqn, *args: Any) -> list[Any]:
     """Like `bind`, for arguments and results whose types name no mesh."""
-    avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     if not any(map(is_on_mesh, avals)):
         return bind(eqn, *args)
     with config._check_vma(any(aval.mat.varying for aval in filter(is_on_mesh, avals))):
