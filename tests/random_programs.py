@@ -71,10 +71,8 @@ class RandomProgram:
         self.unary, self.binary, self.reducing = OPERATIONS[dtype]
         self.steps, self.shapes, self.inputs = [], [], {}
         self._input(self._first_shape())
-        moves = [self._map, self._combine, self._combine, self._reduce, self._normalize]
-        moves += [self._normalize, self._broadcast, self._reshape, self._transpose, self._shift]
         for _ in range(self.choose.randint(3, 10)):
-            self.choose.choice(moves)(self._some_value())
+            self.choose.choice(self._moves())(self._some_value())
         used = {operand for step in self.steps if step for operand in step.operands}
         values = range(len(self.shapes))
         self.outputs = [v for v in values if v not in used or self.choose.random() < 0.1]
@@ -97,6 +95,17 @@ class RandomProgram:
                 text = f"{step.function.__name__}({', '.join(given)})"
             lines.append(f"v{number} = {text}  # {shape}")
         return "\n".join([*lines, f"return {', '.join(f'v{v}' for v in self.outputs)}"])
+
+    def _moves(self):
+        moves = [self._map, self._combine, self._combine, self._reduce, self._normalize]
+        return [
+            *moves,
+            self._normalize,
+            self._broadcast,
+            self._reshape,
+            self._transpose,
+            self._shift,
+        ]
 
     def _first_shape(self):
         while True:
@@ -184,3 +193,159 @@ class RandomProgram:
             moves = [(jnp.flip, {"axis": axes}), (jnp.roll, {"shift": 1, "axis": axes[-1]})]
             function, parameters = self.choose.choice(moves)
             self._add(self.choose.choice(self.binary), x, self._add(function, x, **parameters))
+
+
+def sliced(x, place):
+    return x[place]
+
+
+def padded(x, widths):
+    return lax.pad(x, jnp.ones((), x.dtype), widths)
+
+
+def joined(*parts, axis):
+    return jnp.concatenate(parts, axis)
+
+
+def stacked(*parts, axis):
+    return jnp.stack(parts, axis)
+
+
+def updated(x, y, place, source, method):
+    return getattr(x.at[place], method)(y[source])
+
+
+def positions(y, count, extent):
+    """Some are out of range. `y` is an input, so that no rounding can move them."""
+    numbers = jnp.resize(y.reshape(-1)[:count], count)
+    numbers = numbers if y.dtype == jnp.int32 else (numbers * 1024).astype(jnp.int32)
+    return (numbers + jnp.arange(count) * 7) % (extent + 4) - 2
+
+
+def starts_in(x, y):
+    return list(positions(y, x.ndim, max(x.shape)))
+
+
+def dynamically_sliced(x, y, sizes):
+    return lax.dynamic_slice(x, starts_in(x, y), sizes)
+
+
+def dynamically_updated(x, new, y):
+    return lax.dynamic_update_slice(x, new, starts_in(x, y))
+
+
+def gathered(x, y, axis, count, mode):
+    return jnp.take(x, positions(y, count, x.shape[axis]), axis, mode=mode, fill_value=1)
+
+
+def pooled(x, sizes, strides, padding):
+    if x.dtype == jnp.int32:
+        return lax.reduce_window(x, 0, lax.add, sizes, strides, padding)
+    return lax.reduce_window(x, -np.inf, lax.max, sizes, strides, padding)
+
+
+def smoothed(x, axes):
+    """A stencil with a fixed border."""
+    inner = tuple(slice(1, -1) if axis in axes else slice(None) for axis in range(x.ndim))
+    sides = slice(2, None), slice(None, -2)
+    around = [x[(*inner[:axis], side, *inner[axis + 1 :])] for axis in axes for side in sides]
+    return x.at[inner].set(sum(around, x[inner]))
+
+
+def accumulated(x, axis, reverse):
+    return (lax.cumsum if x.dtype == jnp.int32 else lax.cummax)(x, axis, reverse)
+
+
+def winner(x, axis):
+    return jnp.argmax(x >> 28, axis, keepdims=True)
+
+
+class IndexingProgram(RandomProgram):
+    """With every kind of view and update among its steps."""
+
+    def _moves(self):
+        views = [self._slice, self._pad, self._join, self._tile, self._update, self._dynamic]
+        views += [self._gather, self._pool, self._stencil, self._stencil, self._scan]
+        return [*super()._moves(), *map(self._with_axes, views)]
+
+    def _with_axes(self, move):
+        def moved(x):
+            is_small = math.prod(self.shapes[x]) <= self.largest
+            return (move if is_small else self._slice)(x) if self.shapes[x] else self._broadcast(x)
+
+        return moved
+
+    def _some_axis(self, x):
+        return self.choose.randrange(len(self.shapes[x]))
+
+    def _alike(self, x):
+        return self.choose.choice([y for y, own in enumerate(self.shapes) if own == self.shapes[x]])
+
+    def _two_places(self, x):
+        """Slices of equal shape, which may be strided, reversed and overlapping."""
+        pairs = []
+        for extent in self.shapes[x]:
+            step = self.choose.choice([1, 1, 1, 1, 2, 3, -1, -2])
+            most = -(-extent // abs(step))
+            count = self.choose.choice([most, max(most - 2, 1), self.choose.randint(1, most)])
+            reach = (count - 1) * abs(step) + 1
+            starts = [self.choose.randint(0, extent - reach) for _ in range(2)]
+            ends = [(a, a + reach) if step > 0 else (a + reach - 1, a - 1) for a in starts]
+            pairs.append([slice(a, b if b >= 0 else None, step) for a, b in ends])
+        return tuple(zip(*pairs, strict=True))
+
+    def _slice(self, x):
+        parts = [self._add(sliced, x, place=place) for place in self._two_places(x)]
+        self._add(self.choose.choice(self.binary), *parts)
+
+    def _pad(self, x):
+        def widths(extent):
+            ends = (self.choose.randint(-min((extent - 1) // 2, 3), 3) for _ in range(2))
+            return (*ends, self.choose.choice([0, 0, 0, 1, 2]))
+
+        axes = self._some_axes(x)[-2:]
+        pairs = enumerate(self.shapes[x])
+        self._add(padded, x, widths=[widths(n) if a in axes else (0, 0, 0) for a, n in pairs])
+
+    def _join(self, x):
+        parts = [x, *(self._alike(x) for _ in range(self.choose.randint(1, 2)))]
+        self._add(self.choose.choice([joined, joined, stacked]), *parts, axis=self._some_axis(x))
+
+    def _tile(self, x):
+        axis = self._some_axis(x)
+        self._add(jnp.tile, x, reps=[3 if a == axis else 1 for a in range(len(self.shapes[x]))])
+
+    def _update(self, x):
+        place, source = self._two_places(x)
+        method = self.choose.choice(["set", "set", "add", "mul", "min", "max"])
+        self._add(updated, x, self._alike(x), place=place, source=source, method=method)
+
+    def _dynamic(self, x):
+        sizes = [self.choose.choice([n, self.choose.randint(1, n)]) for n in self.shapes[x]]
+        part = self._add(dynamically_sliced, self._alike(x), 0, sizes=sizes)
+        if self.choose.random() < 0.6:
+            new = self._add(self.choose.choice(self.unary), part)
+            self._add(dynamically_updated, x, new, self.choose.choice(list(self.inputs)))
+
+    def _gather(self, x):
+        axis, mode = self._some_axis(x), self.choose.choice(["clip", "fill", "wrap"])
+        count = self.choose.randint(1, self.shapes[x][axis] + 1)
+        self._add(gathered, x, 0, axis=axis, count=count, mode=mode)
+
+    def _pool(self, x):
+        axes, pairs = self._some_axes(x)[-2:], list(enumerate(self.shapes[x]))
+        sizes = [self.choose.randint(1, min(n, 3)) if a in axes else 1 for a, n in pairs]
+        strides = [self.choose.randint(1, size) for size in sizes]
+        padding = self.choose.choice(["SAME", "VALID"])
+        self._add(pooled, x, sizes=sizes, strides=strides, padding=padding)
+
+    def _stencil(self, x):
+        axes = [axis for axis, extent in enumerate(self.shapes[x]) if extent > 2][-2:]
+        for _ in range(self.choose.randint(1, 3)):
+            x = self._add(smoothed, self._add(self.choose.choice(self.unary), x), axes=axes)
+
+    def _scan(self, x):
+        if self.dtype == "int32" and self.choose.random() < 0.5:  # a rounding could move a float's
+            self._add(jnp.add, x, self._add(winner, x, axis=self._some_axis(x)))
+        else:
+            self._add(accumulated, x, axis=self._some_axis(x), reverse=self.choose.random() < 0.3)
