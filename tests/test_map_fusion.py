@@ -35,7 +35,7 @@ def square(m, x):
 
 
 def costly(m, x):
-    for _ in range(8):
+    for _ in range(16):
         x = x * x + 3
     return x
 

@@ -42,14 +42,13 @@ def _marked(statements: Sequence[Statement], large: set[Buffer]) -> list[Stateme
 
 
 def _alignment(store: Store) -> int:
-    """Of its vectors, in bytes. Zero if they are not whole, or not aligned enough to stream."""
+    """Of its vectors, in bytes. Zero if they are not whole and aligned, and so cannot stream."""
     across, offset = contiguous_across(store.offset, store.tile), store.offset
     along = (across,) if across else vector_of(store.tile)
     lanes = across.extent if across else contiguous_lanes(offset, store.tile)
-    elements = math.gcd(
-        lanes, offset.constant, *(c for atom, c in offset.terms if atom not in along)
-    )
-    aligned = min(elements * store.buffer.dtype.itemsize, LINE_BYTES)
+    others = [offset.constant, *(c for atom, c in offset.terms if atom not in along)]
+    nbytes = lanes * store.buffer.dtype.itemsize
     # Strips of a transposed tile lie far apart, so each has to fill a line alone.
-    least = LINE_BYTES if across else LEAST_BYTES
-    return aligned if lanes and store.predicate == ALWAYS and aligned >= least else 0
+    if store.predicate != ALWAYS or nbytes < (LINE_BYTES if across else LEAST_BYTES):
+        return 0
+    return min(nbytes, LINE_BYTES) if math.gcd(lanes, *others) == lanes else 0

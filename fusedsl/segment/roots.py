@@ -23,6 +23,7 @@ RECOMPUTE_UP_TO = 2.5  # times its own bytes
 REPEAT_UP_TO = 4  # operations
 LONGEST_SCALAR = 32  # operations, which take less time to repeat than a kernel to start
 STAGE_FROM = 12  # operations, which take longer than a store and a load in cache
+WINDOW_FROM = 40  # the same for a window, whose loads straddle lines of the second-level cache
 
 
 Path = tuple[Expr, ...]  # views that shift an index, so that nothing is shared across two paths
@@ -150,13 +151,13 @@ def _worth_keeping(can_stage: bool, tensor: TensorView, cone: Cone, uses: Sequen
         return cone.operations(size) > REPEAT_UP_TO
     # At how many different indices each element is read, as by a stencil.
     times = sum(min(v.output.size / size, 1) for v in views) + (len(views) < len(uses))
-    keeping = STAGE_FROM if can_stage else 2 * tensor.dtype.itemsize * OPERATIONS_PER_BYTE
+    keeping = WINDOW_FROM if can_stage else 2 * tensor.dtype.itemsize * OPERATIONS_PER_BYTE
     if is_worth_a_window(times, cone.operations(size) + cone.loads(size), keeping):
         return True
     return len(uses) > 1 and cone.cost(size) > RECOMPUTE_UP_TO * tensor.nbytes
 
 
-def is_worth_a_window(times: float, work: float, keeping: float = STAGE_FROM) -> bool:
+def is_worth_a_window(times: float, work: float, keeping: float = WINDOW_FROM) -> bool:
     """Whether redoing `work` for each of several reads costs more than keeping its result."""
     return (times - 1) * work > times + keeping
 
