@@ -7,29 +7,31 @@ from fusedsl.ir.predicate import NEVER, Predicate
 
 
 def always_equal(a: Index, b: Index, where: Predicate) -> bool:
-    return holds(_all_zero([a - b]), where)
+    return holds(all_zero([a - b]), where)
 
 
 def never_equal(a: Sequence[Index], b: Sequence[Index]) -> bool:
     """Whether no point of one is a point of the other, with their variables chosen apart."""
-    apart = {
-        v: Index.of(Var(f"{v.name}'", v.extent)) for i in b for v in i.leaves if isinstance(v, Var)
-    }
+    apart = twins(leaf for index in b for leaf in index.leaves)
     differences = [x - y.substitute(apart) for x, y in zip(a, b, strict=True)]
-    return holds(NEVER, _all_zero(differences))
+    return holds(NEVER, all_zero(differences))
 
 
 def is_one_to_one(point: Sequence[Index], variables: Sequence[Var]) -> bool:
     """Whether different values of `variables` always give different points."""
-    leaves = {*variables, *(leaf for index in point for leaf in index.leaves)}
-    apart = {leaf: Index.of(Var(f"{leaf.name}'", leaf.extent)) for leaf in leaves}
+    apart = twins([*variables, *(leaf for index in point for leaf in index.leaves)])
     return holds(
-        _all_zero([Index.of(variable) - apart[variable] for variable in variables]),
-        _all_zero([index - index.substitute(apart) for index in point]),
+        all_zero([Index.of(variable) - apart[variable] for variable in variables]),
+        all_zero([index - index.substitute(apart) for index in point]),
     )
 
 
-def _all_zero(indices: Sequence[Index]) -> Predicate:
+def twins(leaves: Iterable[Leaf]) -> dict[Leaf, Index]:
+    """The same quantities in another iteration, in which data may differ too."""
+    return {leaf: Index.of(Var(f"{leaf.name}'", leaf.extent)) for leaf in leaves}
+
+
+def all_zero(indices: Sequence[Index]) -> Predicate:
     return Predicate.all_of([*indices, *(-index for index in indices)])
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fusedsl.access.relations import holds
-from fusedsl.ir.index import Index, Leaf, Var
-from fusedsl.ir.predicate import ALWAYS, Predicate
+from fusedsl.access.relations import all_zero, holds, twins
+from fusedsl.ir.index import Index, Var
+from fusedsl.ir.predicate import ALWAYS, NEVER, Predicate
 from fusedsl.kernel.nodes import Buffer, ForLoop, Kernel, Load, Statement, Store
 from fusedsl.schedule.target import Target
 
@@ -57,11 +57,8 @@ def _is_ordered(
     if not in_lockstep:
         is_earlier &= load.statement.tile == store.statement.tile
         together += load.statement.tile
-    leaves: set[Leaf] = {*together, *store.statement.offset.leaves, *store.runs.leaves}
-    apart = {leaf: Index.of(Var(f"{leaf.name}'", leaf.extent)) for leaf in leaves}
+    apart = twins([*together, *store.statement.offset.leaves, *store.runs.leaves])
     gap = load.statement.offset - store.statement.offset.substitute(apart)
-    collide = Predicate.all_of([gap, -gap]) & load.runs & store.runs.substitute(apart)
-    steps = [Index.of(variable) - apart[variable] for variable in together]
-    return holds(
-        Predicate.all_of([*steps, *(-s for s in steps)] if is_earlier else [Index.of(-1)]), collide
-    )
+    collide = all_zero([gap]) & load.runs & store.runs.substitute(apart)
+    is_same_iteration = all_zero([Index.of(variable) - apart[variable] for variable in together])
+    return holds(is_same_iteration if is_earlier else NEVER, collide)

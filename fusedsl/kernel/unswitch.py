@@ -57,7 +57,7 @@ def _pieces(variable: Var, margins: set[Index]) -> list[range]:
     pieces = [
         range(*ends) for ends in pairwise(sorted(c for c in cuts if 0 <= c <= variable.extent))
     ]
-    long_enough = min(variable.extent * LEAST_SHARE, max(map(len, pieces)))
+    long_enough = min(variable.extent * LEAST_SHARE, max(map(len, pieces)) / 4)
     joined = pieces[:1]
     for previous, piece in pairwise(pieces):
         if max(len(previous), len(piece)) < long_enough:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from fusedsl.access.body import Compute
 from fusedsl.access.hazards import hazard
 from fusedsl.access.inlining import expand
 from fusedsl.ir.base import Expr
@@ -148,13 +149,18 @@ def _worth_keeping(can_stage: bool, tensor: TensorView, cone: Cone, uses: Sequen
     if any(
         isinstance(v.view, Broadcast | Gather | Window) and v.output.size >= 2 * size for v in views
     ):
-        return cone.operations(size) > REPEAT_UP_TO
+        return cone.operations(size) > REPEAT_UP_TO and not _is_an_index(tensor, cone)
     # At how many different indices each element is read, as by a stencil.
     times = sum(min(v.output.size / size, 1) for v in views) + (len(views) < len(uses))
     keeping = WINDOW_FROM if can_stage else 2 * tensor.dtype.itemsize * OPERATIONS_PER_BYTE
     if is_worth_a_window(times, cone.operations(size) + cone.loads(size), keeping):
         return True
     return len(uses) > 1 and cone.cost(size) > RECOMPUTE_UP_TO * tensor.nbytes
+
+
+def _is_an_index(tensor: TensorView, cone: Cone) -> bool:
+    """Arithmetic on iotas, which inlining turns into addresses and guards."""
+    return not cone.reads and not any(isinstance(n, Compute) for n in expand(tensor, ()).nodes)
 
 
 def is_worth_a_window(times: float, work: float, keeping: float = WINDOW_FROM) -> bool:
