@@ -48,6 +48,8 @@ class JaxNumpy:
     erf = staticmethod(jax.scipy.special.erf)
     erfc = staticmethod(jax.scipy.special.erfc)
     erfinv = staticmethod(jax.scipy.special.erfinv)
+    dynamic_slice = staticmethod(jax.lax.dynamic_slice)
+    dynamic_update_slice = staticmethod(jax.lax.dynamic_update_slice)
     view_as_real = staticmethod(lambda z: jnp.stack([z.real, z.imag], -1))
     view_as_complex = staticmethod(lambda x: jax.lax.complex(x[..., 0], x[..., 1]))
 

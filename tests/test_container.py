@@ -83,6 +83,9 @@ def test_equality_is_of_what_is_computed():
     same[0].name, same[0].data["key"] = "another", 1
     assert same[0] == same[1] and same[0].fingerprint() == same[1].fingerprint()
 
+    forwards = built(lambda np_, x: [np_.sin(x), -x], X)
+    assert forwards == built(lambda np_, x: [-x, np_.sin(x)][::-1], X)
+
     builds = [lambda _, x: x * 0.0, lambda _, x: x * -0.0, lambda _, x: x + 0.0]
     builds += [lambda _, x: x / x.shape[0], lambda _, x: x / x.shape[1], lambda _, x: x.sum(0)]
     different = [built(build, X, symbolic=True) for build in builds] + [built(builds[0], X)]

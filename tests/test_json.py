@@ -25,6 +25,7 @@ def sampler(np_, x, z, gain):
     rows = x.shape[0]
     windows = np_.sliding_window_view(np_.pad(x, 1, constant_values=-np.inf), 2, 0)
     joined = np_.concatenate([np_.copy(x.T[::-1, 1:]), np_.eye(6, 1)], 1).reshape(-1)
+    joined = np_.dynamic_update_slice(joined, np_.dynamic_slice(joined, [rows], [2]), [-3])
     count, (_, variance) = np_.grouped([("sum", x > 1), ("welford", x)], 1)
     return x * (gain / 0.5), windows, joined, count + rows, variance, np_.argmax(x, 0), z.conj()
 

@@ -68,6 +68,15 @@ OTHERS = {
     "argmin": lambda np_, x: np_.argmin(x, -1, keepdims=True),
     "clip": lambda np_, x: (np_.clip(x, -1, x[0]), np_.clip(x, max=0), np_.clip(x > 0, 0.5)),
     "concatenate": lambda np_, x: (np_.concatenate([x, x > 0]), np_.concatenate([x, x[:, 3:]], -1)),
+    "dynamic_slice": lambda np_, x: [
+        np_.dynamic_slice(x, starts, (2, x.shape[1] - 3))
+        for starts in [(1, -17), (np_.argmax(x[:, 0]) - 9, 99), (-np_.argmin(x[:, 0]) - 1, 0)]
+    ],
+    "dynamic_update_slice": lambda np_, x: (
+        np_.dynamic_update_slice(x, -x[:2, :3], (np_.argmax(x[:, 0]), -4)),
+        np_.dynamic_update_slice(x[0], x[1, :2], [np_.full((), 2**32 - 1, "uint32")]),
+        np_.dynamic_update_slice(x * 1j, x[:1] + 2j, (x.shape[0] - 2, 0)).imag,
+    ),
     "eye": lambda np_, x: (np_.eye(*x.shape) * x, np_.eye(3, k=-1, dtype=bool), np_.eye(1, 4, 2)),
     "grouped": lambda np_, x: np_.grouped(
         [("sum", x > 0), ("max", x), ("welford", x * 2), ("all", x), ("mean", x)], 0
@@ -327,6 +336,10 @@ MISTAKES = [
     (lambda x: x[:, :1] @ x, "cannot be multiplied by"),
     (lambda x: ops.concatenate([x, x.T]), "may differ only along axis 0"),
     (lambda x: ops.concatenate([x, x[0]]), "cannot be joined"),
+    (lambda x: ops.dynamic_slice(x, (0, 0), (6, 1)), "a box of [6, 1] does not fit in"),
+    (lambda x: ops.dynamic_slice(x, (0, 0.5), (1, 1)), "a start is an integer with no axes"),
+    (lambda x: ops.dynamic_update_slice(x, x, (0,)), "takes a start for each axis"),
+    (lambda x: ops.dynamic_update_slice(x, x > 0, (0, 0)), "must have the dtype of"),
     (lambda x: ops.stack([]), "takes a list of one tensor or more"),
     (lambda x: ops.squeeze(x, 0), "are not all of length 1"),
     (lambda x: ops.pad(x, -1), "has a negative width"),

@@ -1,4 +1,4 @@
-"""When two Fusions are the same: names, source lines, unused statements and data do not count."""
+"""When two Fusions are the same: names, order, lines, unused statements and data do not count."""
 
 import hashlib
 from collections.abc import Hashable
@@ -6,6 +6,7 @@ from typing import Any
 
 from fusedsl.errors import FusionError
 from fusedsl.ir.attributes import substitute
+from fusedsl.ir.base import Expr
 from fusedsl.ir.extent import Scalar
 from fusedsl.ir.fusion import Fusion, tensor_named
 from fusedsl.ir.nodes import OpaqueOp
@@ -28,7 +29,7 @@ def structure(fusion: Fusion) -> Hashable:
 
     inputs = plain(tuple(tensor.type for tensor in fusion.inputs))
     steps = []
-    for expr in fusion.exprs():
+    for expr in _depth_first(fusion):
         operands = tuple(numbers[operand] for operand in expr.inputs)
         steps.append((type(expr), operands, *plain(tuple(expr.attributes().values()))))
         for tensor in expr.outputs:
@@ -42,6 +43,22 @@ def structure(fusion: Fusion) -> Hashable:
     assumptions = substitute(tuple(fusion.assumptions), canonical)
     aliases = tuple(sorted(fusion.aliases.items()))
     return inputs, tuple(steps), outputs, aliases, assumptions, schedule
+
+
+def _depth_first(fusion: Fusion) -> list[Expr]:
+    """Producers first, in an order that does not depend on the one in which they were made."""
+    order: dict[Expr, None] = {}
+    last = [*fusion.effects, *(tensor.definition for tensor in fusion.outputs)]
+    pending = [(expr, False) for expr in reversed(last)]
+    while pending:
+        expr, is_ready = pending.pop()
+        if expr is None or expr in order:
+            continue
+        if is_ready:
+            order[expr] = None
+        else:
+            pending += [(expr, True), *((x.definition, False) for x in reversed(expr.inputs))]
+    return list(order)
 
 
 def are_equal(fusion: Fusion, other: object) -> bool:

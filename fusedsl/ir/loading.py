@@ -133,6 +133,7 @@ class _Loader:
             **dict.fromkeys(["dtype", "index_dtype"], _dtype),
             **dict.fromkeys(["operation", "part"], _text),
             "axis": _integer,
+            "batch_axes": integers,
             "widths": _each(integers),
             "literal": _literal,
             "extent": self._number,

@@ -39,6 +39,8 @@ VIEWS: dict[str, type] = {
     "pad": views.Pad,
     "concatenate": views.Concatenate,
     "window": views.Window,
+    "dynamic_slice": views.DynamicSlice,
+    "update": views.Update,
 }
 MONOIDS: dict[str, type] = {
     "plain": monoids.Plain,

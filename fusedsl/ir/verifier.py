@@ -214,3 +214,26 @@ class _ViewChecks(Visitor):
         ranks = {len(numbers) for numbers in vars(view).values()}
         if [ranks] != [{x.ndim} for x in operands] or min(sum(vars(view).values(), (1,))) < 1:
             yield "it needs a positive size, stride and dilation for each axis of one operand"
+
+    def visit_DynamicSlice(self, view: views.DynamicSlice, *operands: TensorView) -> Faults:
+        return _box_faults(view.batch_axes, operands[0], view.shape, operands[1:])
+
+    def visit_Update(self, view: views.Update, x: TensorView, *others: TensorView) -> Faults:
+        if not others or others[0].dtype != x.dtype:
+            yield f"it needs an update of {x.dtype}"
+        yield from _box_faults(view.batch_axes, x, others[0].shape, others[1:])
+
+
+def _box_faults(
+    batch_axes: Sequence[int], x: TensorView, box: Shape, starts: Sequence[TensorView]
+) -> Faults:
+    if len(box) != x.ndim or not all(map(_may_rise, box, x.shape)):
+        yield f"a box of {list(box)} does not fit in {x.signature}"
+    if len(starts) != x.ndim or not _are_axes(sorted(batch_axes), x.ndim):
+        yield f"it needs a start for each axis of {x.signature}, and batch axes among them"
+    batch = tuple(box[axis] for axis in batch_axes)
+    if not _agree(batch, tuple(x.shape[axis] for axis in batch_axes)):
+        yield "the box must be whole along its batch axes"
+    for start in starts:
+        if start.dtype not in dtypes.INTEGERS or not _agree(start.shape, batch):
+            yield f"{start.signature} is no start"

@@ -97,6 +97,8 @@ trunc = _operation(functions.trunc)
 
 concatenate = _operation(indexing.concatenate)
 copy = _operation(indexing.copy)
+dynamic_slice = _operation(indexing.dynamic_slice)
+dynamic_update_slice = _operation(indexing.dynamic_update_slice)
 pad = _operation(indexing.pad)
 shift = _operation(indexing.shift)
 sliding_window_view = _operation(indexing.sliding_window_view)

@@ -6,13 +6,35 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusedsl.errors import FusionError
+from fusedsl.ir.dtypes import INTEGERS, UNSIGNED, highest
 from fusedsl.ir.extent import Extent, Scalar, combine
 from fusedsl.ir.nodes import ViewOp
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.verifier import fault_of
-from fusedsl.ir.views import Concatenate, Copy, Pad, Reshape, Slice, View, Window
-from fusedsl.ops.checks import Axes, as_axes, as_axis, as_extent, as_integer, as_tensor, as_tuple
-from fusedsl.ops.elementwise import promote
+from fusedsl.ir.views import (
+    Concatenate,
+    Copy,
+    DynamicSlice,
+    Pad,
+    Reshape,
+    Slice,
+    Update,
+    View,
+    Window,
+)
+from fusedsl.ops.checks import (
+    Axes,
+    as_axes,
+    as_axis,
+    as_dtype,
+    as_extent,
+    as_integer,
+    as_shape,
+    as_tensor,
+    as_tuple,
+)
+from fusedsl.ops.elementwise import convert, minimum, promote, result_type, where
+from fusedsl.ops.parts import joined
 from fusedsl.ops.ranges import full
 from fusedsl.ops.views import expand_dims, flip, real_operands, transpose, view
 
@@ -96,6 +118,50 @@ def sliding_window_view(
     inner = [x.ndim + a for a in (*axes, *(a for a in range(x.ndim) if a not in axes))]
     ordered = transpose(windows, [*range(x.ndim), *inner])
     return squeeze(ordered, range(x.ndim + len(axes), ordered.ndim))
+
+
+def dynamic_slice(x: TensorView, start_indices: Sequence[Any], slice_sizes: Any) -> TensorView:
+    """As `lax.dynamic_slice`: a start that would put the box outside is moved."""
+    starts = _starts("dynamic_slice", x, start_indices)
+    return _placed("dynamic_slice", DynamicSlice((), as_shape(slice_sizes)), [x], starts)
+
+
+def dynamic_update_slice(
+    x: TensorView, update: TensorView, start_indices: Sequence[Any]
+) -> TensorView:
+    """As `lax.dynamic_update_slice`: `x`, with `update` in the place of a box of it."""
+    name = "dynamic_update_slice"
+    starts = _starts(name, x, start_indices)
+    if as_tensor(update, name).dtype != x.dtype:
+        raise FusionError(f"{name}: {update.signature} must have the dtype of {x.signature}")
+    return _placed(name, Update(()), [x, update], starts)
+
+
+def _starts(name: str, x: TensorView, given: Any) -> list[TensorView]:
+    """Of one type. A negative one counts from the end."""
+    starts = as_tuple(given)
+    if len(starts) != as_tensor(x, name).ndim:
+        raise FusionError(f"{name} takes a start for each axis of {x.signature}, not {given!r}")
+    for start in starts:
+        if result_type(name, [start]) not in INTEGERS or getattr(start, "ndim", 0):
+            raise FusionError(f"{name}: a start is an integer with no axes, not {start!r}")
+    return [_start(start, n) for start, n in zip(starts, x.shape, strict=True)]
+
+
+def _start(start: Any, n: Extent) -> TensorView:
+    if not isinstance(start, TensorView):
+        return full((), _from_the_start(start, n), int)
+    wide = as_dtype(int)
+    if start.dtype in UNSIGNED:
+        return convert(minimum(start, min(highest(wide), highest(start.dtype))), wide)
+    return where(start < 0, convert(start, wide) + n, convert(start, wide))
+
+
+def _placed(
+    name: str, kind: View, arrays: list[TensorView], starts: list[TensorView]
+) -> TensorView:
+    results = [_checked(name, kind, *part, *starts) for part in real_operands(arrays)]
+    return joined(*results) if len(results) == 2 else results[0]
 
 
 class _Range(NamedTuple):
