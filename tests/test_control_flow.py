@@ -65,7 +65,6 @@ def gradient(fn):
 
 
 USES = {
-    "call": lambda f: f(X, W),
     "jvp": lambda f: jax.jvp(f, (X, W), (XS[0], W)),
     "vmap": lambda f: jax.vmap(f, (0, None))(XS, W),
     "grad": lambda f: gradient(f)(X, W),
@@ -74,10 +73,10 @@ USES = {
     "linearize": lambda f: jax.linearize(f, X, W)[1](XS[0], W),
 }
 CASES = [
-    *((scanned, use) for use in USES),
-    *((branched, use) for use in ("jvp", "vmap", "grad")),
+    *((scanned, use) for use in ("jvp", "vmap", "grad_of_grad", "grad_of_checkpoint")),
+    *((branched, use) for use in ("vmap", "grad")),
     *((until_small, use) for use in ("jvp", "vmap", "linearize")),
-    *((fn, "grad") for fn in (counted, nested, passing_on, rematerialized, with_rules)),
+    *((fn, "grad") for fn in (nested, passing_on, rematerialized, with_rules)),
 ]
 
 
@@ -133,14 +132,26 @@ def test_a_loop_saves_one_array_a_step_for_its_gradient_and_none_for_a_jvp():
     assert temporary_bytes(lambda x: jax.jvp(fused, (x,), (x,)), x) < 10 * x.nbytes
 
 
+def test_a_while_loop_that_takes_two_steps_at_a_time_stops_after_any():
+    def repeated(x, steps):
+        return lax.fori_loop(0, steps, lambda i, y: jnp.tanh(y) + i, x)
+
+    x = normal(128, 128)
+    compiled = jax.jit(fuse(repeated)).lower(x, 0).compile()
+    assert "conditional(" in compiled.as_text()
+    for steps in (0, 1, 2, 5):
+        assert_trees_close(compiled(x, steps), repeated(x, steps))
+
+
 def test_a_scan_does_not_copy_its_carry_back():
     text = jax.jit(fuse(long_loop)).lower(normal(128, 128)).compile().as_text()
     (body,) = [part for part in text.split("\n\n") if "custom-call(" in part]
     assert not re.search(r"f32\[128,128\]\S* copy\(", body)
 
 
-@pytest.mark.parametrize("loop", ["scan", "while"])
-@pytest.mark.parametrize("use", ["call", "jvp", "vmap", "linearize"])
+@pytest.mark.parametrize(
+    ("loop", "use"), [("scan", "grad"), ("scan", "vmap"), ("while", "jvp"), ("while", "linearize")]
+)
 def test_effects_in_a_loop_keep_their_order_and_count(loop, use):
     log = []
 

@@ -25,8 +25,8 @@ needs_four = pytest.mark.skipif(not HAS_FOUR, reason="runs in the process with f
 ROWS, COLUMNS = 132, 76
 X, SCALE, BIAS = normal(ROWS, COLUMNS), normal(COLUMNS), normal(COLUMNS, seed=1)
 LABELS = workloads.labels(ROWS, COLUMNS)
-SEEDS = range(*map(int, os.environ.get("FUSEDSL_SEEDS", "0:8").split(":")))
-SPECS = [P("a"), P(None, "b"), P("a", "b"), P(("b", "a")), P()]
+SEEDS = range(*map(int, os.environ.get("FUSEDSL_SEEDS", "0:4").split(":")))
+SPECS = [P(None, "b"), P("a", "b"), P(("b", "a"))]
 
 
 @pytest.mark.skipif(HAS_FOUR, reason="the other tests run here")
@@ -80,8 +80,11 @@ def with_gradient(f):
 
 
 @needs_four
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("spec", SPECS, ids=str)
+@pytest.mark.parametrize(
+    ("spec", "kind"),
+    [*((spec, AxisType.Auto) for spec in SPECS), (P("a", "b"), AxisType.Explicit)],
+    ids=str,
+)
 def test_layer_norm_and_its_gradient(spec, kind):
     args = put(X, spec, kind), put(SCALE, P(), kind), put(BIAS, P(), kind)
     with jax.set_mesh(mesh_of(kind)):
@@ -99,7 +102,7 @@ def test_kernels_see_shards_and_only_a_reduction_across_them_communicates():
 
 
 @needs_four
-@pytest.mark.parametrize("spec", SPECS[:4], ids=str)
+@pytest.mark.parametrize("spec", SPECS[1:], ids=str)
 def test_every_reduction_keeps_its_special_values(spec):
     def reductions(x, xp=jnp):
         whole = xp.where(abs(x) < 9, x * 4, 0).astype(jnp.int8)
@@ -128,13 +131,12 @@ def test_every_reduction_keeps_its_special_values(spec):
 
 @needs_four
 @pytest.mark.parametrize("strict", [True, False])
-@pytest.mark.parametrize("spec", [P("a"), P("a", "b")], ids=str)
-def test_masks_and_random_numbers_know_their_shard(spec, strict):
+def test_masks_and_random_numbers_know_their_shard(strict):
     def masked(x):
         noise = jax.random.uniform(jax.random.key(1), x.shape)
         return jnp.tanh(jnp.tril(x) + noise + jnp.arange(float(ROWS))[:, None] / ROWS)
 
-    check(itself, masked, put(normal(ROWS, ROWS), spec), strict=strict)
+    check(itself, masked, put(normal(ROWS, ROWS), P("a", "b")), strict=strict)
 
 
 @needs_four

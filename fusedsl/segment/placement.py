@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from fusedsl.frontend.importer import has_rule, is_accepted
 from fusedsl.ir.operations import OPERATIONS
-from fusedsl_primitives import called_jaxpr, is_repeated, open_jaxpr, variables
+from fusedsl_primitives import called_jaxpr, dependents, is_repeated, open_jaxpr, variables
 
 # XLA merges small operations into one function, and a whole loop of them too. A kernel is a call.
 SMALL = 8192  # elements
@@ -73,7 +73,8 @@ class _Graph:
                 self.readers[var].append(place)
                 if var in self.producer:
                     self.flow.add_edge(self.producer[var], place)
-        self.fused = {n for n, eqn in enumerate(self.eqns) if all(map(_has_kernel, _within(eqn)))}
+        from_data = dependents(jaxpr, [True] * len(jaxpr.invars))
+        self.fused = {n for n, eqn in enumerate(self.eqns) if _has_kernel(eqn, from_data)}
         # A view moves bits unchanged, so it may run on either side.
         self.pinned = {
             n for n in self.fused if is_repeated(self.eqns[n]) and self._name(n) not in VIEWS
@@ -158,9 +159,15 @@ def _within(eqn: JaxprEqn) -> list[JaxprEqn]:
     return [eqn] if body is None else [e for x in open_jaxpr(body)[0].eqns for e in _within(x)]
 
 
-def _has_kernel(eqn: JaxprEqn) -> bool:
-    is_often_refused = eqn.primitive.name.startswith(("conv_general", "scatter"))
-    return has_rule(eqn) and (not is_often_refused or is_accepted(eqn))
+def _has_kernel(eqn: JaxprEqn, from_data: set[Var]) -> bool:
+    name = eqn.primitive.name
+    # A trial cannot see that indices made from iotas are regular, so those get the benefit.
+    has_data_indices = name.startswith("scatter") and not from_data.isdisjoint(
+        variables(eqn.invars[1:2])
+    )
+    if has_data_indices or name == "conv_general_dilated":
+        return is_accepted(eqn)
+    return all(map(has_rule, _within(eqn)))
 
 
 def _size(eqn: JaxprEqn) -> int:

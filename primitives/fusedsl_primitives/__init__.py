@@ -3,7 +3,7 @@
 from fusedsl_primitives import batching, checkpoint, differentiation  # noqa: F401  (their rules)
 from fusedsl_primitives.control_flow import is_structural
 from fusedsl_primitives.inlining import called_jaxpr, flatten
-from fusedsl_primitives.jaxprs import bind, open_jaxpr, replay, variables
+from fusedsl_primitives.jaxprs import bind, dependents, open_jaxpr, replay, variables
 from fusedsl_primitives.layouts import Factors, Layout
 from fusedsl_primitives.locations import caller_location, hide_from_tracebacks, user_location
 from fusedsl_primitives.partitioning import Partitionable
@@ -27,6 +27,7 @@ __all__ = [
     "call_fused",
     "called_jaxpr",
     "caller_location",
+    "dependents",
     "expected_site",
     "flatten",
     "fusion_p",
