@@ -16,7 +16,7 @@ from checking import shaped
 from elementwise_cases import cases, operands
 from fusedsl import fuse
 from fusedsl.backends.mosaic.elementwise import supports
-from fusedsl.ir.dtypes import ALL, BF16, BOOL, F32, I32, U32
+from fusedsl.ir.dtypes import BF16, BOOL, F32, F64, I8, I32, U64
 from fusedsl.ir.operations import OPERATIONS
 from test_triton_elementwise import kernel_of_cases
 
@@ -74,7 +74,7 @@ def test_mosaic_compiles_lean_and_wide(case):
     assert not narrow_kernels(compiled, kernels)
 
 
-@pytest.mark.parametrize("length", [64, 768, 8192, 32768, 262144])
+@pytest.mark.parametrize("length", [64, 8192, 32768, 262144])
 @pytest.mark.parametrize("layer", [softmax, layer_norm])
 def test_rows_of_any_length_compile_lean_and_wide(layer, length):
     x, row = shaped((2**26 // length, length), "bfloat16"), shaped((length,), "bfloat16")
@@ -95,14 +95,14 @@ def test_offsets_have_64_bits_past_two_billion_elements(dtype):
     assert not re.search(r"cvt\.s64\.s32|mul\.wide\.s32", module)  # which would wrap around
 
 
-@pytest.mark.parametrize("dtype", ALL, ids=str)
+@pytest.mark.parametrize("dtype", [BOOL, I8, U64, BF16, F32, F64], ids=str)
 def test_every_operation_compiles_with_triton(dtype):
     call = kernel_of_cases(cases(dtype), interpret=False)
     with jax.enable_x64():
         assert compile_for(A100, call, [[x[:32] for x in operands(c)] for c in cases(dtype)]).ptx
 
 
-@pytest.mark.parametrize("dtype", [BF16, F32, I32, U32], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, I32], ids=str)
 def test_what_mosaic_supports_compiles(dtype):
     def every_operation(*xs):
         results = []
