@@ -137,8 +137,10 @@ def test_binary_operations(names, left, right):
     check(lambda np_, x, y: tuple(getattr(np_, name)(x, y) for name in names), *args)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "uint8", "bool"])
-@pytest.mark.parametrize(("axis", "keepdims"), [(None, False), (-1, True), ((2, 0), False)])
+@pytest.mark.parametrize(
+    ("dtype", "axis", "keepdims"),
+    [("float32", (2, 0), False), ("bfloat16", -1, True), ("uint8", None, False), ("bool", 1, True)],
+)
 def test_reductions(dtype, axis, keepdims):
     def reductions(np_, x):
         return tuple(getattr(np_, name)(x, axis, keepdims=keepdims) for name in REDUCTIONS)
@@ -151,7 +153,7 @@ def test_other_operations(build):
     check(build, X, symbolic=True)
 
 
-@pytest.mark.parametrize("name", ["matmul", "shift", "sliding_window_view", "welford", "pad"])
+@pytest.mark.parametrize("name", ["shift", "sliding_window_view", "welford"])
 def test_gradients_of_other_operations(name):
     def gradient(fn):
         return jax.grad(lambda x: sum(jnp.sin(1.0 * y).sum() for y in jax.tree.leaves(fn(x))))

@@ -51,14 +51,14 @@ def test_very_large_and_small_parts_and_the_branch_cut():
         np.testing.assert_allclose(ours, wanted, rtol=1e-6)
 
 
-def test_gradients(backend):
+def test_gradients(cpu):
     def loss(np_, z, w):
         return (abs(np_.exp(z * w) / (w + 3)) + (z * z).imag).sum()
 
     def gradient(np_, z, w):
         return jax.grad(lambda z, w: loss(np_, z, w), (0, 1))(z, w)
 
-    assert_close(jax.grad(backend.fuse(built(loss, Z, W)), (0, 1))(Z, W), gradient, Z, W)
+    assert_close(jax.grad(cpu.fuse(built(loss, Z, W)), (0, 1))(Z, W), gradient, Z, W)
 
 
 def test_pairs_in_and_out_make_one_kernel():

@@ -107,7 +107,7 @@ def test_replacing_an_extent_rebuilds_shapes_and_domains():
     fusion.assume_positive(fusion.inputs[0])
     untouched, mutator = fusion.outputs[1], Mutator()
     mutator.register(fusion.inputs[0].shape[1], 19)
-    computes(mutator(fusion), lambda x, y: (x[:, 1:].sum(1) / np.float32(18), -y), X, Y)
+    computes(mutator(fusion), lambda x, y: (x[:, 1:].sum(1) / jnp.full(5, 18.0), -y), X, Y)
     assert fusion.inputs[0].shape[1] == 19 and fusion.outputs[1] is untouched
     total = next(expr for expr in fusion.exprs() if expr.label == "sum")
     assert total.output.domain.logical[1].extent == 18
