@@ -9,6 +9,12 @@ from checking import assert_same_bits, op_by_op
 from fusedsl import FusionError
 
 
+def each(argument, cases, on_triton):
+    """Runs a test with each key of `cases` on `cpu`, and with some on the slow interpreter too."""
+    pairs = [("cpu", case) for case in cases] + [("triton", case) for case in on_triton]
+    return pytest.mark.parametrize(("backend", argument), pairs, indirect=["backend"], ids=str)
+
+
 def whole_numbers(shape, dtype="float32", seed=0, most=99):
     """From 1 to `most`, so that short sums and products are exact in any order."""
     return np.random.default_rng([seed, *shape]).integers(1, most + 1, shape).astype(dtype)

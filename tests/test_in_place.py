@@ -8,6 +8,7 @@ from jax import lax
 
 from checking import assert_same_bits, op_by_op, random, shaped
 from counting import kernels_of, stored
+from moving import each
 
 X, NEW, AT = random((131, 67), "int32"), random((5, 67), "int32"), np.int32(40)
 
@@ -83,8 +84,9 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_right_whoever_else_needs_the_array(backend, use):
+@each("name", USES, ["returned too", "in a scan"])
+def test_right_whoever_else_needs_the_array(backend, name):
+    use = USES[name]
     expected = op_by_op(use(doubled_in_place), X)
     inside, outside = use(backend.fuse(doubled_in_place)), backend.fuse(use(doubled_in_place))
     assert_same_bits(jax.jit(inside, donate_argnums=0)(jnp.array(X)), expected)

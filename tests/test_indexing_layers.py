@@ -11,6 +11,7 @@ from benchmarks import workloads
 from benchmarks.workloads import WORKLOADS, with_backward
 from checking import assert_keeps_promise, counted_kernels, op_by_op, random, shaped
 from fusedsl import explain
+from moving import each
 
 LAYERS = {name: w for name, w in WORKLOADS.items() if w.family == "indexing"}
 RAGGED = {
@@ -59,9 +60,13 @@ def test_budget_at_full_size(cpu, name, dtype):
     assert 1 <= len(counted_kernels(report)) <= layer.train, report
 
 
-@each_dtype
-@each_layer
-def test_values_at_a_ragged_size(backend, name, dtype):
+@each(
+    "case",
+    [(name, dtype) for name in LAYERS for dtype in ("float32", "bfloat16")],
+    [*((name, "float32") for name in LAYERS), ("rope", "bfloat16")],
+)
+def test_values_at_a_ragged_size(backend, case):
+    name, dtype = case
     fn, args = LAYERS[name].function, drawn(name, dtype, RAGGED[name])
     output = op_by_op(fn, *args)
     # Small where the output is, so that rounding across a ReLU's kink cannot matter.

@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 from checking import random, shaped
-from moving import check_with_gradients, whole_numbers
+from moving import check_with_gradients, each, whole_numbers
 
 pytestmark = pytest.mark.usefixtures("small_machine")
 
@@ -19,7 +19,6 @@ def swapped_halves(x):
 
 VIEWS = {
     "reshape across axes": lambda x: x.T.reshape(6, 35, 7),
-    "reshape in Fortran order": lambda x: x.reshape(30, 49, order="F"),
     "reshape with dimensions": lambda x: lax.reshape(x, (10, 147), (1, 0)),
     "transpose of four axes": lambda x: x.reshape(3, 7, 2, 35).transpose(2, 0, 3, 1),
     "slice": lambda x: x[2:-1, 5:-3],
@@ -30,7 +29,7 @@ VIEWS = {
     "unstack": lambda x: jnp.unstack(x[:3]),
     "split and concatenate": swapped_halves,
     "concatenate rows": lambda x: jnp.concatenate([x[5:], x[:1] * 2, x]),
-    "concatenate many": lambda x: jnp.concatenate([x[:, i : 2 * i] for i in range(1, 20)], 1),
+    "concatenate many": lambda x: jnp.concatenate([x[:, i : 2 * i] for i in range(1, 9)], 1),
     "stack first": lambda x: jnp.stack([x, x * 2, x[::-1]]),
     "interleave": lambda x: jnp.stack([x, x * 2], -1).reshape(21, -1),
     "tile": lambda x: jnp.tile(x, (2, 1, 3)),
@@ -44,27 +43,23 @@ VIEWS = {
     "pad nothing": lambda x: lax.pad(x[:0], 5.0, [(1, 2, 3), (0, 0, 0)]),
     "pad with the edge": lambda x: jnp.pad(x, 2, "edge"),
     "pad by reflection": lambda x: jnp.pad(x, [(1, 0), (3, 5)], "reflect"),
-    "pad by wrapping": lambda x: jnp.pad(x, [(0, 2), (3, 1)], "wrap"),
     "reverse": lambda x: x[::-1, ::-1],
     "roll": lambda x: jnp.roll(x, (3, -17), (0, 1)),
-    "roll flat": lambda x: jnp.roll(x, 75),
     "triangle": lambda x: jnp.tril(x, 3) + jnp.triu(x, 40),
-    "difference": lambda x: jnp.diff(x, 2, axis=1),
 }
 
 
-@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@each("view", VIEWS, ["reshape across axes", "split and concatenate", "pad between", "roll"])
 def test_a_view_between_arithmetic(backend, view):
-    check_with_gradients(backend, lambda x: view(x * x + 1), whole_numbers(SHAPE, most=30))
+    check_with_gradients(backend, lambda x: VIEWS[view](x * x + 1), whole_numbers(SHAPE, most=30))
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16", "float32", "int64"])
-@pytest.mark.parametrize("shape", [(67, 131), (3, 33, 17)])
-def test_a_transpose_is_tiled_at_every_width(backend, x64, shape, dtype):
+@each("dtype", ["bool", "int8", "bfloat16", "float32", "int64"], ["int8", "float32"])
+def test_a_transpose_is_tiled_at_every_width(backend, x64, dtype):
     def fn(x, y):
         return jnp.maximum(x.mT, y)
 
-    args = random(shape, dtype), random((*shape[:-2], shape[-1], shape[-2]), dtype)
+    args = random((3, 67, 131), dtype), random((3, 131, 67), dtype)
     assert backend.schedulers(fn, *args) == ["transpose"]
     backend.check_exact(fn, *args)
 

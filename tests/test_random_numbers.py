@@ -3,13 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax import random as jr
 
 from benchmarks.workloads import with_backward
 from checking import FEW_ULP, assert_same_bits, op_by_op, random, shaped
 from fusedsl import explain
-from moving import check_left_to_xla, check_with_gradients, whole_numbers
+from moving import check_left_to_xla, check_with_gradients, each, whole_numbers
 
 SHAPE = (7, 37)
 
@@ -27,9 +26,9 @@ DRAWS = {
 }
 
 
-@pytest.mark.parametrize("fn", DRAWS.values(), ids=DRAWS)
-def test_typed_keys(backend, fn):
-    backend.check_exact(fn, jr.key(2**31 - 7))
+@each("draw", DRAWS, ["uniform", "split"])
+def test_typed_keys(backend, draw):
+    backend.check_exact(DRAWS[draw], jr.key(2**31 - 7))
 
 
 def test_raw_keys(backend):
@@ -46,7 +45,7 @@ def test_typed_keys_as_results(backend):
     assert_same_bits(jr.key_data(keys), jr.key_data(jr.split(jr.key(4), 3)))
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int32", "uint32", "int64"])
+@each("dtype", ["int8", "int32", "uint32", "int64"], ["int64"])
 def test_keys_from_seeds(backend, x64, dtype):
     backend.check_exact(lambda seeds: jr.key_data(jax.vmap(jr.key)(seeds)), random((19,), dtype))
 
@@ -55,7 +54,7 @@ def test_64_bits(backend, x64):
     backend.check_exact(lambda key: jr.uniform(key, SHAPE, jnp.float64), jr.key(5))
 
 
-@pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)], ids=str)
+@each("axes", [(0, None), (None, 0)], [(0, 0)])
 def test_under_vmap(backend, axes):
     def fn(key, step):
         return jr.bits(jr.fold_in(key, step), (37,))

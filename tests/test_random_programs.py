@@ -11,7 +11,6 @@ from random_programs import IndexingProgram, RandomProgram
 SEEDS = range(*map(int, os.environ.get("FUSEDSL_SEEDS", "0:8").split(":")))
 # These once found faults: a fold over three lanes, and values kept in tiles of unlike shapes.
 KNOWN_HARD = [28, 56, 68, 78, 136, 153]
-KNOWN_HARD_INDEXING = []
 ROUNDINGS = 32  # about as many as a path through a program has
 
 
@@ -39,7 +38,7 @@ def test_on_this_machine(seed, backend):
     check(RandomProgram(-1 - seed, dtype_for(seed), largest=2_000_000), backend)
 
 
-@pytest.mark.parametrize("seed", sorted({*SEEDS, *KNOWN_HARD_INDEXING}))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_indexing_on_a_small_machine(seed, backend, small_machine):
     check(IndexingProgram(seed, dtype_for(seed), largest=20_000), backend)
 

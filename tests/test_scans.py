@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 from checking import assert_same_bits, random
-from moving import check_with_gradients, whole_numbers
+from moving import check_with_gradients, each, whole_numbers
 
 pytestmark = pytest.mark.usefixtures("small_machine")
 
@@ -19,8 +19,8 @@ SCANS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("kind", "shape", "axis", "reverse"),
+@each(
+    "case",
     [
         ("sum", (5, 1), 1, False),
         ("sum", (5, 0), 1, False),
@@ -31,16 +31,17 @@ SCANS = {
         ("max", (3, 9, 5), 1, True),
         ("min", (3, 259), 1, True),
     ],
-    ids=str,
+    [("sum", (3, 259), 1, True), ("max", (67, 19), 0, False)],
 )
-def test_integers(backend, kind, shape, axis, reverse):
+def test_integers(backend, case):
+    kind, shape, axis, reverse = case
     (scan, ufunc), x = SCANS[kind], random(shape, "int32") | 1
     turn = (lambda y: np.flip(y, axis)) if reverse else (lambda y: y)
     expected = turn(ufunc.accumulate(turn(x), axis, np.int32))
     assert_same_bits(backend.fuse(lambda x: scan(x, axis, reverse))(x), expected)
 
 
-@pytest.mark.parametrize("kind", SCANS)
+@each("kind", SCANS, [])
 def test_special_values_spread_only_forwards(backend, kind):
     x = np.ones((5, 37), np.float32)
     x[0, 20], x[1, 3], x[1, 18], x[2, 17], x[2, 30], x[3] = np.nan, np.inf, -np.inf, 0, np.inf, -0.0
@@ -56,8 +57,8 @@ def test_gradient_of_a_sum(backend):
     check_with_gradients(backend, lambda x: jnp.cumsum(x * 2, 1), whole_numbers((5, 37)))
 
 
-def test_gradient_of_a_product(backend):
-    check_with_gradients(backend, lambda x: jnp.cumprod(x, 1), whole_numbers((5, 7), most=2))
+def test_gradient_of_a_product(cpu):
+    check_with_gradients(cpu, lambda x: jnp.cumprod(x, 1), whole_numbers((5, 7), most=2))
 
 
 @pytest.mark.parametrize(

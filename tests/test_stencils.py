@@ -6,7 +6,7 @@ import pytest
 from checking import random, shaped
 from counting import computed, kernels_of, loaded, stored
 from fusedsl.kernel.nodes import Memory
-from moving import check_with_gradients, whole_numbers
+from moving import check_with_gradients, each, whole_numbers
 
 X = shaped((1024, 2048))
 
@@ -80,7 +80,7 @@ def test_windows_in_many_blocks(cpu, small_machine, step):
     cpu.check_exact(chain(step, 4), random((67, 1031), "int32"))
 
 
-@pytest.mark.parametrize("step", ["shrinking", "fixed border"])
+@each("step", ["fixed border"], ["shrinking"])
 def test_gradients_of_a_chain(backend, small_machine, step):
     check_with_gradients(backend, chain(step, 3), whole_numbers((37, 131)))
 

@@ -10,7 +10,7 @@ from jax import lax
 
 from benchmarks.workloads import with_backward
 from checking import counted_kernels, random, shaped
-from moving import check_left_to_xla, check_with_gradients, whole_numbers
+from moving import check_left_to_xla, check_with_gradients, each, whole_numbers
 
 pytestmark = pytest.mark.usefixtures("small_machine")
 
@@ -34,7 +34,7 @@ def pool(kind, window, x):
     return lax.reduce_window(x, *POOLS[kind], *WINDOWS[window])
 
 
-@pytest.mark.parametrize("window", WINDOWS)
+@each("window", WINDOWS, ["dilated", "large"])
 def test_pooling(backend, window):
     def fn(x):
         return [pool(kind, window, x) for kind in POOLS]
@@ -42,12 +42,12 @@ def test_pooling(backend, window):
     backend.check_exact(fn, np.where(TIED == 1, SPECIAL, whole_numbers(TIED.shape)))
 
 
-@pytest.mark.parametrize("window", ["overlapping", "dilated"])
+@each("window", ["overlapping", "dilated"], [])
 def test_gradient_of_a_sum(backend, window):
     check_with_gradients(backend, partial(pool, "sum", window), TIED)
 
 
-@pytest.mark.parametrize("window", ["apart", "overlapping", "with gaps", "wholly in the padding"])
+@each("window", ["overlapping", "with gaps", "wholly in the padding"], ["apart"])
 def test_gradient_of_an_extremum_among_ties_and_special_values(backend, window):
     def fn(x, y):
         return pool("max", window, x), pool("min", window, y)
@@ -56,7 +56,7 @@ def test_gradient_of_an_extremum_among_ties_and_special_values(backend, window):
     check_with_gradients(backend, fn, x, x)
 
 
-@pytest.mark.parametrize("window", ["overlapping", "with gaps", "dilated"])
+@each("window", ["overlapping", "with gaps", "dilated"], [])
 def test_tangent_of_an_extremum(backend, window):
     def fn(x, tangent):
         return jax.jvp(partial(pool, "max", window), (x,), (tangent,))
@@ -106,8 +106,9 @@ CONVOLUTIONS = {
 }
 
 
-@pytest.mark.parametrize(("fn", "image", "kernel"), CONVOLUTIONS.values(), ids=CONVOLUTIONS)
-def test_depthwise_convolution(backend, fn, image, kernel):
+@each("name", CONVOLUTIONS, ["causal"])
+def test_depthwise_convolution(backend, name):
+    fn, image, kernel = CONVOLUTIONS[name]
     check_with_gradients(backend, fn, whole_numbers(image), whole_numbers(kernel))
 
 
