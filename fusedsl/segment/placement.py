@@ -28,10 +28,9 @@ IN_PLACE = "XLA updates a window of this array in place"
 FOLDED = "XLA folds it into the operation next to it"
 ONE_LOOP = "XLA already runs this in one pass over memory"
 
+_SAME_BYTES = frozenset({"copy", "name", "pvary", "reshape", "squeeze", "stop_gradient"})
 # These leave every element where a loop over the result expects it.
-_ALIGNED = frozenset(
-    {"broadcast_in_dim", "copy", "iota", "name", "pvary", "reshape", "squeeze", "stop_gradient"}
-)
+_ALIGNED = _SAME_BYTES | {"broadcast_in_dim", "iota"}
 _SLICES = frozenset({"dynamic_slice", "gather", "slice"})
 _MOVES = _SLICES | {"concatenate", "pad", "rev", "split", "stack", "tile", "transpose", "unstack"}
 VIEWS = _ALIGNED | _MOVES | {"empty"}
@@ -91,7 +90,14 @@ class _Graph:
 
         A kernel that still read the old array after the update would make XLA copy all of it.
         """
-        updates = [n for n, eqn in enumerate(self.eqns) if _updates_window(eqn)]
+        updates: list[int] = []
+        rewritten: set[Var] = set()  # a kernel writes all of these anyway, and can update them too
+        for place, eqn in enumerate(self.eqns):
+            is_old = rewritten.isdisjoint(variables(eqn.invars[:1]))
+            if is_old and _updates_window(eqn):
+                updates.append(place)
+            elif place in self.fused and not (is_old and self._name(place) in _SAME_BYTES):
+                rewritten.update(eqn.outvars)
         arrays = variables(
             v for n in updates for v in (self.eqns[n].invars[0], *self.eqns[n].outvars)
         )
