@@ -71,7 +71,9 @@ def off_mesh(aval: Any) -> Any:
 
 @contextmanager
 def without_mesh() -> Iterator[None]:
-    with jax.sharding.use_abstract_mesh(mesh_lib.empty_abstract_mesh), config._check_vma(False):
+    device = mesh_lib.get_abstract_mesh().abstract_device  # Pallas lowers for it
+    no_axes = mesh_lib.AbstractMesh((), (), abstract_device=device)
+    with jax.sharding.use_abstract_mesh(no_axes), config._check_vma(False):
         yield
 
 
