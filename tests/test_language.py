@@ -35,13 +35,12 @@ def test_softmax_with_symbolic_extents(backend):
     def gradients(fn):
         return jax.vmap(jax.grad(lambda x: (fn(x) * ROW).sum()))
 
-    def as_written(x):  # jax.nn.softmax has a gradient rule of its own, with fewer roundings
+    def in_jax_numpy(x):
         e = jnp.exp(x - x.max(-1, keepdims=True))
         return e / e.sum(-1, keepdims=True)
 
     batch = random((2, 5, 19))
-    # Each element is a weight, of up to one, times the difference of two numbers of ROW's size.
-    assert_keeps_promise(gradients(softmax)(batch), gradients(as_written), batch, scale=0.1)
+    assert_same_bits(gradients(softmax)(batch), gradients(backend.fuse(in_jax_numpy))(batch))
 
 
 ON_NUMBERS = ["abs", "negative", "sign", "floor", "ceil", "round", "trunc", "square", "copy"]
@@ -229,7 +228,8 @@ def test_operators_and_their_reflections():
         binary = [getattr(operator, name)(*pair) for name in [*names, "ge"] for pair in pairs]
         return *binary, -x, abs(x), ~x, x.sum(), x.min(), x.mean(), x.var()
 
-    check(operators, np.array([-128, -2, 0, 3, 4, 127], np.int8))
+    x = np.array([-128, -2, 0, 3, 4, 127], np.int8)
+    assert_keeps_promise(list(op_by_op(as_function(built(operators, x)), x)), in_jax(operators), x)
 
 
 def test_an_extent_as_a_number():
