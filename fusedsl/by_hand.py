@@ -22,6 +22,7 @@ from fusedsl.frontend.evaluate import evaluate
 from fusedsl.frontend.specialize import specialize
 from fusedsl.generate import Generator, generate_kernels, with_calls
 from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.tensor import TensorView
 from fusedsl.options import Options
 from fusedsl.passes.pipeline import optimize
 from fusedsl.program import KernelCall, Program
@@ -119,6 +120,8 @@ def compile_by_hand(
     )
     if is_empty or not fusion.schedule:
         return Program(generate_kernels(optimize(fusion, backend.target.fast_memory), backend))
+    live = {tensor.name for tensor in fusion.container.of(TensorView)}
+    fusion.schedule = [step for step in fusion.schedule if step[1].partition(".")[0] in live]
     fusion, nests = restructured(fusion, nests_of(fusion))
     generator, kernels = Generator(backend, fusion), {}
     for part in _kernels_of(fusion, nests):

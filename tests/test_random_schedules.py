@@ -1,12 +1,13 @@
 """Any legal schedule gives the unscheduled result, in the loops that it asks for."""
 
 import collections
+import functools
 import random as python_random
 
 import numpy as np
 
 from checking import random
-from fusedsl import Fusion, FusionError, FusionGuard, ops
+from fusedsl import Fusion, FusionError, FusionGuard, fuse, ops
 from fusedsl.kernel import nodes
 from fusedsl.schedule.steps import STEPS
 from kernels import kernels_of, statements
@@ -88,12 +89,11 @@ def schedule(draw, inputs, output, inner, has_scratch):
         others.append(output.rfactor(draw.sample(reduced, len(reduced) - 1)))
     finish(draw, output)
     if draw.random() < 0.35:
-        for tensor in others:
+        for tensor in [inner[0], *others]:
             tensor.stage()
         output.spread_transforms()
-        if others:
-            place = draw.choice([others[0].compute_with, others[0].compute_at])
-            place(output, 1 if has_scratch else -1)
+        place = draw.choice([inner[0].compute_with, inner[0].compute_at])
+        place(output, 1 if has_scratch else -1)
         return
     is_placed = draw.random() < placed
     loops = sum(not axis.parallel_type.is_in_tile for axis in output.domain.leaf)
@@ -121,14 +121,19 @@ def has_loops_of(kernel, tensor):
     )
 
 
+@functools.cache
+def unscheduled(program, shape):
+    arguments = random(shape, "int32"), random(shape[-1:], "int32")
+    return arguments, fuse(built(program, shape)[0], backend="xla")(*arguments)
+
+
 def run(backend, seed):
     """The names of the steps drawn, or None if they are illegal."""
     draw = python_random.Random(seed)
     program = draw.choice([centred, columns, transposed, stencil, extremes])
     shape = draw.choice([(3, 5, 7), (4, 6, 8), (2, 9, 11)])
-    arguments = random(shape, "int32", seed), random(shape[-1:], "int32", seed)
+    arguments, expected = unscheduled(program, shape)
     fusion, inputs, output, inner = built(program, shape)
-    expected = backend.fuse(fusion)(*arguments)
     try:
         schedule(draw, inputs, output, inner, has_scratch=backend.name == "cpu")
         kernels = kernels_of(backend.fuse(fusion), *arguments)

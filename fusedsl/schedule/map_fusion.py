@@ -14,9 +14,10 @@ from fusedsl.access.inlining import expand
 from fusedsl.access.map_fusion import window_read
 from fusedsl.access.relations import is_one_to_one
 from fusedsl.errors import FusionError, Refusal
+from fusedsl.ir.domain import ParallelType
 from fusedsl.ir.fusion import Fusion, exprs_behind
 from fusedsl.ir.index import Index, flatten
-from fusedsl.ir.nodes import ExtentOp, ViewOp
+from fusedsl.ir.nodes import ExtentOp, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Update
 from fusedsl.schedule.methods import extend_schedule, nests_of
@@ -125,7 +126,8 @@ class MapFusion:
     def _objection(self, pair: _Pair, step: FuseMaps) -> Refusal | None:
         if step.how == "window" and pair.made.reduction and not self.hoist_initialization:
             return Refusal("it would hoist the initialization of the producer's reduction")
-        return pair.hazard(step)
+        conflict = pair.conflict(step)
+        return pair.hazard(step) if conflict is None else conflict
 
 
 class _Pair:
@@ -136,11 +138,12 @@ class _Pair:
             self.nests.named(consumer.name),
         )
         _check_shapes_are_known(self.fusion, consumer)
-        roots = [t for t in (*self.nests.places, self.producer) if t.definition is not None]
-        self.held = {*self.fusion.inputs, *(t for root in roots for t in root.definition.outputs)}  # type: ignore[union-attr]
+        reductions = (expr.output for expr in self.fusion.container.of(ReductionOp))
+        roots = (t.definition for t in (*self.nests.places, *reductions, self.producer))
+        self.held = {*self.fusion.inputs, *(t for expr in roots if expr for t in expr.outputs)}
         self.made, self.body = expand(self.producer, self.held), expand(self.consumer, self.held)
         self.reads = [read for t in self.made.tensors for read in self.body.reads_of(t)]
-        self.has_to_stay = self.producer in self.nests.essential
+        self.has_to_stay = self.made.reduction or self.producer in self.nests.essential
 
     def _fused(self, how: str, **details: Any) -> FuseMaps:
         return FuseMaps(self.producer.name, self.consumer.name, how, **details)
@@ -196,6 +199,22 @@ class _Pair:
             if computed <= self.producer.size:
                 return depth
         return 0
+
+    def conflict(self, step: FuseMaps) -> Refusal | None:
+        """With the steps that the schedule has already."""
+        both, nests = {self.producer, self.consumer}, self.nests
+        if any(derivation.source in both for derivation in nests.derived.values()):
+            return Refusal("a cache or an rfactor stands between the two: place that by hand")
+        if step.how == "inline":
+            return None
+        if nests.outermost(self.producer) is nests.outermost(self.consumer):
+            return Refusal("they are in one kernel already")
+        for tensor in both:
+            kinds = {axis.parallel_type for axis in tensor.domain.leaf} - {ParallelType.SERIAL}
+            is_reshaped = tensor.domain.transforms or tensor.domain.leaf != [*tensor.domain.logical]
+            if tensor in nests.by_hand and (kinds or is_reshaped):
+                return Refusal(f"the loops of {tensor.name} are scheduled by hand: use compute_at")
+        return None
 
     def hazard(self, step: FuseMaps) -> Refusal | None:
         """Apart, all of the producer's reads and writes came before any of the consumer's."""

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from fusedsl.errors import FusionError
 from fusedsl.ir.domain import TensorDomain
 from fusedsl.ir.fusion import Fusion, ScheduleStep
@@ -35,7 +37,10 @@ def extend_schedule(fusion: Fusion, steps: Iterable[ScheduleStep]) -> None:
 
 def _integer(value: Any) -> Any:
     """What is no integer is left for the step to refuse."""
-    return operator.index(value) if hasattr(value, "__index__") else value
+    try:
+        return operator.index(value)
+    except TypeError:
+        return repr(value)
 
 
 class Loops:
@@ -98,9 +103,7 @@ class Loops:
 
     def rfactor(self, axes: int | Sequence[int]) -> Intermediate:
         """A reduction over just these of its loops. It then reduces the results of that one."""
-        chosen = tuple(
-            _axis(self, axis) for axis in (axes if isinstance(axes, Iterable) else [axes])
-        )
+        chosen = tuple(_axis(self, axis) for axis in np.ravel(np.asarray(axes, object)))
         return _derived(_add(self, "rfactor", chosen), "partial")
 
     def spread_transforms(self) -> Self:

@@ -77,6 +77,12 @@ class Nests:
             outer = self.places[outer.beside]
         self.places[tensor] = place
 
+    def outermost(self, tensor: TensorView) -> TensorView:
+        """The nest in whose loops it lies, and which lies in no other's."""
+        while (place := self.places.get(tensor)) is not None:
+            tensor = place.beside
+        return tensor
+
     def inline(self, tensor: TensorView) -> None:
         if tensor in self.essential:
             raise FusionError(f"{tensor.name} is an output or a reduction, and needs a nest")

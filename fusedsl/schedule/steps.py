@@ -34,7 +34,7 @@ class Step:
 
     @staticmethod
     def from_data(data: ScheduleStep) -> Step:
-        kind = STEPS.get(data[0]) if data and isinstance(data[0], str) else None
+        kind = STEPS.get(str(data[0])) if isinstance(data, tuple) and data else None
         if kind is None:
             raise FusionError(f"{data!r} is no step of a schedule: there are {', '.join(STEPS)}")
         expected = {field.name: str(field.type) for field in fields(kind)}
