@@ -143,7 +143,7 @@ def _starts(name: str, x: TensorView, given: Any) -> list[TensorView]:
     if len(starts) != as_tensor(x, name).ndim:
         raise FusionError(f"{name} takes a start for each axis of {x.signature}, not {given!r}")
     for start in starts:
-        if result_type(name, [start]) not in INTEGERS or getattr(start, "ndim", 0):
+        if result_type(name, [start]) not in INTEGERS or getattr(start, "ndim", 0) != 0:
             raise FusionError(f"{name}: a start is an integer with no axes, not {start!r}")
     return [_start(start, n) for start, n in zip(starts, x.shape, strict=True)]
 
