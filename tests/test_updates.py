@@ -69,7 +69,7 @@ def test_an_update_at_indices_counted_out(backend):
 
 def test_a_strided_update_is_fused_without_strict(cpu):
     def fn(x):
-        return jnp.tanh(jnp.tanh(x).at[::2, 1::3].mul(2.0))
+        return jnp.tanh(jnp.tanh(x).at[::2, 1:].mul(2.0))  # too large to count as a window
 
     report = explain(cpu.fuse(fn, strict=False), shaped((512, 512)))
     assert len(report.kernels) == 1 and not report.fallbacks, report
