@@ -40,7 +40,7 @@ def printed(mosaic, monkeypatch):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_with_ragged_rows(mosaic, name):
-    rows = 12 if name == "cross_entropy" else 6  # fewer would share a tile, and need a gather
+    rows = 26 if name == "cross_entropy" else 6  # few would share a tile, and need a gather
     assert_right(mosaic, name, resized(name, rows, 200), "float32")
 
 

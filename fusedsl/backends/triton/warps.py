@@ -9,8 +9,8 @@ from fusedsl.kernel.tiles import size_of
 MOST_WARPS = 16  # these have all of a processor's registers, so more would only crowd them
 # Elements of the largest tile for each thread. With under 8, loads of halves are no longer whole.
 USUAL_SHARE, WIDE_SHARE = 16, 8
-# Words of tiles for each thread. Addresses, masks and temporaries take about as many again.
-COMFORTABLE, CROWDED = 48, 144
+# Words of tiles for each thread. It has 255 registers, and needs some for addresses.
+COMFORTABLE, CROWDED = 120, 144
 FULL = 44 << 10  # words of tiles, in a processor's 64 Ki registers
 
 
