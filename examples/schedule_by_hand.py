@@ -29,7 +29,8 @@ def layer_norm(by_hand: bool) -> Fusion:
 
 def main() -> None:
     generator = np.random.default_rng(0)
-    args = [generator.standard_normal(shape, np.float32) for shape in [(8192, 1024), 1024, 1024]]
+    shapes = [(8192, 1024), (1024,), (1024,)]
+    args = [generator.standard_normal(shape, np.float32) for shape in shapes]
     by_hand, automatic = layer_norm(by_hand=True), layer_norm(by_hand=False)
 
     print(f"== by hand ==\n{by_hand.schedule_text()}\n{explain(fuse(by_hand), *args)}")

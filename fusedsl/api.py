@@ -18,6 +18,7 @@ from fusedsl.frontend.complex_ends import call_on_parts, has_complex_ends
 from fusedsl.frontend.evaluate import as_function
 from fusedsl.ir.fusion import Fusion
 from fusedsl.options import Options
+from fusedsl.passes.pipeline import Pass
 from fusedsl.recompiles import RecompileWatch
 from fusedsl.segment.placement import left_to_xla
 from fusedsl.segment.saving import choose_saved
@@ -43,6 +44,7 @@ def fuse(
     backend: str | None = None,
     strict: bool = False,
     interpret: bool = False,
+    passes: Sequence[Pass] = (),
 ) -> Callable[..., Any]: ...
 @overload
 def fuse(
@@ -51,10 +53,15 @@ def fuse(
     backend: str | None = None,
     strict: bool = False,
     interpret: bool = False,
+    passes: Sequence[Pass] = (),
 ) -> Function: ...
 @overload
 def fuse(
-    *, backend: str | None = None, strict: bool = False, interpret: bool = False
+    *,
+    backend: str | None = None,
+    strict: bool = False,
+    interpret: bool = False,
+    passes: Sequence[Pass] = (),
 ) -> Callable[[Function], Function]: ...
 def fuse(
     fn_or_fusion: Any = _NOT_GIVEN,
@@ -62,6 +69,7 @@ def fuse(
     backend: str | None = None,
     strict: bool = False,
     interpret: bool = False,
+    passes: Sequence[Pass] = (),
     **unknown: Any,
 ) -> Any:
     """Compile a JAX function, or a `Fusion`, and all its derivatives into generated kernels.
@@ -73,8 +81,11 @@ def fuse(
         backend: "cpu", "triton", "mosaic", or "xla" for no fusion. None picks by the platform.
         strict: raise `FusionError` for an operation that would be left to XLA.
         interpret: run the GPU back ends in Pallas's interpreter, on any machine.
+        passes: functions from a Fusion to a Fusion, to run before the built-in ones.
     """
-    options = _checked_options(backend=backend, strict=strict, interpret=interpret, **unknown)
+    options = _checked_options(
+        backend=backend, strict=strict, interpret=interpret, passes=passes, **unknown
+    )
     if fn_or_fusion is _NOT_GIVEN:
         return functools.partial(_fused, options=options)
     return _fused(fn_or_fusion, options)

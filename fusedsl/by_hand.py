@@ -30,6 +30,8 @@ from fusedsl.schedule.methods import nests_of
 from fusedsl.schedule.nests import Nests
 from fusedsl.schedule.restructuring import restructured
 from fusedsl.schedule.schedulers import choose_tiling
+from fusedsl.schedule.steps import Step
+from fusedsl.schedule.target import Target
 from fusedsl.segment.roots import stored_as
 from fusedsl.segment.segment import Segment
 from fusedsl.tracing import name_of
@@ -85,6 +87,8 @@ def call_by_hand(
 def _riding(known: Fusion, options: Options, fused: Callable[..., Any]) -> Callable[..., Any]:
     """Only what is read goes into the primitive, and only what is made comes out, as JAX has it."""
     inputs, outputs = known.inputs, known.outputs
+    live = {tensor.name for tensor in known.container.of(TensorView)}
+    known.schedule = [step for step in known.schedule if Step.from_data(step).tensors <= live]
     read = {operand for expr in known.exprs() for operand in expr.inputs}
     known.inputs = [tensor for tensor in inputs if tensor in read]
     known.outputs = [tensor for tensor in dict.fromkeys(outputs) if tensor.definition]
@@ -119,18 +123,29 @@ def compile_by_hand(
         tensor.size == 0 for expr in fusion.exprs() for tensor in (*expr.inputs, *expr.outputs)
     )
     if is_empty or not fusion.schedule:
-        return Program(generate_kernels(optimize(fusion, backend.target.fast_memory), backend))
-    live = {tensor.name for tensor in fusion.container.of(TensorView)}
-    fusion.schedule = [step for step in fusion.schedule if step[1].partition(".")[0] in live]
+        fusion = optimize(fusion, backend.target.fast_memory, options.passes)
+        return Program(generate_kernels(fusion, backend))
     fusion, nests = restructured(fusion, nests_of(fusion))
+    for part in _kernels_of(fusion, nests):
+        if _is_free(part, nests) and _is_better_apart(part, backend.target):
+            nests.places.update(dict.fromkeys(stage.tensor for stage in part.stages))
     generator, kernels = Generator(backend, fusion), {}
     for part in _kernels_of(fusion, nests):
-        is_free = nests.by_hand.isdisjoint(stage.tensor for stage in part.stages)
-        is_automatic = is_free and choose_tiling(part, backend.target)
+        is_automatic = _is_free(part, nests) and choose_tiling(part, backend.target)
         kernels[part] = (
             generator.automatic(part) if is_automatic else generator.by_hand(part, nests)
         )
     return Program(generate_kernels(with_calls(fusion, list(kernels), kernels), backend, generator))
+
+
+def _is_free(part: Segment, nests: Nests) -> bool:
+    return nests.by_hand.isdisjoint(stage.tensor for stage in part.stages)
+
+
+def _is_better_apart(part: Segment, target: Target) -> bool:
+    """Nests that no scheduler takes together would run as plain serial loops."""
+    is_too_slow = not target.has_scratch or part.cost > target.launch_bytes
+    return is_too_slow and not choose_tiling(part, target)
 
 
 def _kernels_of(fusion: Fusion, nests: Nests) -> list[Segment]:

@@ -35,7 +35,7 @@ def compile_jaxpr(jaxpr: Jaxpr, name: str, options: Options, site: Site) -> Prog
 def _compiled(jaxpr: Jaxpr, name: str, options: Options, site: Site, backend: Backend) -> Program:
     jaxpr = alternate_buffers(jaxpr, partial(compile_jaxpr, site=site))
     fusion = import_jaxpr(jaxpr, name, {} if options.strict else left_to_xla(jaxpr))
-    generate = partial(_on_one_device, backend=backend)
+    generate = partial(_on_one_device, backend=backend, options=options)
     if site.is_partitioned:
         fusion = partition(simplify(fusion), backend.target, options.strict, generate)
     else:
@@ -43,8 +43,8 @@ def _compiled(jaxpr: Jaxpr, name: str, options: Options, site: Site, backend: Ba
     return _checked(Program(fusion), options)
 
 
-def _on_one_device(fusion: Fusion, backend: Backend) -> Fusion:
-    return generate_kernels(optimize(fusion, backend.target.fast_memory), backend)
+def _on_one_device(fusion: Fusion, backend: Backend, options: Options) -> Fusion:
+    return generate_kernels(optimize(fusion, backend.target.fast_memory, options.passes), backend)
 
 
 def _obstacle(options: Options, site: Site, backend: Backend | None) -> str | None:

@@ -1,6 +1,9 @@
 """What a user may ask of `fuse`."""
 
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from fusedsl.errors import FusionError
 
@@ -12,6 +15,7 @@ class Options:
     backend: str | None = None
     strict: bool = False
     interpret: bool = False
+    passes: Sequence[Callable[..., Any]] = ()
 
     def __post_init__(self) -> None:
         if self.backend is not None and self.backend not in BACKENDS:
@@ -20,6 +24,11 @@ class Options:
         for flag in ("strict", "interpret"):
             if not isinstance(getattr(self, flag), bool):
                 raise FusionError(f"{flag} must be True or False, not {getattr(self, flag)!r}")
+        if not isinstance(self.passes, list | tuple) or not all(map(callable, self.passes)):
+            raise FusionError(f"passes must be a list of functions, not {self.passes!r}")
+        # Options key the caches. A dataclass is unhashable, and a partial hashes by identity.
+        hashable = (each if isinstance(each, Hashable) else partial(each) for each in self.passes)
+        object.__setattr__(self, "passes", tuple(hashable))
         if self.strict and self.backend == "xla":
             raise FusionError("strict=True needs generated kernels, and backend='xla' makes none")
         if self.interpret and self.backend == "cpu":

@@ -187,6 +187,24 @@ def test_a_nest_between_the_two_is_a_carried_dependence():
     assert_refused(MapFusion(producer, consumer), "carried dependence")
 
 
+def test_what_no_scheduler_takes_together_stays_two_kernels(backend):
+    shape = (2048, 512)
+    fusion, producer, consumer = pair(row_sums, lambda m, p, x: p[1:] + p[:-1], shape)
+    MapFusion(producer, consumer).apply()
+    x = random(shape, "int32")
+    assert backend.schedulers(fusion, x) == ["inner_reduction", "pointwise"]
+    sums = x.sum(1, dtype="int32")
+    np.testing.assert_array_equal(backend.fuse(fusion)(x), sums[1:] + sums[:-1])
+
+
+def test_it_does_not_undo_a_schedule():
+    _, producer, consumer = pair(*ACCEPTED["broadcast reduction"][:2])
+    consumer.parallelize(0, "grid")
+    assert_refused(MapFusion(producer, consumer), "scheduled by hand")
+    producer.cache_after()
+    assert_refused(MapFusion(producer, consumer), "stands between")
+
+
 def test_strangers_and_inputs():
     fusion, producer, consumer = pair(square, lambda m, p, x: p + x)
     assert_refused(MapFusion(consumer, producer), "does not read")

@@ -63,14 +63,14 @@ def reductions(x):
 def run_language(cpu):
     fusion = Fusion()
     with FusionGuard(fusion):
-        x = fusion.input((None, 8), "float32")
+        x, z = fusion.input((None, 8), "float32"), fusion.input((), "complex64")
         spread = ops.welford(ops.copy(x), axis=0)[1]
-        power = ops.sum(ops.real((x + 2j) * (x - 1j)), axis=0)
+        power = ops.sum(ops.real((x + z) * (x - 1j)), axis=0)
         fusion.output(spread, power / x.shape[0], x + 2j)
     power.split(0, 4).swizzle(0).merge(0).split(0, 3).rfactor(1)
     x = random((21, 8))
     expected = [((x - x.mean(0)) ** 2).sum(0), (x * x + 2).mean(0)]
-    results = cpu.fuse(fusion)(x)
+    results = cpu.fuse(fusion)(x, np.complex64(2j))
     np.testing.assert_allclose(results[1], expected[1], rtol=1e-6)
     np.testing.assert_array_equal(results[2], x + np.complex64(2j))
     np.testing.assert_allclose(results[0], expected[0] / 21, rtol=1e-6)

@@ -106,6 +106,22 @@ def test_rfactor(backend, reduction):
     assert_keeps_promise(backend.fuse(fusion)(x), lambda x: getattr(jnp, reduction)(x, 1), x)
 
 
+@pytest.mark.parametrize("reduction", ["sum", "var"])
+def test_a_long_serial_loop_keeps_the_numerical_promise(backend, reduction):
+    fusion, _ = built(lambda x: (getattr(ops, reduction)(x, axis=0),), (40_001, 4))
+    for expr in fusion.exprs():
+        if expr.label == "sum":
+            expr.output.parallelize(1, "vectorize")
+    x = np.tile(np.float32([[0.1], [0.3]]), (20_001, 4))[1:]
+    assert_keeps_promise(backend.fuse(fusion)(x), lambda x: getattr(jnp, reduction)(x, 0), x)
+
+
+def test_a_step_on_a_tensor_that_nothing_needs_does_nothing(cpu):
+    fusion, _, unused = built(lambda x: (x * 2, x + 1), (5,))
+    unused.split(0, 2)
+    np.testing.assert_array_equal(cpu.fuse(fusion)(x := random((5,))), x * 2)
+
+
 def test_cache_after_reads_memory_once(cpu):
     fusion, out, x = built(lambda x: (x[:-2] + x[1:-1] + x[2:], x), (66,))
     out.split(0, 16).parallelize(0, "grid").parallelize(1, "vectorize")

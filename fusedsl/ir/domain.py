@@ -161,6 +161,11 @@ class TensorDomain:
     def of(fusion: Fusion, shape: Sequence[Extent]) -> TensorDomain:
         return TensorDomain([IterDomain(fusion, extent) for extent in shape])
 
+    @property
+    def is_untouched(self) -> bool:
+        is_serial = all(axis.parallel_type is ParallelType.SERIAL for axis in self.leaf)
+        return is_serial and self.leaf == list(self.logical)
+
     def split(self, axis: int, factor: int, is_inner: bool = True) -> None:
         source = self.leaf[axis]
         factor = 1 if source.extent == 1 else factor  # no index can tell such iterations apart

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.index import Index, Var, flatten
 from fusedsl.ir.monoids import Monoid, State
+from fusedsl.ir.predicate import Predicate
 from fusedsl.kernel.builder import Builder
 from fusedsl.kernel.loop_tree import Loop, Nest
 from fusedsl.kernel.nodes import Buffer, Memory, Tile, TileVar, Value
+
+PERIOD = 32  # terms that an accumulator takes before the next takes it
+_EXACT = ("max", "min", "argmax", "argmin")
 
 
 class _Accumulator(NamedTuple):
@@ -50,7 +56,36 @@ class Accumulation:
 
     @contextmanager
     def around(self, loop: Loop) -> Iterator[None]:
-        """Start an accumulator before `loop`, and pass it on after."""
+        """Start accumulators before `loop`, and pass them on after."""
+        with ExitStack() as accumulators:
+            for _ in range(self._levels(loop)):
+                accumulators.enter_context(self._accumulating(loop))
+            yield
+
+    def _levels(self, loop: Loop) -> int:
+        """Schedulers split a long loop. One that a user left whole gets the same accuracy here."""
+        rounds = any(dtype in FLOATS for _, dtype in self.monoid.identity)
+        is_long = rounds and loop.variable.extent > 2 * PERIOD and self.monoid.name not in _EXACT
+        return math.ceil(math.log(loop.variable.extent, PERIOD)) if is_long else 1
+
+    def end_iteration(self, loop: Loop) -> None:
+        """Now and then, empty each accumulator of a long loop into the next."""
+        builder, turn = self.builder, Index.of(loop.variable)
+        identity = tuple(builder.constant(*part) for part in self.monoid.identity)
+        for level in range(1, self._levels(loop)):
+            is_due = builder.holds(Predicate.all_of([-((turn + 1) % PERIOD**level)]))
+            low, high = self._open[-level], self._open[-level - 1]
+            with self._over(low):
+                part, total = self._read(low), self._read(high)
+                joined = self.monoid.combine(builder, total, part)
+                for accumulator, new, old in ((high, joined, total), (low, identity, part)):
+                    pairs = zip(new, old, strict=True)
+                    self._write(
+                        accumulator, tuple(builder.compute("select", is_due, *p) for p in pairs)
+                    )
+
+    @contextmanager
+    def _accumulating(self, loop: Loop) -> Iterator[None]:
         builder, kept = self.builder, self.nest.kept_from(loop.depth)
         variables = [v for v in self.nest.variables if v in kept or v in self._late]
         shape = [variable.extent for variable in variables]

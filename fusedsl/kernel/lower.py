@@ -137,13 +137,16 @@ class _Lowering:
         self.levels.pop()
 
     def _loop(self, loop: Loop) -> None:
+        reductions = [self.accumulations[nest] for nest in loop.nests if nest in self.accumulations]
+        carried = [reduction for reduction in reductions if reduction.carries(loop)]
         with ExitStack() as stack:
-            for nest in loop.nests:
-                if nest in self.accumulations and self.accumulations[nest].carries(loop):
-                    stack.enter_context(self.accumulations[nest].around(loop))
+            for reduction in carried:
+                stack.enter_context(reduction.around(loop))
             if not loop.is_grid:
                 stack.enter_context(self.builder.loop(loop.variable, _limit(loop)))
             self._block(loop.nests)
+            for reduction in carried:
+                reduction.end_iteration(loop)
 
     def _iteration(self, nest: Nest) -> None:
         values, element = self._evaluate(nest)

@@ -14,7 +14,6 @@ from fusedsl.access.inlining import expand
 from fusedsl.access.map_fusion import window_read
 from fusedsl.access.relations import is_one_to_one
 from fusedsl.errors import FusionError, Refusal
-from fusedsl.ir.domain import ParallelType
 from fusedsl.ir.fusion import Fusion, exprs_behind
 from fusedsl.ir.index import Index, flatten
 from fusedsl.ir.nodes import ExtentOp, ReductionOp, ViewOp
@@ -91,7 +90,7 @@ class MapFusion:
             raise FusionError(f"this is not the JSON of a MapFusion: {error}") from None
         if not isinstance(stored, dict) or stored.pop("format", None) != FORMAT:
             raise FusionError(f'this is not the JSON of a MapFusion: "format" is not "{FORMAT}"')
-        if (version := stored.pop("version", None)) != VERSION:
+        if (version := stored.pop("version", None)) != VERSION or version is True:
             raise FusionError(
                 f"this fusedsl reads version {VERSION} of a MapFusion, not {version!r}"
             )
@@ -210,9 +209,7 @@ class _Pair:
         if nests.outermost(self.producer) is nests.outermost(self.consumer):
             return Refusal("they are in one kernel already")
         for tensor in both:
-            kinds = {axis.parallel_type for axis in tensor.domain.leaf} - {ParallelType.SERIAL}
-            is_reshaped = tensor.domain.transforms or tensor.domain.leaf != [*tensor.domain.logical]
-            if tensor in nests.by_hand and (kinds or is_reshaped):
+            if tensor in nests.by_hand and not tensor.domain.is_untouched:
                 return Refusal(f"the loops of {tensor.name} are scheduled by hand: use compute_at")
         return None
 

@@ -27,7 +27,7 @@ def spread_steps(fusion: Fusion, nests: Nests, model: TensorView) -> list[Schedu
     steps, theirs = [], by_class(model)
     for tensor in nests.places:
         domain = tensor.domain
-        if tensor is not model and not domain.transforms and domain.leaf == list(domain.logical):
+        if tensor is not model and domain.is_untouched:
             matches = {theirs[key]: axis for key, axis in by_class(tensor).items() if key in theirs}
             steps += [
                 (name, tensor.name, *rest) for name, *rest in follow(model.domain, domain, matches)

@@ -29,6 +29,13 @@ class Step:
     def apply(self, tensor: TensorView, nests: Nests) -> None:
         raise NotImplementedError
 
+    @property
+    def tensors(self) -> set[str]:
+        """Those of the graph that it names, or that the tensors it names were derived from."""
+        return {
+            name.partition(".")[0] for name in (self.tensor, vars(self).get("other", self.tensor))
+        }
+
     def as_data(self) -> ScheduleStep:
         return (self.name, *vars(self).values())
 
@@ -166,7 +173,7 @@ class CacheAfter(Step, name="cache_after"):
 class CacheBefore(Step, name="cache_before"):
     def apply(self, tensor: TensorView, nests: Nests) -> None:
         domain = nests.domain_of(tensor)
-        if domain.transforms or domain.leaf != list(domain.logical):
+        if not domain.is_untouched:
             raise FusionError("its loops are transformed already: make the cache first")
         nests.derive(Derivation("before", tensor), domain)
         tensor.domain = TensorDomain.of(tensor.fusion, tensor.shape)
