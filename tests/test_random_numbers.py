@@ -6,7 +6,7 @@ import numpy as np
 from jax import random as jr
 
 from benchmarks.workloads import with_backward
-from checking import FEW_ULP, assert_same_bits, op_by_op, random, shaped
+from checking import assert_keeps_promise, assert_same_bits, random, shaped
 from fusedsl import explain
 from moving import check_left_to_xla, check_with_gradients, each, whole_numbers
 
@@ -75,11 +75,14 @@ def test_keys_move_like_other_elements(backend):
 
 
 def test_normal(backend):
-    def fn(key):
-        return jr.normal(key, (131, 257))
+    """Against float64 of the same uniform numbers: in the tails, XLA's versions disagree."""
 
-    ulp = np.finfo(np.float32).eps
-    np.testing.assert_allclose(backend.fuse(fn)(jr.key(8)), op_by_op(fn, jr.key(8)), FEW_ULP * ulp)
+    def from_uniform(u):
+        return np.float32(np.sqrt(2)) * jax.lax.erf_inv(u)
+
+    key, shape = jr.key(8), (131, 257)
+    u = jr.uniform(key, shape, minval=np.nextafter(np.float32(-1), np.float32(0)))
+    assert_keeps_promise(backend.fuse(lambda key: jr.normal(key, shape))(key), from_uniform, u)
 
 
 def dropout(x, key):
