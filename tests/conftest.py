@@ -1,6 +1,7 @@
 """Fixtures for all tests."""
 
 import os
+import shutil
 from dataclasses import replace
 
 import jax
@@ -11,6 +12,20 @@ from fusedsl.backends import registry
 
 # Prove of every kernel that it stays in bounds and does not race.
 os.environ.setdefault("FUSEDSL_PROVE", "1")
+# With no device, the CUDA plugin loads its compilers only if it is not asked to run anything.
+if shutil.which("nvidia-smi") is None:
+    jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
+
+
+@pytest.fixture(autouse=True)
+def same_schedules_everywhere(monkeypatch):
+    """Tests count kernels and loads, so the machine that runs them must not pick the schedules."""
+    real_cpu = registry.cpu_target
+
+    def usual_cpu(cores, vector_bytes, l2_bytes):
+        return real_cpu(2, vector_bytes if "FUSEDSL_CPU" in os.environ else 64, 1280 << 10)
+
+    monkeypatch.setattr(registry, "cpu_target", usual_cpu)
 
 
 @pytest.fixture

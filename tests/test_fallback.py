@@ -28,7 +28,7 @@ def around(primitive):
     """A function that uses `primitive` between other operations, and the line that does."""
 
     def fn(x):
-        y = primitive.bind(x * 3 + 1)
+        y = primitive.bind(x * 3 + x.min(1, keepdims=True))
         return y - y.max(1, keepdims=True)
 
     return fn, f"{__file__}:{inspect.getsourcelines(fn)[1] + 1}"

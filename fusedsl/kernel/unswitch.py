@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from fusedsl.ir.index import Data, Index, Var
+from fusedsl.ir.index import Data, FloorDiv, Index, Var
 from fusedsl.ir.predicate import NEVER
 from fusedsl.kernel.builder import Builder
 from fusedsl.kernel.nodes import (
@@ -44,6 +44,16 @@ def _margins(statements: Sequence[Statement]) -> Iterator[Index]:
     for statement in walk(statements):
         if isinstance(statement, Load | Store | Holds):
             yield from statement.predicate.margins
+        if isinstance(statement, Load | Store):
+            yield from _wraps(statement.offset)
+
+
+def _wraps(offset: Index) -> Iterator[Index]:
+    """Where an index wraps around, if it does so only once or twice."""
+    for atom, _ in offset.terms:
+        if isinstance(atom, FloorDiv) and atom.bounds[1] - atom.bounds[0] <= 2:
+            low, high = atom.bounds
+            yield from (atom.numerator - turn * atom.divisor for turn in range(low + 1, high + 1))
 
 
 def _pieces(variable: Var, margins: set[Index]) -> list[range]:

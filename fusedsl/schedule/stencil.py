@@ -17,7 +17,7 @@ from fusedsl.segment.segment import Segment
 SHORTEST_RUN = 512  # elements; shorter runs waste what memory fetches ahead
 TRIAL_SIDE = 8  # of a block whose windows tell how wide the halos are
 ENOUGH_GAIN = 0.03  # the share of the work that doubling a block has to save
-MOST_REPEATS = 2.0  # of any stage's work
+MOST_REPEATS = 1.5  # of any stage's work
 
 Sides = Mapping[Axis, int]  # of a block, in elements
 Sizes = Mapping[Body, Sequence[int]]  # of the stages' windows

@@ -134,7 +134,9 @@ def _costly(
         if held.isdisjoint(expr.outputs) and expr.outputs:
             parts = [cones.get(x) or Cone(frozenset([(x, ())]), frozenset()) for x in expr.inputs]
             cone = Cone.of(expr, parts)
-            if is_costly(expr.output, cone, uses[expr.output]):
+            if is_costly(expr.output, cone, uses[expr.output]) and not _is_an_index(
+                expr.output, cone
+            ):
                 costly.add(expr.output)
             else:
                 cones[expr.output] = cone
@@ -149,7 +151,7 @@ def _worth_keeping(can_stage: bool, tensor: TensorView, cone: Cone, uses: Sequen
     if any(
         isinstance(v.view, Broadcast | Gather | Window) and v.output.size >= 2 * size for v in views
     ):
-        return cone.operations(size) > REPEAT_UP_TO and not _is_an_index(tensor, cone)
+        return cone.operations(size) > REPEAT_UP_TO
     # At how many different indices each element is read, as by a stencil.
     times = sum(min(v.output.size / size, 1) for v in views) + (len(views) < len(uses))
     keeping = WINDOW_FROM if can_stage else 2 * tensor.dtype.itemsize * OPERATIONS_PER_BYTE
