@@ -145,3 +145,12 @@ def assert_keeps_promise(actual, fn, *args, scale=0.0):
             assert error <= max(2 * jaxs_error, few_ulp), (
                 f"result {number} is off by {error:.2e}, JAX's by {jaxs_error:.2e}"
             )
+
+
+def assert_steps_keep_promise(fused_step, step, draws):
+    """Over several draws of the arguments: the worst of a few sums varies twofold, also JAX's."""
+
+    def on_each(function):
+        return lambda draws: jax.tree.map(lambda *xs: jnp.stack(xs), *(function(*d) for d in draws))
+
+    assert_keeps_promise(on_each(fused_step)(draws), on_each(step), draws)

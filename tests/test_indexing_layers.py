@@ -9,7 +9,14 @@ import pytest
 
 from benchmarks import workloads
 from benchmarks.workloads import WORKLOADS, with_backward
-from checking import assert_keeps_promise, counted_kernels, op_by_op, random, shaped
+from checking import (
+    assert_keeps_promise,
+    assert_steps_keep_promise,
+    counted_kernels,
+    op_by_op,
+    random,
+    shaped,
+)
 from fusedsl import explain
 from moving import each
 
@@ -35,10 +42,11 @@ def full_arguments(name, dtype):
         return LAYERS[name].make_args(jnp.dtype(dtype))
 
 
-def drawn(name, dtype, shapes=None):
+def drawn(name, dtype, shapes=None, draw=0):
     full = full_arguments(name, dtype)
     shapes = shapes or [x.shape for x in full if isinstance(x, jax.ShapeDtypeStruct)]
-    return *(random(shape, dtype, seed) for seed, shape in enumerate(shapes)), *full[len(shapes) :]
+    arrays = (random(shape, dtype, seed) for seed, shape in enumerate(shapes, 10 * draw))
+    return *arrays, *full[len(shapes) :]
 
 
 def reference(fn, args):
@@ -67,12 +75,15 @@ def test_budget_at_full_size(cpu, name, dtype):
 )
 def test_values_at_a_ragged_size(backend, case):
     name, dtype = case
-    fn, args = LAYERS[name].function, drawn(name, dtype, RAGGED[name])
-    output = op_by_op(fn, *args)
-    # Small where the output is, so that rounding across a ReLU's kink cannot matter.
-    cotangent = output * random(output.shape, output.dtype, seed=99)
-    results = jax.jit(with_backward(backend.fuse(fn)))(cotangent, *args)
-    assert_keeps_promise(results, with_backward(reference(fn, args)), cotangent, *args)
+    fn, draws = LAYERS[name].function, []
+    for draw in range(3):
+        args = drawn(name, dtype, RAGGED[name], draw)
+        output = op_by_op(fn, *args)
+        # Small where the output is, so that rounding across a ReLU's kink cannot matter.
+        draws.append((output * random(output.shape, output.dtype, seed=99), *args))
+
+    fused = jax.jit(with_backward(backend.fuse(fn)))
+    assert_steps_keep_promise(fused, with_backward(reference(fn, args)), draws)
 
 
 @each_layer

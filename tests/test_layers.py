@@ -8,7 +8,14 @@ import pytest
 
 from benchmarks import workloads
 from benchmarks.workloads import WORKLOADS, with_backward
-from checking import assert_keeps_promise, counted_kernels, op_by_op, random, shaped
+from checking import (
+    assert_keeps_promise,
+    assert_steps_keep_promise,
+    counted_kernels,
+    op_by_op,
+    random,
+    shaped,
+)
 from fusedsl import explain
 
 LAYERS = {name: w for name, w in WORKLOADS.items() if w.family == "layers"}
@@ -32,10 +39,10 @@ def resized(name, rows, columns):
     return [main, *(main if shape == first else row for shape in others)]
 
 
-def arguments(name, shapes, dtype):
+def arguments(name, shapes, dtype, draw=0):
     if name == "cross_entropy":
-        return random(shapes[0], dtype), workloads.labels(*shapes[0])
-    return tuple(random(shape, dtype, seed) for seed, shape in enumerate(shapes))
+        return random(shapes[0], dtype, draw), workloads.labels(*shapes[0])
+    return tuple(random(shape, dtype, seed) for seed, shape in enumerate(shapes, 10 * draw))
 
 
 def assert_within_budget(backend, name, shapes, dtype):
@@ -50,16 +57,22 @@ def assert_within_budget(backend, name, shapes, dtype):
         assert 1 <= len(counted_kernels(report)) <= layer.train, report
 
 
-def assert_right(backend, name, shapes, dtype):
+def assert_right(backend, name, shapes, dtype, draws=1):
     layer, args = LAYERS[name], arguments(name, shapes, dtype)
     fused = backend.fuse(layer.function)
     assert_keeps_promise(fused(*args), layer.function, *args)
     if layer.train:
-        # Small where the output is, so that rounding across a ReLU's kink cannot matter.
-        output = op_by_op(layer.function, *args)
-        cotangent = jax.tree.map(lambda y: y * random(y.shape, y.dtype, seed=99), output)
-        results = jax.jit(with_backward(fused))(cotangent, *args)
-        assert_keeps_promise(results, with_backward(layer.function), cotangent, *args)
+        drawn = [args, *(arguments(name, shapes, dtype, draw) for draw in range(1, draws))]
+        steps = [(cotangent_for(layer.function, each), *each) for each in drawn]
+        assert_steps_keep_promise(
+            jax.jit(with_backward(fused)), with_backward(layer.function), steps
+        )
+
+
+def cotangent_for(function, args):
+    """Small where the output is, so that rounding across a ReLU's kink cannot matter."""
+    output = op_by_op(function, *args)
+    return jax.tree.map(lambda y: y * random(y.shape, y.dtype, seed=99), output)
 
 
 @each_dtype
@@ -77,7 +90,7 @@ def test_budget_at_a_small_size(backend, name, dtype):
 @each_dtype
 @each_layer
 def test_values_at_a_ragged_size(backend, name, dtype):
-    assert_right(backend, name, resized(name, 67, 131), dtype)
+    assert_right(backend, name, resized(name, 67, 131), dtype, draws=3)
 
 
 @each_dtype

@@ -31,7 +31,7 @@ class Lanes(int):
 Tile = dict[Axis, tuple[int, ...]]  # an axis may give a tile several dimensions, outermost first
 
 # Each serial loop of a reduction has its own accumulator, and rounding errors grow with its length.
-LONGEST_CHAIN = 32
+LONGEST_CHAIN = 16
 
 
 @dataclass(frozen=True)
