@@ -103,15 +103,20 @@ def test_nan_and_infinities_in_reductions(backend, small_machine, shape, axes):
     def reductions(x):
         return x.sum(axes), x.prod(axes), x.max(axes), x.min(axes)
 
+    def in_numpy(x):
+        """In jax 0.10.2, XLA's own extrema may pass over a NaN."""
+        with np.errstate(invalid="ignore"):
+            return reductions(x)
+
     fused, last = backend.fuse(reductions), np.prod(shape) - 1
     cases = [{0: np.nan}, {last: -np.nan}, {last: np.inf}, {0: np.inf, 1: -np.inf, last: 0}]
     for specials in cases:
         x = np.ones(shape, np.float32)
         x.flat[list(specials)] = list(specials.values())
-        assert_same_bits(fused(x), op_by_op(reductions, x))
+        assert_same_bits(fused(x), in_numpy(x))
     for value in (-np.inf, np.inf):
         x = np.full(shape, value, np.float32)
-        assert_same_bits(fused(x), op_by_op(reductions, x))
+        assert_same_bits(fused(x), in_numpy(x))
 
 
 @pytest.mark.parametrize("length", [1, 2, 16, 19, 64, 131])
