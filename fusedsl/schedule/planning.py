@@ -56,7 +56,7 @@ def plan(part: Part, target: Target) -> Plan:
         segment = Segment([expand(tensor, held) for tensor in in_order], part.fusion.outputs)
         tiling = choose_tiling(segment, target)
         if not isinstance(tiling, Refusal):
-            return Plan(tiling.scheduler, steps_of(tiling, segment))
+            return Plan(tiling.scheduler, steps_of(tiling, segment, target.longest_chain))
     raise AssertionError(f"a segment that was accepted has no schedule: {tiling}")
 
 

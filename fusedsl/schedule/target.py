@@ -16,6 +16,8 @@ class Target:
     fast_memory: int  # bytes that a program can keep close
     program_bytes: int  # the least work that is worth a program of its own
     launch_bytes: int  # below this much work, a kernel's time is mostly that of starting it
+    # Each serial loop of a reduction has its own accumulator, whose error grows with its length.
+    longest_chain: int = 32
     streaming_bytes: int | None = None  # from this much traffic on, stores should skip the cache
     registers: int = 0  # without scratch: the elements that a program can hold in all its tiles
 
@@ -32,6 +34,7 @@ def cpu_target(cores: int, vector_bytes: int, l2_bytes: int) -> Target:
         fast_memory=l2_bytes,
         program_bytes=256 << 10,
         launch_bytes=512 << 10,
+        longest_chain=16,
         streaming_bytes=16 << 20,
     )
 

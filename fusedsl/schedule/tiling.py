@@ -30,9 +30,6 @@ class Lanes(int):
 
 Tile = dict[Axis, tuple[int, ...]]  # an axis may give a tile several dimensions, outermost first
 
-# Each serial loop of a reduction has its own accumulator, and rounding errors grow with its length.
-LONGEST_CHAIN = 16
-
 
 @dataclass(frozen=True)
 class Tiling:
@@ -86,13 +83,13 @@ class _Loop(NamedTuple):
     extent: int
 
 
-def steps_of(tiling: Tiling, whole: Segment) -> list[Step]:
+def steps_of(tiling: Tiling, whole: Segment, longest_chain: int) -> list[Step]:
     segment = tiling.anchors or whole
     steps: list[Step] = []
     leaders: dict[Hashable, str] = {}
     first = segment.stages[0].tensor.name
     for stage in segment.stages:
-        nest, name = _Nest(stage), stage.tensor.name
+        nest, name = _Nest(stage, longest_chain), stage.tensor.name
         loops = nest.shape(tiling, segment)
         steps += nest.steps
         shared = sum(loop.band <= _Band.OUTER for loop in loops)
@@ -119,7 +116,7 @@ def _vectorized(stage: Body, lanes: int) -> list[Step]:
 
 
 def _loops_of(
-    axis: Axis, stage: Body, tiling: Tiling, segment: Segment
+    axis: Axis, stage: Body, tiling: Tiling, segment: Segment, longest_chain: int
 ) -> Iterator[tuple[_Band, int]]:
     """Outermost first. The extent of the first is whatever the others leave."""
     total, count = tiling.tile_count(stage, axis), tiling.serial_count(stage, axis)
@@ -132,21 +129,23 @@ def _loops_of(
     for level, extent in ((band, -(-count // block)), (_Band.INNER, min(block, count))):
         if extent > 1:
             yield from (
-                (level, n) for n in (_chains(extent) if axis in segment.reduced else [extent])
+                (level, n)
+                for n in (_chains(extent, longest_chain) if axis in segment.reduced else [extent])
             )
     yield from ((_Band.VECTOR if isinstance(n, Lanes) else _Band.TILE, int(n)) for n in tile)
 
 
-def _chains(count: int) -> list[int]:
-    if count <= LONGEST_CHAIN:
+def _chains(count: int, longest: int) -> list[int]:
+    if count <= longest:
         return [count]
-    return [*_chains(-(-count // (LONGEST_CHAIN // 2))), LONGEST_CHAIN // 2]
+    return [*_chains(-(-count // (longest // 2)), longest), longest // 2]
 
 
 class _Nest:
     """Writes the steps of one stage, keeping a label on each of its loops."""
 
-    def __init__(self, stage: Body) -> None:
+    def __init__(self, stage: Body, longest_chain: int) -> None:
+        self.longest_chain = longest_chain
         self.stage, self.name = stage, stage.tensor.name
         self.labels: list[Hashable] = list(stage.variables)
         self.steps: list[Step] = [Stage(self.name)]
@@ -162,7 +161,7 @@ class _Nest:
         self.labels[len(self.labels) - len(units) :] = loops
         for axis in axes:
             self._merge(axis.digits[stage], axis)
-            found = enumerate(_loops_of(axis, stage, tiling, segment))
+            found = enumerate(_loops_of(axis, stage, tiling, segment, self.longest_chain))
             own = [_Loop(band, segment.axes.index(axis), level, n) for level, (band, n) in found]
             self._split(axis, own, [loop.extent for loop in own])
             loops += own
