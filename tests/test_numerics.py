@@ -10,7 +10,6 @@ from checking import (
     assert_keeps_promise,
     assert_same_bits,
     counted_kernels,
-    op_by_op,
     random,
     shaped,
 )
