@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import lax
 
-from fusedsl.frontend.movement import integers, slice_along, squeeze
+from fusedsl.frontend.movement import integers, squeeze
 from fusedsl.frontend.rules import imports
 from fusedsl.ir import dtypes
 from fusedsl.ir.dtypes import BOOL
@@ -13,7 +13,7 @@ from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import DynamicSlice, Gather, Update
 from fusedsl.ops.creation import constant
 from fusedsl.ops.elementwise import apply, where
-from fusedsl.ops.views import broadcast_in_dim, view
+from fusedsl.ops.views import broadcast_in_dim, slice_along, view
 
 
 def column_of(table: TensorView, column: int) -> TensorView:

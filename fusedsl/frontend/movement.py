@@ -7,7 +7,15 @@ from typing import Any
 from fusedsl.frontend.rules import imports
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Concatenate, Pad, Slice
-from fusedsl.ops.views import broadcast_in_dim, expand_dims, flip, reshape, transpose, view
+from fusedsl.ops.views import (
+    broadcast_in_dim,
+    expand_dims,
+    flip,
+    reshape,
+    slice_along,
+    transpose,
+    view,
+)
 
 Integers = Sequence[int]
 
@@ -15,12 +23,6 @@ Integers = Sequence[int]
 def integers(values: Integers) -> tuple[int, ...]:
     """Parameters may hold numpy's integers, which overflow."""
     return tuple(map(int, values))
-
-
-def slice_along(x: TensorView, axis: int, start: int, stop: int) -> TensorView:
-    starts = tuple(start if place == axis else 0 for place in range(x.ndim))
-    stops = tuple(stop if place == axis else n for place, n in enumerate(x.shape))
-    return view(Slice(starts, stops, (1,) * x.ndim), x)
 
 
 @imports("broadcast_in_dim")

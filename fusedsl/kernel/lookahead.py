@@ -15,9 +15,8 @@ from fusedsl.ir.index import Index, Var, flatten
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.kernel.nodes import Buffer, Compute, ForLoop, Kernel, Prefetch, Statement
 from fusedsl.kernel.prefetch import AHEAD_BYTES, Stream, streams_in
-from fusedsl.schedule.target import Target
+from fusedsl.schedule.target import LINE_BYTES, Target
 
-LINE_BYTES = 64
 NEAR_BYTES = 16 << 10  # of one iteration's inputs, up to which they fit in the first-level cache
 LEAST_SHARE = 1 / 16  # of the work, for a loop to count as a sweep
 MOST_REQUESTS = 8  # for one input, in one iteration of a sweep

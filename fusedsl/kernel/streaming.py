@@ -15,10 +15,9 @@ from fusedsl.kernel.nodes import (
     contiguous_lanes,
     vector_of,
 )
-from fusedsl.schedule.target import Target
+from fusedsl.schedule.target import LINE_BYTES, Target
 
 LEAST_BYTES = 16
-LINE_BYTES = 64
 
 
 def stream_stores(kernel: Kernel, target: Target) -> Kernel:

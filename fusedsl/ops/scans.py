@@ -7,11 +7,11 @@ its block. Like XLA's own, the sums form a tree, whose errors grow with the loga
 from fusedsl.ir.dtypes import I32
 from fusedsl.ir.monoids import Plain
 from fusedsl.ir.tensor import TensorView
-from fusedsl.ir.views import Pad, Slice
+from fusedsl.ir.views import Pad
 from fusedsl.ops.creation import constant, iota
 from fusedsl.ops.elementwise import apply, convert, where
 from fusedsl.ops.reductions import reduce
-from fusedsl.ops.views import broadcast_to, expand_dims, reshape, view
+from fusedsl.ops.views import broadcast_to, expand_dims, reshape, slice_along, view
 
 # Work grows with the block. Along the last axis, a block fills a vector.
 BLOCK_ALONG_VECTORS, BLOCK_ACROSS_VECTORS = 16, 8
@@ -35,22 +35,16 @@ def _scan(operation: str, x: TensorView, axis: int, identity: TensorView) -> Ten
     totals = _scan(operation, reduce(operation, blocks, axis + 1), axis, identity)
     before = expand_dims(_padded(totals, axis, 1, -1, identity), axis + 1)
     result = apply(operation, before, _within_block(operation, blocks, axis + 1, identity))
-    return _part(reshape(result, whole.shape), axis, 0, length)
+    return slice_along(reshape(result, whole.shape), axis, 0, length)
 
 
 def _within_block(operation: str, x: TensorView, axis: int, identity: TensorView) -> TensorView:
     place = iota(x.shape, axis, I32)
-    total = broadcast_to(_part(x, axis, 0, 1), x.shape)
+    total = broadcast_to(slice_along(x, axis, 0, 1), x.shape)
     for step in range(1, x.sizes[axis]):
-        term = where(place >= step, _part(x, axis, step, step + 1), identity)
+        term = where(place >= step, slice_along(x, axis, step, step + 1), identity)
         total = apply(operation, total, term)
     return total
-
-
-def _part(x: TensorView, axis: int, start: int, stop: int) -> TensorView:
-    starts = tuple(start if place == axis else 0 for place in range(x.ndim))
-    stops = tuple(stop if place == axis else n for place, n in enumerate(x.shape))
-    return view(Slice(starts, stops, (1,) * x.ndim), x)
 
 
 def _padded(x: TensorView, axis: int, before: int, after: int, fill: TensorView) -> TensorView:

@@ -8,7 +8,7 @@ from fusedsl.ir.dtypes import COMPLEX
 from fusedsl.ir.extent import Extent, Shape, known_equal, may_equal, product
 from fusedsl.ir.nodes import ViewOp
 from fusedsl.ir.tensor import TensorView, define
-from fusedsl.ir.views import Broadcast, Flip, Reshape, Transpose, View
+from fusedsl.ir.views import Broadcast, Flip, Reshape, Slice, Transpose, View
 from fusedsl.ops.checks import Axes, as_axes, as_shape, as_tensor, as_tuple
 from fusedsl.ops.parts import joined, parts
 
@@ -83,6 +83,12 @@ def transpose(x: TensorView, axes: Sequence[int] | None = None) -> TensorView:
     if len(order) != ndim:
         raise FusionError(f"transpose: {axes} is not an order of the axes of {x.signature}")
     return view(Transpose(order), x)
+
+
+def slice_along(x: TensorView, axis: int, start: int, stop: int) -> TensorView:
+    starts = tuple(start if place == axis else 0 for place in range(x.ndim))
+    stops = tuple(stop if place == axis else n for place, n in enumerate(x.shape))
+    return view(Slice(starts, stops, (1,) * x.ndim), x)
 
 
 def flip(x: TensorView, axis: Axes = None) -> TensorView:

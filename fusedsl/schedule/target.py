@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+LINE_BYTES = 64  # of the caches of a CPU
+
 
 @dataclass(frozen=True)
 class Target:
