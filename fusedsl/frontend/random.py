@@ -93,7 +93,7 @@ def _seed(seed: TensorView, **_: Any) -> Words:
 
 
 def _unless_drawn_otherwise(shape: Integers, streams: int) -> Refusal | None:
-    if not jax.config.jax_threefry_partitionable:
+    if not jax.threefry_partitionable.value:
         return Refusal("jax_threefry_partitionable is off")
     if streams != 1:
         return Refusal("it draws several streams")

@@ -63,7 +63,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: Partitionable) -> An
         module.axis_context.num_devices,  # type: ignore[union-attr]
         ctx.platforms or module.platforms,
         module.backend,
-        jax.config.jax_enable_x64,
+        jax.enable_x64.value,
     )
     # Never the same twice: a program from the persistent cache would find no kernels loaded.
     key = uuid.uuid4().hex

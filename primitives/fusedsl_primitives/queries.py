@@ -54,7 +54,7 @@ def expected_site(jaxpr: Jaxpr) -> Site:
 
 def _default_platform() -> str:
     """The platform that `jax.jit` compiles for, as lowering names it: "cuda", not "gpu"."""
-    device = jax.config.jax_default_device  # a device, a platform's name or None
+    device = jax.default_device.value  # a device, a platform's name or None
     return xla_bridge.canonicalize_platform(
         getattr(device, "platform", device) or jax.default_backend()
     )
