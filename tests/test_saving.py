@@ -123,3 +123,11 @@ def test_of_equal_cuts_the_one_that_repeats_least_wins():
 
 def test_a_linear_function_saves_nothing():
     assert saved(lambda x: (x * jnp.arange(COLUMNS)).sum(0), *arrays(MATRIX)) == []
+
+
+def test_a_small_costly_table_is_made_once():
+    def waves(x):
+        return x * jnp.sin(jnp.arange(COLUMNS) * 0.1)
+
+    assert saved(waves, *arrays(MATRIX)) == [COLUMNS]
+    assert saved(waves, *arrays((2, COLUMNS))) == []

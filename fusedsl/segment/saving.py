@@ -13,12 +13,14 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.segment.placement import VIEWS, elements
+from fusedsl.segment.roots import REPEAT_UP_TO
 from fusedsl_primitives import called_jaxpr, is_elementwise, open_jaxpr, variables
 
 _ELEMENTWISE_WITH_OWN_RULES = frozenset({"add_any", "clamp", "convert_element_type", "select_n"})
 _REDUCTIONS = frozenset(f"reduce_{op}" for op in ("and", "max", "min", "or", "prod", "sum", "xor"))
 # Elementwise in form, but a mask is much cheaper to save than to draw again.
 _RANDOM_PREFIXES = ("philox", "random_", "raw_bits", "threefry")
+_TABLE_READS = 8  # of each element, at least; so a table is small beside the arrays that it serves
 
 # One unit of each criterion outweighs any total of the next. Python's integers keep that exact.
 _PER_BYTE_READ = 1 << 96
@@ -54,14 +56,35 @@ def _network(forward: Jaxpr, needed: Sequence[Var], left: Collection[int]) -> nx
 
     for var in forward.invars:
         offer(var, _FORWARD)
+    tables = _tables(forward)
     for index, eqn in enumerate(forward.eqns):
         repeatable = _is_recomputable(eqn) and (index not in left or eqn.primitive.name in VIEWS)
+        repeatable &= tables.isdisjoint(eqn.outvars)
         for var in eqn.outvars:
             offer(var, index if repeatable else _FORWARD)
         if repeatable:
             network.add_edge(index, _FORWARD, capacity=_operations(eqn))
             network.add_edges_from((index, operand) for operand in variables(eqn.invars))
     return network
+
+
+def _tables(forward: Jaxpr) -> set[Var]:
+    """Costly values that are broadcast, and that no reduction's kernel makes on the side.
+
+    To repeat one takes a kernel of its own, which writes as many bytes as saving it does.
+    """
+    cheap, eqns = {*forward.invars}, []
+    for eqn in forward.eqns:
+        if _is_recomputable(eqn) and cheap.issuperset(variables(eqn.invars)):
+            cheap.update(eqn.outvars)
+            eqns.append(eqn)
+    reach: dict[Var, int] = {}  # the size of the largest array that a value goes into
+    for eqn in filter(_is_recomputable, reversed(forward.eqns)):
+        largest = max((reach.get(var, elements(var.aval)) for var in eqn.outvars), default=0)
+        for var in variables(eqn.invars):
+            reach[var] = max(reach.get(var, elements(var.aval)), largest)
+    costly = (var for eqn in eqns if _cost(eqn) > REPEAT_UP_TO for var in eqn.outvars)
+    return {var for var in costly if 1 < elements(var.aval) <= reach.get(var, 0) / _TABLE_READS}
 
 
 def _is_recomputable(eqn: JaxprEqn) -> bool:
@@ -86,8 +109,10 @@ def _price_of_saving(var: Var, is_in_memory: bool) -> int:
 
 
 def _operations(eqn: JaxprEqn) -> int:
-    name = eqn.primitive.name
-    if name in VIEWS:
+    if eqn.primitive.name in VIEWS:
         return 1
-    each = OPERATIONS[name].cost if name in OPERATIONS else 1
-    return 1 + each * sum(elements(var.aval) for var in eqn.outvars)
+    return 1 + _cost(eqn) * sum(elements(var.aval) for var in eqn.outvars)
+
+
+def _cost(eqn: JaxprEqn) -> int:
+    return OPERATIONS[name].cost if (name := eqn.primitive.name) in OPERATIONS else 1
