@@ -1,20 +1,14 @@
 """Whether a kernel may write an output over an input."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from fusedsl.access.relations import all_zero, holds, twins
 from fusedsl.ir.index import Index, Var
-from fusedsl.ir.predicate import ALWAYS, NEVER, Predicate
-from fusedsl.kernel.nodes import Buffer, ForLoop, Kernel, Load, Statement, Store
+from fusedsl.ir.predicate import NEVER, Predicate
+from fusedsl.kernel.accesses import Access, accesses_of
+from fusedsl.kernel.nodes import Buffer, Kernel
 from fusedsl.schedule.target import Target
-
-
-class _Access(NamedTuple):
-    statement: Load | Store
-    loops: tuple[ForLoop, ...]
-    runs: Predicate
 
 
 def with_alias(kernel: Kernel, source: Buffer, result: Buffer, target: Target) -> Kernel:
@@ -30,9 +24,9 @@ def _can_overwrite(kernel: Kernel, source: Buffer, result: Buffer, in_lockstep: 
 
     Unless a tile is worked on `in_lockstep`, they also have to be at the same place in it.
     """
-    accesses = list(_accesses(kernel.body, (), ALWAYS))
-    loads = [(n, a) for n, a in enumerate(accesses) if a.statement.buffer is source]
-    stores = [(n, a) for n, a in enumerate(accesses) if a.statement.buffer is result]
+    accesses = list(accesses_of(kernel.body))
+    loads = [(n, a) for n, a in enumerate(accesses) if a.buffer is source]
+    stores = [(n, a) for n, a in enumerate(accesses) if a.buffer is result]
     return all(
         _is_ordered(load, store, kernel.grid, first < second, in_lockstep)
         for first, load in loads
@@ -40,25 +34,16 @@ def _can_overwrite(kernel: Kernel, source: Buffer, result: Buffer, in_lockstep: 
     )
 
 
-def _accesses(
-    statements: Sequence[Statement], loops: tuple[ForLoop, ...], runs: Predicate
-) -> Iterator[_Access]:
-    for statement in statements:
-        if isinstance(statement, ForLoop):
-            yield from _accesses(statement.body, (*loops, statement), runs & statement.limit)
-        elif isinstance(statement, Load | Store):
-            yield _Access(statement, loops, runs & statement.predicate)
-
-
 def _is_ordered(
-    load: _Access, store: _Access, grid: Sequence[Var], is_earlier: bool, in_lockstep: bool
+    load: Access, store: Access, grid: Sequence[Var], is_earlier: bool, in_lockstep: bool
 ) -> bool:
     together = [*grid, *(loop.variable for loop in load.loops if loop in store.loops)]
     if not in_lockstep:
-        is_earlier &= load.statement.tile == store.statement.tile
-        together += load.statement.tile
-    apart = twins([*together, *store.statement.offset.leaves, *store.runs.leaves])
-    gap = load.statement.offset - store.statement.offset.substitute(apart)
-    collide = all_zero([gap]) & load.runs & store.runs.substitute(apart)
+        is_earlier &= load.tile == store.tile
+        together += load.tile
+    apart = twins([*together, *store.leaves])
+    gap = load.offset - store.offset.substitute(apart)
+    stores = Predicate(store.where).substitute(apart)
+    collide = all_zero([gap]) & Predicate.all_of(load.where) & stores
     is_same_iteration = all_zero([Index.of(variable) - apart[variable] for variable in together])
     return holds(is_same_iteration if is_earlier else NEVER, collide)

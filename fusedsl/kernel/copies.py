@@ -10,7 +10,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from itertools import count, product
 from typing import Any, cast
 
@@ -41,6 +41,7 @@ from fusedsl.kernel.nodes import (
     Tile,
     Value,
 )
+from fusedsl.kernel.rewiring import rewired
 from fusedsl.kernel.threads import place
 from fusedsl.kernel.tiles import in_order, is_in_registers, row_major, shape_of, size_of
 from fusedsl.kernel.windows import Window, copied_window, direct_window, uniform
@@ -112,7 +113,7 @@ class _Rewriter:
             if isinstance(old, nodes.ForLoop):
                 yield from self._loop(old, facts)
                 continue
-            made = list(self._statement(self._updated(old), facts))
+            made = list(self._statement(rewired(old, self._new), facts))
             if isinstance(old, Value) and isinstance(made[-1], Value):
                 self._new[old] = made[-1]
             yield from made
@@ -165,7 +166,7 @@ class _Rewriter:
                 yield from self._store(Store(buffer, offset, predicate, element), facts)
 
     def _loop(self, loop: nodes.ForLoop, facts: Predicate) -> Iterator[Statement]:
-        limit = self._updated(loop.limit)
+        limit = rewired(loop.limit, self._new)
         facts &= limit
         ahead = {
             load: window
@@ -219,20 +220,3 @@ class _Rewriter:
     def _write(self, shared: Buffer, store: Store) -> Store:
         offset, window = _slot_of(shared, Index(), store.tile)
         return WindowStore(shared, offset, ALWAYS, store.value, window=window)
-
-    def _updated(self, part: Any) -> Any:
-        """A statement or a part of one, referring to the values that have replaced its own."""
-        match part:
-            case Value() if part in self._new:
-                return self._new[part]
-            case Statement():
-                return replace(
-                    part, **{f.name: self._updated(getattr(part, f.name)) for f in fields(part)}
-                )
-            case Predicate():
-                return Predicate(self._updated(part.margins))
-            case Index():
-                data = (leaf for leaf in part.leaves if isinstance(leaf, Data))
-                moved = {d: Index.of(replace(d, source=self._new[d.source])) for d in data}
-                return part.substitute(moved)
-        return tuple(map(self._updated, part)) if type(part) is tuple else part

@@ -9,85 +9,33 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields, replace
 from itertools import combinations_with_replacement, product
-from typing import Any, NamedTuple
+from typing import Any
 
 from fusedsl.access.relations import holds
 from fusedsl.ir import dtypes
 from fusedsl.ir.index import Data, Index, Leaf, Var
 from fusedsl.ir.predicate import Predicate
 from fusedsl.kernel import nodes
-from fusedsl.kernel.copy_nodes import Copy, CopyOut
-from fusedsl.kernel.nodes import (
-    Buffer,
-    Kernel,
-    Load,
-    Memory,
-    Statement,
-    Store,
-    Tile,
-    TileVar,
-    Value,
-)
-from fusedsl.kernel.tiles import row_major, size_of
+from fusedsl.kernel.accesses import Access, accesses_of
+from fusedsl.kernel.nodes import Kernel, Load, Memory, Value
 
 
 class UnsafeKernelError(AssertionError):
     """A fault of the compiler's, whatever the program was."""
 
 
-class _Access(NamedTuple):
-    buffer: Buffer
-    offset: Index
-    tile: Tile
-    is_store: bool
-    where: tuple[Index, ...]  # the margins of its mask and of the blocks around it
-
-    @property
-    def leaves(self) -> set[Leaf]:
-        return {leaf for index in (self.offset, *self.where) for leaf in index.leaves}
-
-    def __str__(self) -> str:
-        verb = "store to" if self.is_store else "load of"
-        return f"the {verb} {self.buffer.name}[{self.offset}] where {Predicate(self.where)}"
-
-
 def prove(kernel: Kernel, name: str) -> None:
-    accesses = list(_accesses(kernel.body, ()))
+    accesses = list(accesses_of(kernel.body))
     faults = (*_unclamped(accesses), *_out_of_bounds(accesses), *_races(kernel, accesses))
     if faults:
         raise UnsafeKernelError(f"{name}: {'; '.join(faults)}")
-
-
-def _accesses(statements: Iterable[Statement], facts: tuple[Index, ...]) -> Iterator[_Access]:
-    for statement in statements:
-        match statement:
-            case Load(buffer=buffer, offset=offset) | Store(buffer=buffer, offset=offset):
-                where = (*facts, *statement.predicate.margins)
-                yield _Access(buffer, offset, statement.tile, isinstance(statement, Store), where)
-            case Copy():
-                yield from _copied(statement, (*facts, *statement.predicate.margins))
-            case nodes.ForLoop(body=body, limit=limit):
-                yield from _accesses(body, (*facts, *limit.margins))
-            case nodes.Case(body=body, variable=variable, value=value):
-                yield from _accesses(body, (*facts, *_zero(value - Index.of(variable))))
-            case nodes.Block():
-                raise NotImplementedError(type(statement))
-
-
-def _copied(copy: Copy, where: tuple[Index, ...]) -> Iterator[_Access]:
-    window, is_out = copy.window, isinstance(copy, CopyOut)
-    lanes = [TileVar.at(position, extent) for position, extent in enumerate(window.extents[::-1])]
-    tile = Tile(lanes)
-    yield _Access(copy.shared, copy.slot * size_of(tile) + row_major(tile), tile, not is_out, where)
-    element, inside = window.element(lanes[::-1])
-    yield _Access(window.buffer, element, tile, is_out, (*where, *inside.margins))
 
 
 def _zero(index: Index) -> tuple[Index, Index]:
     return index, -index
 
 
-def _out_of_bounds(accesses: Sequence[_Access]) -> Iterator[str]:
+def _out_of_bounds(accesses: Sequence[Access]) -> Iterator[str]:
     for access in accesses:
         offset, size = access.offset, access.buffer.size
         # Not `Predicate.within`, which would settle it by the arithmetic that chose the masks.
@@ -95,7 +43,7 @@ def _out_of_bounds(accesses: Sequence[_Access]) -> Iterator[str]:
             yield f"{access} may lie outside its {size} elements"
 
 
-def _unclamped(accesses: Sequence[_Access]) -> Iterator[str]:
+def _unclamped(accesses: Sequence[Access]) -> Iterator[str]:
     """The other proofs take the extent of an index from data on trust."""
     for leaf in {leaf for access in accesses for leaf in access.leaves}:
         if isinstance(leaf, Data):
@@ -116,7 +64,7 @@ def _range_of(value: Value) -> tuple[int, int]:
     return least, most
 
 
-def _races(kernel: Kernel, accesses: Sequence[_Access]) -> Iterator[str]:
+def _races(kernel: Kernel, accesses: Sequence[Access]) -> Iterator[str]:
     written = {access.buffer for access in accesses if access.is_store}
     for buffer in (buffer for buffer in written if buffer.memory is Memory.GLOBAL):
         touching = [access for access in accesses if access.buffer is buffer]
@@ -125,7 +73,7 @@ def _races(kernel: Kernel, accesses: Sequence[_Access]) -> Iterator[str]:
                 yield f"{a} may meet {'itself' if a is b else b} in another program or lane"
 
 
-def _can_meet(kernel: Kernel, a: _Access, b: _Access) -> bool:
+def _can_meet(kernel: Kernel, a: Access, b: Access) -> bool:
     """Whether two programs, or two lanes of one store, can reach the same element."""
     twins = {leaf: _twin(leaf) for leaf in b.leaves}
     same_element = _zero(a.offset - b.offset.substitute(twins))

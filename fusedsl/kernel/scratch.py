@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 
 from fusedsl.kernel.nodes import Allocate, Block, Buffer, Load, Statement, Store, walk
 
-ALIGNMENT = 64
+ALIGNMENT = 64  # of scratch memory and of each buffer in it, and of streamed results
 
 
 def place_in_scratch(

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from fusedsl.backends.cpu.code import Code, Vec, constant
 from fusedsl.backends.cpu.elementwise import apply
-from fusedsl.backends.cpu.handler import ALIGNMENT
 from fusedsl.backends.cpu.host import Host
 from fusedsl.backends.cpu.indices import (
     Chunk,
@@ -22,7 +21,7 @@ from fusedsl.backends.cpu.runtime import NativeKernel
 from fusedsl.ir.dtypes import BOOL
 from fusedsl.kernel import nodes
 from fusedsl.kernel.nodes import Kernel, Statement, Value, vector_of
-from fusedsl.kernel.scratch import place_in_scratch
+from fusedsl.kernel.scratch import ALIGNMENT, place_in_scratch
 
 # Buffers up to this size go on the stack, from where LLVM can move them into registers.
 REGISTER_BYTES = 512

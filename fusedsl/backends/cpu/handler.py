@@ -15,8 +15,8 @@ from enum import IntEnum
 
 from fusedsl.backends.cpu import ffi
 from fusedsl.backends.cpu.ffi import XLA, Layout
+from fusedsl.kernel.scratch import ALIGNMENT
 
-ALIGNMENT = 64  # of scratch memory and streamed results
 HUGE_PAGES_FROM_BYTES = 4 << 20
 _MADV_HUGEPAGE = 14
 _SPINS_BETWEEN_YIELDS = 64

@@ -13,9 +13,10 @@ import jax
 import llvmlite.binding as llvm
 import numpy as np
 
-from fusedsl.backends.cpu.handler import ALIGNMENT, Plan, ScratchHome, dispatcher_ir, handler_ir
+from fusedsl.backends.cpu.handler import Plan, ScratchHome, dispatcher_ir, handler_ir
 from fusedsl.backends.cpu.host import Host, detected_features, host
 from fusedsl.errors import FusionError
+from fusedsl.kernel.scratch import ALIGNMENT
 
 # For each worker. Threads have as little as 512 KiB of stack on macOS.
 STACK_SCRATCH_BYTES = 64 << 10
