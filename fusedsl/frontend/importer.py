@@ -12,6 +12,7 @@ from fusedsl.frontend import (  # noqa: F401  (they fill the table)
     convolution,
     indexing,
     movement,
+    products,
     random,
     scans,
     scatters,

@@ -13,6 +13,7 @@ from fusedsl.ir.dtypes import DType
 from fusedsl.ir.operations import OPERATIONS
 
 State = tuple[Any, ...]
+Sides = tuple[tuple[int, ...], tuple[int, ...]]  # of a product: the operands behind each factor
 
 
 class Algebra(Protocol):
@@ -23,6 +24,9 @@ class Algebra(Protocol):
     def convert(self, value: Any, dtype: DType) -> Any: ...
     def fold(self, operation: str, value: Any, axes: Any) -> Any:
         """Combine along `axes` of a tile, by an associative row of the operation table."""
+
+    def contract(self, left: Any, right: Any, axes: Any, precision: str) -> Any:
+        """The sum along `axes` of the products, which are made in at least float32."""
 
 
 class Monoid:
@@ -46,6 +50,15 @@ class Monoid:
     def needs_an_element(self) -> bool:
         """Whether jax.numpy refuses it over an empty axis."""
         return self.name in ("max", "min", "argmax", "argmin")
+
+    @property
+    def sides(self) -> Sides | None:
+        """If it contracts two factors."""
+        return None
+
+    def operands_behind(self, part: int) -> Sequence[int] | None:
+        """If a part of the state comes from only some operands, and so may be narrower."""
+        return None
 
     def fault(self, axes: tuple[int, ...]) -> str | None:
         """Why there is no such reduction."""

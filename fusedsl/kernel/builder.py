@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
-from fusedsl.ir.dtypes import BOOL, DType
+from fusedsl.ir.dtypes import BOOL, DType, widened
 from fusedsl.ir.folding import fold, unchanged_operand
 from fusedsl.ir.index import Data, Index, Var
 from fusedsl.ir.nodes import Literal
@@ -21,12 +21,14 @@ from fusedsl.kernel.nodes import (
     Case,
     Compute,
     Constant,
+    Contract,
     Fold,
     ForLoop,
     Holds,
     IndexValue,
     Load,
     Memory,
+    MultiplyAdd,
     Prefetch,
     Statement,
     Store,
@@ -155,6 +157,18 @@ class Builder:
         if not axes:
             return value
         return self._value(self._levels[value], Fold, value.dtype, operation, value, axes)
+
+    def contract(self, left: Value, right: Value, axes: Tile, precision: str) -> Value:
+        wide, rows, columns = widened(left.dtype), left.tile - axes, right.tile - axes
+        if len(axes) == len(rows) == len(columns) == 1 and rows != columns:
+            level = max(self._levels[left], self._levels[right])
+            return self._value(level, Contract, wide, left, right, *axes, precision)
+        products = self.compute("mul", self.convert(left, wide), self.convert(right, wide))
+        return self.fold("add", products, axes)
+
+    def multiply_add(self, left: Value, right: Value, total: Value) -> Value:
+        level = max(self._levels[operand] for operand in (left, right, total))
+        return self._value(level, MultiplyAdd, total.dtype, left, right, total)
 
     def _level_of(self, indices: Sequence[Index]) -> int:
         leaves = [leaf for index in indices for leaf in index.leaves]

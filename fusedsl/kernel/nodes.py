@@ -166,6 +166,37 @@ class Fold(Value):
 
 
 @dataclass(frozen=True, eq=False)
+class Contract(Value):
+    """A matrix product, summed along `axis`. Each factor has one dimension of its own."""
+
+    left: Value
+    right: Value
+    axis: TileVar
+    precision: str
+
+    @property
+    def arguments(self) -> Sequence[Value]:
+        return self.left, self.right
+
+    @cached_property
+    def tile(self) -> Tile:
+        return (self.left.tile | self.right.tile) - {self.axis}
+
+
+@dataclass(frozen=True, eq=False)
+class MultiplyAdd(Value):
+    """One step of a contraction, whose product need not be rounded."""
+
+    left: Value
+    right: Value
+    total: Value
+
+    @property
+    def arguments(self) -> Sequence[Value]:
+        return self.left, self.right, self.total
+
+
+@dataclass(frozen=True, eq=False)
 class Load(Value):
     """Where `predicate` fails, nothing is read and the element is arbitrary."""
 

@@ -26,6 +26,7 @@ _SYMBOLIC_EXTENT = 1024  # stands in for an extent that `jax.export` leaves open
 TOO_SMALL = "its arrays are too small to pay for a kernel"
 IN_PLACE = "XLA updates a window of this array in place"
 FOLDED = "XLA folds it into the operation next to it"
+LIBRARY = "XLA's libraries multiply matrices as fast"
 ONE_LOOP = "XLA already runs this in one pass over memory"
 
 _SAME_BYTES = frozenset({"copy", "name", "pvary", "reshape", "squeeze", "stop_gradient"})
@@ -43,6 +44,7 @@ _CONTRACTIONS = frozenset({"conv_general_dilated", "dot_general"})
 def left_to_xla(jaxpr: Jaxpr) -> dict[int, str]:
     """The reason for each such equation, by its position."""
     graph = _Graph(jaxpr)
+    graph.leave([n for n in graph.fused if graph._name(n) == "dot_general"], LIBRARY)
     graph.leave(graph.around_updates(), IN_PLACE)
     graph.leave(graph.far_from_large(), TOO_SMALL)
     graph.leave_views_for_xla()

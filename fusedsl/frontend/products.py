@@ -1,0 +1,94 @@
+"""The import rule for `dot_general`: both factors broadcast to one shape, and a sum of products."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import lax
+
+from fusedsl.errors import Refusal
+from fusedsl.frontend.rules import Imported, imports
+from fusedsl.ir.dtypes import BOOL, FLOATS, widened
+from fusedsl.ir.nodes import ReductionOp
+from fusedsl.ir.products import PRECISIONS, Dot
+from fusedsl.ir.tensor import TensorView, define
+from fusedsl.ops.elementwise import convert
+from fusedsl.ops.reductions import reduce
+from fusedsl.ops.views import broadcast_in_dim
+
+
+class Matrices(NamedTuple):
+    """The sizes of a `dot_general`, as a batch of matrix products."""
+
+    batch: int
+    rows: int
+    columns: int
+    terms: int
+
+    @staticmethod
+    def of(left: Sequence[int], right: Sequence[int], dimension_numbers: Any) -> "Matrices":
+        (summed, other_summed), (batch, other_batch) = dimension_numbers
+        return Matrices(
+            math.prod(left[axis] for axis in batch),
+            math.prod(left[axis] for axis in _free(len(left), summed, batch)),
+            math.prod(right[axis] for axis in _free(len(right), other_summed, other_batch)),
+            math.prod(left[axis] for axis in summed),
+        )
+
+    @property
+    def reuses_both(self) -> bool:
+        """If not, it is an ordinary reduction: memory limits it, and not arithmetic."""
+        return self.batch > 0 and min(self.rows, self.columns, self.terms) > 1
+
+
+def _free(ndim: int, summed: Sequence[int], batch: Sequence[int]) -> list[int]:
+    return [axis for axis in range(ndim) if axis not in (*summed, *batch)]
+
+
+@imports("dot_general")
+def _dot_general(
+    left: TensorView,
+    right: TensorView,
+    *,
+    dimension_numbers: Any,
+    precision: Any,
+    preferred_element_type: Any,
+    **_: Any,
+) -> Imported:
+    levels = precision if isinstance(precision, tuple) else (precision or lax.Precision.DEFAULT,)
+    if not all(isinstance(level, lax.Precision) for level in levels):
+        return Refusal(f"it asks for the algorithm {precision}")
+    if preferred_element_type is None and left.dtype != right.dtype:
+        return Refusal("its factors differ in type, and it names none for the result")
+    dtype = left.dtype if preferred_element_type is None else np.dtype(preferred_element_type)
+    is_exact = left.dtype == right.dtype and widened(left.dtype) == widened(dtype)
+    factors = left.dtype if is_exact and dtype in (left.dtype, widened(dtype)) else dtype
+    a, b, axes = _side_by_side(convert(left, factors), convert(right, factors), dimension_numbers)
+    if dtype in FLOATS and Matrices.of(left.sizes, right.sizes, dimension_numbers).reuses_both:
+        monoid = Dot(factors, max((x.name.lower() for x in levels), key=PRECISIONS.index))
+        return convert(define(ReductionOp((a, b), monoid, axes))[0], dtype)
+    if dtype == BOOL:
+        return reduce("or", a & b, axes)
+    return convert(
+        reduce("add", convert(a, widened(dtype)) * convert(b, widened(dtype)), axes), dtype
+    )
+
+
+def _side_by_side(
+    left: TensorView, right: TensorView, dimension_numbers: Any
+) -> tuple[TensorView, TensorView, tuple[int, ...]]:
+    """Both over the result's axes and then the summed ones, and which those are."""
+    (summed, other_summed), (batch, other_batch) = dimension_numbers
+    rows, columns = _free(left.ndim, summed, batch), _free(right.ndim, other_summed, other_batch)
+    own = [*batch, *rows, *[None] * len(columns), *summed]
+    other = [*other_batch, *[None] * len(rows), *columns, *other_summed]
+    shape = tuple(
+        right.shape[b] if a is None else left.shape[a]  # type: ignore[index]
+        for a, b in zip(own, other, strict=True)
+    )
+    a, b = (
+        broadcast_in_dim(x, shape, [places.index(axis) for axis in range(x.ndim)])
+        for x, places in ((left, own), (right, other))
+    )
+    return a, b, tuple(range(len(shape) - len(summed), len(shape)))
