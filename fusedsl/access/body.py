@@ -109,6 +109,15 @@ class Body:
     def reads(self) -> list[Read]:
         return [node for node in self.nodes if isinstance(node, Read)]
 
+    @cached_property
+    def variables_behind(self) -> dict[Node, frozenset[Var]]:
+        """Those that each node may vary with."""
+        behind: dict[Node, frozenset[Var]] = {}
+        for node in self.nodes:
+            own = frozenset(x for i in node.indices for x in i.leaves if isinstance(x, Var))
+            behind[node] = own.union(*(behind[source] for source in node.sources()))
+        return behind
+
     def reads_of(self, tensor: TensorView) -> list[Read]:
         return [read for read in self.reads if read.tensor is tensor]
 

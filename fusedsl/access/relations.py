@@ -1,6 +1,6 @@
 """Indices and predicates as isl sets, for the questions that their own algebra cannot settle."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
 from fusedsl.ir.index import FloorDiv, Index, Leaf, Var
 from fusedsl.ir.predicate import NEVER, Predicate
@@ -45,6 +45,18 @@ def holds(claim: Predicate, where: Predicate) -> bool:
     names = _names([*claim.margins, *where.margins])
     points = islpy.Set(_set_text(names, where.margins))
     return points.is_subset(islpy.Set(_set_text(names, claim.margins)))
+
+
+def reaches_all(where: Predicate, variables: Set[Leaf]) -> bool:
+    """Whether each value of `variables` has some value of the others for which `where` holds."""
+    import islpy
+
+    names = _names(where.margins)
+    points, everywhere = (islpy.Set(_set_text(names, m)) for m in (where.margins, ()))
+    for place, leaf in enumerate(names):
+        if leaf not in variables:
+            points = points.eliminate(islpy.dim_type.set, place, 1)
+    return everywhere.is_subset(points)
 
 
 def _names(indices: Iterable[Index]) -> dict[Leaf, str]:

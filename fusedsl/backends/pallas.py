@@ -6,7 +6,7 @@ A value is a JAX array with one dimension for each variable of its tile.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 from jax import lax
@@ -19,6 +19,9 @@ from fusedsl.kernel.nodes import Buffer, Kernel, Statement, Tile, TileVar, Value
 from fusedsl.kernel.tiles import in_order, is_in_registers, shape_of
 
 SCALAR = Tile()
+
+State = list[jax.Array]
+Step = Callable[[jax.Array, State], State]
 
 
 def index_type(kernel: Kernel) -> DType:
@@ -61,6 +64,13 @@ class Emitter:
     def fold(self, operation: str, block: jax.Array, axis: int) -> jax.Array:
         raise NotImplementedError
 
+    def contract(
+        self, product: nodes.Contract, factors: Sequence[jax.Array], summed: Sequence[int]
+    ) -> jax.Array:
+        numbers = ((summed[:1], summed[1:]), ((), ()))
+        precision = lax.Precision[product.precision.upper()]
+        return lax.dot_general(*factors, numbers, precision, product.dtype)
+
     def iota(self, variable: TileVar) -> jax.Array:
         return lax.iota(I32, variable.extent)
 
@@ -85,6 +95,8 @@ class Emitter:
                 self.store(statement, self.over(value, statement.tile))
             case nodes.ForLoop():
                 self._loop(statement)
+            case nodes.Case():
+                self._case(statement)
             case nodes.Allocate():
                 pass
             case _:
@@ -94,19 +106,32 @@ class Emitter:
         return self.spread(self.values[value], value.tile, tile)
 
     def _loop(self, loop: nodes.ForLoop) -> None:
-        stored = {s.buffer for s in nodes.walk(loop.body) if isinstance(s, nodes.Store)}
+        stops = (self.index(stop, SCALAR) for stop in loop.stops())
+        stop = functools.reduce(lax.min, stops, self.number(loop.variable.extent))
+        starts = (self.index(start, SCALAR) for start in loop.starts())
+        start = functools.reduce(lax.max, starts, self.number(0))
+        self._carry(loop, lambda step, state: lax.fori_loop(start, stop, step, state))
+
+    def _case(self, case: nodes.Case) -> None:
+        value = self.index(case.value, SCALAR)
+        runs = (value >= 0) & (value < case.variable.extent)
+        self._carry(
+            case, lambda step, state: lax.cond(runs, lambda: step(value, state), lambda: state)
+        )
+
+    def _carry(self, block: nodes.Block, control: Callable[[Step, State], State]) -> None:
+        """Run a block's body under `control`, with the registers that it writes as its state."""
+        stored = {s.buffer for s in nodes.walk(block.body) if isinstance(s, nodes.Store)}
         before = dict(self.registers)
         carried = [buffer for buffer in before if buffer in stored]
 
-        def step(counter: jax.Array, state: list[jax.Array]) -> list[jax.Array]:
-            self.values[loop.variable] = counter
+        def step(value: jax.Array, state: State) -> State:
+            self.values[block.variable] = value
             self.registers = before | dict(zip(carried, state, strict=True))
-            self.block(loop.body)
+            self.block(block.body)
             return [self.registers[buffer] for buffer in carried]
 
-        stops = (self.index(stop, SCALAR) for stop in loop.stops())
-        stop = functools.reduce(lax.min, stops, self.number(loop.variable.extent))
-        state = lax.fori_loop(self.number(0), stop, step, [before[buffer] for buffer in carried])
+        state = control(step, [before[buffer] for buffer in carried])
         self.registers = before | dict(zip(carried, state, strict=True))
 
     def _value(self, value: Value) -> jax.Array:
@@ -126,6 +151,12 @@ class Emitter:
                 for axis, variable in reversed(list(enumerate(in_order(operand.tile | axes)))):
                     block = self.fold(operation, block, axis) if variable in axes else block
                 return block
+            case nodes.Contract(axis=axis):
+                # The factor that has the result's first dimension goes first.
+                factors = sorted(value.arguments, key=lambda x: in_order(tile)[0] not in x.tile)
+                blocks = [self.over(x, x.tile | {axis}) for x in factors]
+                summed = [in_order(x.tile | {axis}).index(axis) for x in factors]
+                return self.contract(value, blocks, summed)
             case nodes.Load(buffer=buffer) if is_in_registers(buffer):
                 return lax.reshape(self.registers[buffer], shape_of(tile))
             case nodes.Load():

@@ -8,7 +8,9 @@ from typing import cast
 
 import jax
 
+from fusedsl.backends.triton.legalizing import TritonKernel, for_triton
 from fusedsl.errors import FusionError, Refusal
+from fusedsl.kernel.blocking import cut_into_vectors, has_large_tiles
 from fusedsl.kernel.copy_nodes import WarpgroupKernel
 from fusedsl.kernel.nodes import Kernel
 from fusedsl.kernel.prefetch import prefetch_inputs
@@ -50,9 +52,10 @@ class Backend:
     def legalize(self, kernel: Kernel) -> Kernel:
         if self.name == "mosaic":
             return cast(Kernel, self._for_mosaic(kernel))
-        if self.name == "triton":  # masks cost next to nothing, and warps hide latency
-            return kernel
-        kernel = unswitch(kernel)
+        if self.name == "triton":
+            return for_triton(kernel, self.target)
+        is_contraction = has_large_tiles(kernel)
+        kernel = cut_into_vectors(kernel, self.target) if is_contraction else unswitch(kernel)
         kernel = stream_stores(kernel, self.target)
         return prefetch_inputs(kernel, self.target)
 
@@ -60,7 +63,7 @@ class Backend:
         """Each back end is imported when first used: LLVM and Pallas are both slow to load."""
         if os.environ.get("FUSEDSL_PROVE"):
             prove(kernel, name)
-        if self.name == "triton":
+        if isinstance(kernel, TritonKernel):
             from fusedsl.backends.triton import emitter as triton
 
             return functools.partial(triton.launch, kernel, name, self.interpret)

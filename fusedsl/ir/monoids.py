@@ -60,6 +60,10 @@ class Monoid:
         """If a part of the state comes from only some operands, and so may be narrower."""
         return None
 
+    def ignores(self, known: Sequence[float | None]) -> bool:
+        """Whether such operands leave the state as it is, if those that are None are finite."""
+        return False
+
     def fault(self, axes: tuple[int, ...]) -> str | None:
         """Why there is no such reduction."""
         return None
@@ -74,6 +78,11 @@ class Monoid:
 
     def combine(self, do: Algebra, a: State, b: State) -> State:
         raise NotImplementedError
+
+    def append(self, do: Algebra, a: State, b: State, taken: Any) -> State:
+        """`combine`, where each lane of `b` is empty, or has the one operand that follows the
+        `taken` in `a`. That number is the same for all lanes."""
+        return self.combine(do, a, b)
 
     def fold(self, do: Algebra, state: State, axes: Any) -> State:
         raise NotImplementedError
@@ -120,6 +129,9 @@ class Plain(Monoid):
     @property
     def operand_dtypes(self) -> list[DType]:
         return [self.dtype]
+
+    def ignores(self, known: Sequence[float | None]) -> bool:
+        return known[0] == self.identity[0][0]
 
     def fault(self, axes: tuple[int, ...]) -> str | None:
         exists = self.operation in _PLAIN and self.dtype in OPERATIONS[self.operation].accepts
@@ -244,12 +256,22 @@ class Welford(Monoid):
         return count, pivot, offset, do.compute("max", squares, zero)
 
     def combine(self, do: Algebra, a: State, b: State) -> State:
+        return self._joined(do, a, b, self._per(do, b[0], do.compute("add", a[0], b[0])))
+
+    def append(self, do: Algebra, a: State, b: State, taken: Any) -> State:
+        """One division serves the whole tile."""
+        one = do.constant(1, a[0].dtype)
+        share = do.compute("div", one, do.compute("add", do.convert(taken, one.dtype), one))
+        return self._joined(do, a, b, do.compute("mul", b[0], share))
+
+    def _joined(self, do: Algebra, a: State, b: State, share: Any) -> State:
+        """`share` is the part of all their operands that `b` has."""
         count = do.compute("add", a[0], b[0])
         pivot = do.compute(
             "select", do.compute("gt", a[0], do.constant(0, count.dtype)), a[1], b[1]
         )
         gap = do.compute("add", do.compute("sub", b[1], pivot), do.compute("sub", b[2], a[2]))
-        step = do.compute("mul", gap, self._per(do, b[0], count))
+        step = do.compute("mul", gap, share)
         between = do.compute("mul", do.compute("mul", step, a[0]), gap)
         squares = do.compute("add", a[3], do.compute("add", b[3], between))
         return count, pivot, do.compute("add", a[2], step), squares
@@ -314,6 +336,10 @@ class Grouped(Monoid):
         return sum(
             (member.combine(do, *own) for member, *own in self._shares("identity", a, b)), ()
         )
+
+    def append(self, do: Algebra, a: State, b: State, taken: Any) -> State:
+        shares = self._shares("identity", a, b)
+        return sum((member.append(do, x, y, taken) for member, x, y in shares), ())
 
     def fold(self, do: Algebra, state: State, axes: Any) -> State:
         shares = self._shares("identity", state)

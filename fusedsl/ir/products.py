@@ -10,8 +10,12 @@ from typing import Any
 import jax.numpy as jnp
 
 from fusedsl.ir import dtypes
+from fusedsl.ir.base import Expr
 from fusedsl.ir.dtypes import DType
 from fusedsl.ir.monoids import Algebra, Monoid, Plain, Sides, State
+from fusedsl.ir.nodes import FullOp, ReductionOp, ViewOp
+from fusedsl.ir.tensor import TensorView
+from fusedsl.ir.views import Broadcast
 
 PRECISIONS = ("default", "high", "highest")  # as in JAX: a GPU may round float32 factors
 
@@ -52,6 +56,9 @@ class Dot(Monoid):
         exists = self.dtype in dtypes.FLOATS and self.precision in PRECISIONS
         return None if exists else f"there is no dot of {self.dtype} at {self.precision} precision"
 
+    def ignores(self, known: Sequence[float | None]) -> bool:
+        return 0 in known
+
     def absorb(self, do: Algebra, operands: State, real: Any, axes: Any) -> State:
         zero = do.constant(0, self.dtype)
         left, right = (do.compute("select", real, operand, zero) for operand in operands)
@@ -82,3 +89,22 @@ def is_worth_recomputing(rows: int, columns: int, terms: int) -> bool:
     """
     growth = rows * columns / ((rows + columns) * terms or math.inf)
     return terms <= LONGEST_RECOMPUTED and growth >= (1 if terms <= _SHORT else _DWARFING)
+
+
+def is_recomputed(expr: Expr) -> bool:
+    """Whether `expr`, of a simplified Fusion, is such a product."""
+    if not (isinstance(expr, ReductionOp) and isinstance(expr.monoid, Dot)):
+        return False
+    shape, (left, right) = expr.inputs[0].sizes, map(_varying_axes, expr.inputs)
+    kept = set(range(len(shape))) - set(expr.axes)
+    rows, columns = kept - right, (kept & right) - left
+    return is_worth_recomputing(
+        *(math.prod(shape[a] for a in x) for x in (rows, columns, expr.axes))
+    )
+
+
+def _varying_axes(factor: TensorView) -> set[int]:
+    match factor.definition:
+        case ViewOp(view=Broadcast(axes=axes)):
+            return set(axes)
+    return set() if isinstance(factor.definition, FullOp) else set(range(factor.ndim))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from fusedsl.ir.dtypes import FLOATS
+from fusedsl.ir.dtypes import FLOATS, I32
 from fusedsl.ir.index import Index, Var, flatten
 from fusedsl.ir.monoids import Monoid, State
 from fusedsl.ir.predicate import Predicate
@@ -21,11 +21,8 @@ _EXACT = ("max", "min", "argmax", "argmin")
 
 class _Accumulator(NamedTuple):
     buffers: list[Buffer]  # one for each part of the state
-    variables: list[Var]  # that index them
-
-    @property
-    def offset(self) -> Index:
-        return flatten([Index.of(v) for v in self.variables], [v.extent for v in self.variables])
+    offsets: list[Index]
+    variables: list[Var]  # that index any of them
 
 
 class Accumulation:
@@ -51,8 +48,25 @@ class Accumulation:
         return loop.variable in self.nest.reduced and not loop.is_grid and loop.variable.extent > 1
 
     def absorb(self, operands: Sequence[Value]) -> None:
-        real = self.builder.holds(self.nest.iteration[1])
-        self._pass_on(self.monoid.absorb(self.builder, tuple(operands), real, self._early))
+        # Lanes whose element does not exist may absorb junk, since they are never stored.
+        margins, reduced = self.nest.iteration[1].margins, self.nest.reduced
+        counted = Predicate(tuple(m for m in margins if not m.leaves.isdisjoint(reduced)))
+        real = self.builder.holds(counted)
+        state = self.monoid.absorb(self.builder, tuple(operands), real, self._early)
+        if (taken := self._taken()) is None:
+            return self._pass_on(state)
+        before = self._read(self._open[-1])
+        self._write(self._open[-1], self.monoid.append(self.builder, before, state, taken))
+
+    def _taken(self) -> Value | None:
+        """How many operands each lane that is still real has in its accumulator, if all agree."""
+        loops = [loop for loop in self.nest.loops if self.carries(loop)]
+        if self._early or not loops or self._levels(loops[-1]) > 1:
+            return None
+        turn, margins = loops[-1].variable, self.nest.iteration[1].margins
+        if any(margin.coefficient(turn) > 0 or margin.divides_by(turn) for margin in margins):
+            return None  # a lane may be idle first and real later
+        return self.builder.index_value(Index.of(turn), I32)
 
     @contextmanager
     def around(self, loop: Loop) -> Iterator[None]:
@@ -66,6 +80,7 @@ class Accumulation:
         """Schedulers split a long loop. One that a user left whole gets the same accuracy here."""
         rounds = any(dtype in FLOATS for _, dtype in self.monoid.identity)
         is_long = rounds and loop.variable.extent > 2 * PERIOD and self.monoid.name not in _EXACT
+        is_long = is_long and not self.nest.multiplies_tiles  # each turn has summed many terms
         return math.ceil(math.log(loop.variable.extent, PERIOD)) if is_long else 1
 
     def end_iteration(self, loop: Loop) -> None:
@@ -88,12 +103,12 @@ class Accumulation:
     def _accumulating(self, loop: Loop) -> Iterator[None]:
         builder, kept = self.builder, self.nest.kept_from(loop.depth)
         variables = [v for v in self.nest.variables if v in kept or v in self._late]
-        shape = [variable.extent for variable in variables]
-        name = self.nest.body.tensor.name
-        buffers = [
-            builder.allocate(name, t, shape, Memory.ACCUMULATOR) for _, t in self.monoid.identity
-        ]
-        accumulator = _Accumulator(buffers, variables)
+        accumulator = _Accumulator([], [], variables)
+        for part, (_, dtype) in enumerate(self.monoid.identity):
+            own = [v for v in variables if not isinstance(v, TileVar) or self._varies(part, v)]
+            name, shape = self.nest.body.tensor.name, [variable.extent for variable in own]
+            accumulator.buffers.append(builder.allocate(name, dtype, shape, Memory.ACCUMULATOR))
+            accumulator.offsets.append(flatten([Index.of(v) for v in own], shape))
         with self._over(accumulator):
             self._write(
                 accumulator, tuple(builder.constant(*part) for part in self.monoid.identity)
@@ -106,6 +121,14 @@ class Accumulation:
             if self._late and not self._open:
                 state = self.monoid.fold(builder, state, self._late)
             self._pass_on(state)
+
+    def _varies(self, part: int, variable: TileVar) -> bool:
+        operands, body = self.monoid.operands_behind(part), self.nest.body
+        if operands is None or not self.nest.multiplies_tiles:
+            return True
+        behind = set().union(*(body.variables_behind[body.results[n]] for n in operands))
+        point = zip(body.variables, self.nest.iteration[0], strict=True)
+        return any(own in behind and variable in index.leaves for own, index in point)
 
     def _pass_on(self, state: State) -> None:
         if not self._open:
@@ -122,10 +145,8 @@ class Accumulation:
             yield
 
     def _read(self, accumulator: _Accumulator) -> State:
-        return tuple(
-            self.builder.load(buffer, accumulator.offset) for buffer in accumulator.buffers
-        )
+        return tuple(map(self.builder.load, accumulator.buffers, accumulator.offsets))
 
     def _write(self, accumulator: _Accumulator, state: State) -> None:
-        for buffer, value in zip(accumulator.buffers, state, strict=True):
-            self.builder.store(buffer, accumulator.offset, value)
+        for part in zip(accumulator.buffers, accumulator.offsets, state, strict=True):
+            self.builder.store(*part)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -69,8 +69,8 @@ class Builder:
             yield
             return
         limit = limit.given(self._scopes[-1].facts)
-        falling = Predicate(tuple(m for m in limit.margins if m.coefficient(variable) < 0))
-        with self._block(ForLoop(variable, [], falling), falling):
+        own = Predicate(tuple(m for m in limit.margins if m.coefficient(variable)))
+        with self._block(ForLoop(variable, [], own), own):
             yield
 
     @contextmanager
@@ -169,6 +169,25 @@ class Builder:
     def multiply_add(self, left: Value, right: Value, total: Value) -> Value:
         level = max(self._levels[operand] for operand in (left, right, total))
         return self._value(level, MultiplyAdd, total.dtype, left, right, total)
+
+    def again(self, value: Value, new: Mapping[Any, Any], at: Mapping[Any, Index]) -> Value:
+        """A value of another kernel, with `new` operands and buffers, and its variables `at`."""
+        match value:
+            case Constant(literal=literal):
+                return self.literal(literal)
+            case IndexValue(index=index):
+                return self.index_value(index.substitute(at), value.dtype)
+            case Holds(predicate=predicate):
+                return self.holds(predicate.substitute(at))
+            case Compute(operation=operation, operands=operands):
+                return self.compute(operation, *(new[x] for x in operands), dtype=value.dtype)
+            case Fold(operation=operation, operand=operand, axes=axes):
+                return self.fold(operation, new[operand], axes)
+            case Load(buffer=buffer, offset=offset, predicate=predicate):
+                buffer, offset = new.get(buffer, buffer), offset.substitute(at)
+                # The old predicate may rely on the limits of the loops around it: do not hoist.
+                return self.load(buffer, offset, predicate.substitute(at), self.level)
+        raise NotImplementedError(type(value))
 
     def _level_of(self, indices: Sequence[Index]) -> int:
         leaves = [leaf for index in indices for leaf in index.leaves]

@@ -166,7 +166,7 @@ class _Rewriter:
                 yield from self._store(Store(buffer, offset, predicate, element), facts)
 
     def _loop(self, loop: nodes.ForLoop, facts: Predicate) -> Iterator[Statement]:
-        limit = rewired(loop.limit, self._new)
+        limit = rewired(loop, self._new).limit
         facts &= limit
         ahead = {
             load: window

@@ -55,6 +55,13 @@ class Nest:
         pairs = zip(self.variables[self.borrowed :], self.domain.leaf, strict=True)
         return [variable for variable, axis in pairs if axis.is_reduction]
 
+    @property
+    def multiplies_tiles(self) -> bool:
+        tile = [variable for variable in self.variables if isinstance(variable, TileVar)]
+        has_factors = self.body.reduction is not None and self.body.reduction.monoid.sides
+        is_matrix = sum(v.extent > 1 for v in tile) > 2 and not any(v.is_vector for v in tile)
+        return bool(has_factors) and is_matrix
+
     def _visited(self, leaf: Sequence[Index]) -> tuple[Coordinates, Predicate]:
         point, real = self.domain.to_logical(leaf[self.borrowed :])
         return (self.window.to_tensor(point) if self.window else point), real

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from fusedsl.kernel.builder import Builder
 from fusedsl.kernel.loop_tree import Loop, Nest, children
 from fusedsl.kernel.nodes import Buffer, Kernel, Memory, TileVar, Value, tile_of
 from fusedsl.kernel.placing import build_nests
+from fusedsl.kernel.skipping import turns_that_matter
 from fusedsl.kernel.tiles import row_major
 from fusedsl.schedule.nests import Nests
 from fusedsl.schedule.target import Target
@@ -39,6 +41,8 @@ class Lowered(NamedTuple):
 
 def lower(fusion: Fusion, scheduled: Nests, target: Target) -> Lowered:
     nests = build_nests(fusion, scheduled)
+    if any(nest.multiplies_tiles for nest in nests):  # a CPU cuts them into vectors later
+        return _Lowering(fusion, nests, replace(target, has_scratch=False)).run()
     for nest in nests if target.has_scratch else ():
         _check_fits_vectors(nest, target)
     return _Lowering(fusion, nests, target).run()
@@ -96,12 +100,13 @@ class _Lowering:
         self.unfinished: dict[ReductionOp, list[Buffer]] = {}
         self.staged: dict[TensorView, Buffer] = {}
         self.levels: list[int] = []  # the builder's level at each depth that is open
+        self.multiplies = any(nest.multiplies_tiles for nest in nests)
         self.accumulations = {
             nest: Accumulation(
                 self.builder,
                 nest,
                 expr.monoid,
-                target.has_scratch,
+                target.has_scratch or self.multiplies,
                 partial(self._finish, nest, expr),
             )
             for nest in nests
@@ -143,7 +148,10 @@ class _Lowering:
             for reduction in carried:
                 stack.enter_context(reduction.around(loop))
             if not loop.is_grid:
-                stack.enter_context(self.builder.loop(loop.variable, _limit(loop)))
+                limit = _limit(loop)
+                if self.multiplies and loop.variable.extent > 1:
+                    limit &= turns_that_matter(loop, self.results)
+                stack.enter_context(self.builder.loop(loop.variable, limit))
             self._block(loop.nests)
             for reduction in carried:
                 reduction.end_iteration(loop)

@@ -254,7 +254,7 @@ class Block(Statement):
 
 @dataclass(frozen=True, eq=False)
 class ForLoop(Block):
-    """Counts `variable` up while `limit` holds. Each margin of `limit` falls as it rises."""
+    """Counts `variable` up, where `limit` holds. Each margin of `limit` is linear in it."""
 
     limit: Predicate
 
@@ -262,13 +262,18 @@ class ForLoop(Block):
     def indices(self) -> Sequence[Index]:
         return self.limit.margins
 
+    def starts(self) -> list[Index]:
+        """The loop starts at the greatest of these and zero."""
+        return [-(rest // step) for rest, step in self._lines() if step > 0]
+
     def stops(self) -> list[Index]:
         """The loop ends at the least of these and the variable's extent."""
-        stops = []
+        return [rest // -step + 1 for rest, step in self._lines() if step < 0]
+
+    def _lines(self) -> Iterator[tuple[Index, int]]:
         for margin in self.limit.margins:
-            step = -margin.coefficient(self.variable)
-            stops.append((margin + Index.of(self.variable) * step) // step + 1)
-        return stops
+            step = margin.coefficient(self.variable)
+            yield margin - Index.of(self.variable) * step, step
 
 
 @dataclass(frozen=True, eq=False)

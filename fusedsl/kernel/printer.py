@@ -55,6 +55,10 @@ def _text(statement: Statement, names: dict[Value, str]) -> str:
             return (
                 f"fold {operation}({names[operand]}) over {', '.join(sorted(v.name for v in axes))}"
             )
+        case nodes.Contract(left=left, right=right, axis=axis):
+            return f"contract({names[left]}, {names[right]}) over {axis.name}"
+        case nodes.MultiplyAdd(arguments=arguments):
+            return "{} * {} + {}".format(*(names[argument] for argument in arguments))
         case nodes.Load(buffer=buffer, offset=offset, predicate=predicate):
             return f"{buffer.name}[{offset}]{_when('if', predicate)}"
         case nodes.Store(buffer=buffer, offset=offset, predicate=predicate, value=value):

@@ -2,30 +2,32 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from fusedsl.ir.index import Data, Index
 from fusedsl.ir.predicate import Predicate
 from fusedsl.kernel.nodes import Block, Statement, Value
 
+Kind = TypeVar("Kind", bound=Statement)
 Rule = Callable[[Statement], Iterable[Statement]]
 
 
-def rewired(part: Any, new: Mapping[Value, Value]) -> Any:
-    """A statement or a part of one. A block keeps its body as it is."""
+def rewired(statement: Kind, new: Mapping[Value, Value]) -> Kind:
+    """A copy of `statement`. A block keeps its body as it is."""
+    parts = {f.name: _rewired(getattr(statement, f.name), new) for f in fields(statement)}
+    return replace(statement, **parts)
+
+
+def _rewired(part: Any, new: Mapping[Value, Value]) -> Any:
     match part:
-        case Value() if part in new:
-            return new[part]
-        case Statement():
-            return replace(
-                part, **{f.name: rewired(getattr(part, f.name), new) for f in fields(part)}
-            )
+        case Value():
+            return new.get(part, part)
         case Predicate():
-            return Predicate(rewired(part.margins, new))
+            return Predicate(_rewired(part.margins, new))
         case Index():
-            data = (leaf for leaf in part.leaves if isinstance(leaf, Data))
-            return part.substitute({d: Index.of(replace(d, source=new[d.source])) for d in data})
-    return tuple(rewired(x, new) for x in part) if type(part) is tuple else part
+            moved = (leaf for leaf in part.leaves if isinstance(leaf, Data) and leaf.source in new)
+            return part.substitute({d: Index.of(replace(d, source=new[d.source])) for d in moved})
+    return tuple(_rewired(x, new) for x in part) if type(part) is tuple else part
 
 
 def rewritten(statements: Iterable[Statement], rule: Rule) -> list[Statement]:
@@ -38,8 +40,8 @@ def rewritten(statements: Iterable[Statement], rule: Rule) -> list[Statement]:
     def block(statements: Iterable[Statement]) -> Iterator[Statement]:
         for old in statements:
             statement = rewired(old, new)
-            if isinstance(old, Block):
-                statement = replace(statement, body=list(block(old.body)))
+            if isinstance(statement, Block):
+                statement = replace(statement, body=list(block(statement.body)))
             yield from (made := list(rule(statement)))
             if isinstance(old, Value):
                 new[old] = cast(Value, made[-1])

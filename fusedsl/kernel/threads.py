@@ -10,12 +10,11 @@ from typing import NamedTuple
 from fusedsl.ir.index import Index
 from fusedsl.kernel import nodes
 from fusedsl.kernel.nodes import Kernel, Load, Memory, Statement, Store, Tile, TileVar
-from fusedsl.kernel.tiles import in_order, is_in_registers, size_of
+from fusedsl.kernel.tiles import VECTOR_BYTES, in_order, is_in_registers, size_of
 from fusedsl.kernel.windows import alignment
 
 THREAD_BITS = 7
 THREADS = 1 << THREAD_BITS
-VECTOR_BYTES = 16
 
 
 class Placement(NamedTuple):

@@ -3,9 +3,22 @@
 import math
 
 from fusedsl.ir.index import Index, flatten
-from fusedsl.kernel.nodes import Buffer, Fold, Kernel, Load, Memory, Store, Tile, TileVar, walk
+from fusedsl.kernel import nodes
+from fusedsl.kernel.nodes import (
+    Buffer,
+    Fold,
+    Kernel,
+    Load,
+    Memory,
+    Statement,
+    Store,
+    Tile,
+    TileVar,
+    walk,
+)
 
 LARGEST_TILE = 1 << 20
+VECTOR_BYTES = 16  # the most that a thread moves in one instruction
 
 
 def in_order(tile: Tile) -> list[TileVar]:
@@ -27,6 +40,12 @@ def row_major(tile: Tile) -> Index:
 
 def is_in_registers(buffer: Buffer) -> bool:
     return buffer.memory in (Memory.STAGED, Memory.ACCUMULATOR)
+
+
+def is_plain(statement: Statement) -> bool:
+    """Whether it is an access, elementwise work or a fold, and so no block and no other kind."""
+    made = nodes.Constant | nodes.IndexValue | nodes.Holds | nodes.Compute | Fold
+    return isinstance(statement, made | Load | Store | nodes.Allocate)
 
 
 def obstacle(kernel: Kernel) -> str | None:

@@ -13,12 +13,8 @@ from fusedsl.ir.predicate import NEVER
 from fusedsl.kernel.builder import Builder
 from fusedsl.kernel.nodes import (
     Allocate,
-    Compute,
-    Constant,
-    Fold,
     ForLoop,
     Holds,
-    IndexValue,
     Kernel,
     Load,
     Prefetch,
@@ -137,25 +133,4 @@ class _Rewriter:
                 case Prefetch(offset=offset):
                     self.builder.prefetch(replace(statement, offset=offset.substitute(self.at)))
                 case Value():
-                    self.new[statement] = self._value(statement)
-
-    def _value(self, value: Value) -> Value:
-        builder = self.builder
-        match value:
-            case Constant(literal=literal):
-                return builder.literal(literal)
-            case IndexValue(index=index):
-                return builder.index_value(index.substitute(self.at), value.dtype)
-            case Holds(predicate=predicate):
-                return builder.holds(predicate.substitute(self.at))
-            case Compute(operation=operation, operands=operands):
-                return builder.compute(
-                    operation, *(self.new[x] for x in operands), dtype=value.dtype
-                )
-            case Fold(operation=operation, operand=operand, axes=axes):
-                return builder.fold(operation, self.new[operand], axes)
-            case Load(buffer=buffer, offset=offset, predicate=predicate):
-                buffer, offset = self.new.get(buffer, buffer), offset.substitute(self.at)
-                # The old predicate may rely on the limits of the loops around it: do not hoist.
-                return builder.load(buffer, offset, predicate.substitute(self.at), builder.level)
-        raise NotImplementedError(type(value))
+                    self.new[statement] = self.builder.again(statement, self.new, self.at)

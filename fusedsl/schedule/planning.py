@@ -7,6 +7,7 @@ from fusedsl.access.inlining import expand
 from fusedsl.errors import Refusal
 from fusedsl.ir.cloner import Cloner
 from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
+from fusedsl.ir.nodes import ReductionOp
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ops.creation import constant
 from fusedsl.schedule.schedulers import choose_tiling
@@ -50,7 +51,10 @@ def clone(segment: Segment, name: str) -> Cloner:
 def plan(part: Part, target: Target) -> Plan:
     """With scratch memory, a costly value that two sweeps need is kept from one to the other."""
     held = _held(part.fusion, part.stages)
-    extra = worth_staging(part.fusion, held) if target.has_scratch else set()
+    # A contraction's tiles are kept or not when they are cut into vectors.
+    multiplies = any(isinstance(e, ReductionOp) and e.monoid.sides for e in part.fusion.exprs())
+    may_stage = target.has_scratch and not multiplies
+    extra = worth_staging(part.fusion, held) if may_stage else set()
     for stages in ([[*part.stages, *extra]] if extra else []) + [part.stages]:
         held, in_order = _held(part.fusion, stages), sorted(stages, key=lambda t: t.position)
         segment = Segment([expand(tensor, held) for tensor in in_order], part.fusion.outputs)

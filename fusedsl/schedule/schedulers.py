@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fusedsl.access.hazards import hazard
 from fusedsl.errors import Refusal
-from fusedsl.schedule import columns, pointwise, rows, stencil, transpose
+from fusedsl.schedule import columns, contraction, pointwise, rows, stencil, transpose
 from fusedsl.schedule.target import Target
 from fusedsl.schedule.tiling import Tiling
 from fusedsl.segment.segment import Segment
@@ -21,6 +21,8 @@ SCHEDULERS: dict[str, Callable[[Segment, Target], Tiling | Refusal]] = {
 def choose_tiling(segment: Segment, target: Target) -> Tiling | Refusal:
     if (refusal := hazard(segment.stages)) is not None:
         return refusal
+    if contraction.has_product(segment):  # the others would take it, one term at a time
+        return contraction.schedule(segment, target)
     reasons = []
     for name, scheduler in SCHEDULERS.items():
         tiling = scheduler(segment, target)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from fusedsl.access.body import Body
 from fusedsl.errors import Refusal
@@ -15,6 +16,7 @@ from fusedsl.segment.segment import Dependence, Segment
 PROGRAMS_PER_PROCESSOR = 8  # so that the last ones to finish leave little idle
 PARTIALS_SHARE = 1 / 24  # of a kernel's traffic, at most, for the states of its grid reductions
 BUSY_SHARE = 3 / 4  # of a GPU's processors, which can keep its memory busy
+GROUP = 8  # programs along an outer axis that start together, if they share data
 HEAVY_BODY = 48  # operations; beyond it, unrolling costs registers and compile time for nothing
 
 
@@ -116,6 +118,18 @@ def cut_into_programs(
             spans[axis] = min(power_of_two_above(spans[axis]), count)
         programs *= -(-count // spans[axis])
     return spans
+
+
+def swizzled(tiling: Tiling, segment: Segment, target: Target, sharing: Sequence[Axis]) -> Tiling:
+    """Start programs in groups down the outermost axis along which they share cache lines.
+
+    In row-major order a whole row of programs lies between two such neighbours.
+    """
+    cut = [axis for axis in segment.axes if axis in tiling.cut_axes]
+    for axis in () if target.has_scratch else cut[:-1]:
+        if axis in sharing and tiling.tile_count(segment.stages[0], axis) >= 2 * GROUP:
+            return replace(tiling, groups={axis: GROUP})
+    return tiling
 
 
 def is_second_step(segment: Segment) -> bool:

@@ -21,7 +21,7 @@ class Target:
     # Each serial loop of a reduction has its own accumulator, whose error grows with its length.
     longest_chain: int = 32
     streaming_bytes: int | None = None  # from this much traffic on, stores should skip the cache
-    registers: int = 0  # without scratch: the elements that a program can hold in all its tiles
+    registers: int = 0  # the 32-bit elements that a program can hold in them
 
 
 def cpu_target(cores: int, vector_bytes: int, l2_bytes: int) -> Target:
@@ -38,6 +38,7 @@ def cpu_target(cores: int, vector_bytes: int, l2_bytes: int) -> Target:
         launch_bytes=512 << 10,
         longest_chain=16,
         streaming_bytes=16 << 20,
+        registers=(16 if vector_bytes == 32 else 32) * lanes,
     )
 
 

@@ -43,6 +43,12 @@ class Tiling:
     # shared iteration, the window that it reads, in vectors of `window_lanes`.
     anchors: Segment | None = None
     window_lanes: int = 1
+    # For an axis of `spans`: how many neighbouring programs start together, ahead of later axes.
+    groups: Mapping[Axis, int] = field(default_factory=dict)
+    # For contractions: the axes whose loops follow `outer`, shared by the stages that have them,
+    # and the order of the dimensions of tiles, in which each axis has one place in every stage.
+    streams: Sequence[Axis] = ()
+    matrix_axes: Sequence[Axis] = ()
 
     def tile_count(self, stage: Body, axis: Axis) -> int:
         return tile_count(axis, self.tiles[stage])
@@ -69,16 +75,18 @@ class _Band(IntEnum):
     """The parts of a nest, outermost first."""
 
     GRID = 0
-    OUTER = 1
-    INNER = 2
-    UNIT = 3
-    TILE = 4
-    VECTOR = 5
+    GROUP = 1
+    OUTER = 2
+    STREAM = 3
+    INNER = 4
+    UNIT = 5
+    TILE = 6
+    VECTOR = 7
 
 
 class _Loop(NamedTuple):
     band: _Band
-    axis: int  # its place in the segment's order
+    axis: int  # its place among the axes
     level: int  # among the loops of its axis
     extent: int
 
@@ -93,9 +101,13 @@ def steps_of(tiling: Tiling, whole: Segment, longest_chain: int) -> list[Step]:
         loops = nest.shape(tiling, segment)
         steps += nest.steps
         shared = sum(loop.band <= _Band.OUTER for loop in loops)
-        leader = leaders.setdefault(segment.sweeps[stage], name)
-        if leader != name:
-            steps.append(ComputeWith(name, leader, sum(x.band <= _Band.INNER for x in loops)))
+        if tiling.matrix_axes:
+            sweep: Hashable = any(loop.band is _Band.STREAM for loop in loops)
+            deepest = _Band.STREAM
+        else:
+            sweep, deepest = segment.sweeps[stage], _Band.INNER
+        if (leader := leaders.setdefault(sweep, name)) != name:
+            steps.append(ComputeWith(name, leader, sum(x.band <= deepest for x in loops)))
         elif name != first:
             steps.append(ComputeWith(name, first, shared))
     for stage in whole.stages:
@@ -122,17 +134,26 @@ def _loops_of(
     total, count = tiling.tile_count(stage, axis), tiling.serial_count(stage, axis)
     tile, block = tiling.tiles[stage].get(axis, ()), tiling.blocks.get(axis, 1)
     band = _Band.OUTER if axis in tiling.outer else _Band.INNER
+    band = _Band.STREAM if axis in tiling.streams else band
+    is_chained = axis in segment.reduced and not tiling.matrix_axes  # a tile sums many terms
     if count < total:
-        yield _Band.GRID, -(-total // count)
+        yield _Band.GRID, -(-total // (count * tiling.groups.get(axis, 1)))
+        if axis in tiling.groups:
+            yield _Band.GROUP, tiling.groups[axis]
     elif count == 1 and math.prod(tile) != axis.extent:
         yield band, 1
     for level, extent in ((band, -(-count // block)), (_Band.INNER, min(block, count))):
         if extent > 1:
-            yield from (
-                (level, n)
-                for n in (_chains(extent, longest_chain) if axis in segment.reduced else [extent])
-            )
+            chains = _chains(extent, longest_chain) if is_chained else [extent]
+            yield from ((level, n) for n in chains)
     yield from ((_Band.VECTOR if isinstance(n, Lanes) else _Band.TILE, int(n)) for n in tile)
+
+
+def _place(axis: Axis, band: _Band, tiling: Tiling, segment: Segment) -> int:
+    if not tiling.matrix_axes:
+        return segment.axes.index(axis)
+    order = tiling.matrix_axes if band is _Band.TILE else [*tiling.outer, *segment.axes]
+    return order.index(axis)
 
 
 def _chains(count: int, longest: int) -> list[int]:
@@ -162,13 +183,15 @@ class _Nest:
         for axis in axes:
             self._merge(axis.digits[stage], axis)
             found = enumerate(_loops_of(axis, stage, tiling, segment, self.longest_chain))
-            own = [_Loop(band, segment.axes.index(axis), level, n) for level, (band, n) in found]
+            own = [_Loop(b, _place(axis, b, tiling, segment), level, n) for level, (b, n) in found]
             self._split(axis, own, [loop.extent for loop in own])
             loops += own
+        loops += self._placeholders(tiling.matrix_axes, axes)
         loops.sort()
         self._reorder(loops)
         kinds = {
             _Band.GRID: ParallelType.GRID,
+            _Band.GROUP: ParallelType.GRID,
             _Band.TILE: ParallelType.TILE,
             _Band.VECTOR: ParallelType.VECTORIZE,
         }
@@ -178,6 +201,15 @@ class _Nest:
             if x.band in kinds
         ]
         return loops
+
+    def _placeholders(self, matrix_axes: Sequence[Axis], own: Sequence[Axis]) -> list[_Loop]:
+        """Dimensions of length one, so that equal tiles of two stages are the same values."""
+        first = next((n for n, axis in enumerate(matrix_axes) if axis in own), len(matrix_axes))
+        missing = [n for n, axis in enumerate(matrix_axes) if n > first and axis not in own]
+        units = [_Loop(_Band.TILE, place, 0, 1) for place in missing]
+        for unit in units:
+            self._split(self.labels[0], [self.labels[0], unit], [0, 1])
+        return units
 
     def _split(self, label: Hashable, parts: Sequence[Hashable], extents: Sequence[int]) -> None:
         place = self.labels.index(label)

@@ -3,7 +3,7 @@
 import math
 
 from fusedsl.errors import Refusal
-from fusedsl.schedule.sizing import block, checked, cut_into_programs
+from fusedsl.schedule.sizing import block, checked, cut_into_programs, swizzled
 from fusedsl.schedule.target import Target
 from fusedsl.schedule.tiling import Lanes, Tile, Tiling, tile_count
 from fusedsl.segment.axes import Axis, stride_in, touched_bytes
@@ -41,7 +41,8 @@ def schedule(segment: Segment, target: Target) -> Tiling | Refusal:
         axis: min(n * blocks.get(axis, 1), tile_count(axis, tile)) for axis, n in spans.items()
     }
     tiles = dict.fromkeys(segment.stages, tile)
-    return checked(Tiling("transpose", tiles, spans, segment.axes, blocks), segment, target)
+    tiling = Tiling("transpose", tiles, spans, segment.axes, blocks)
+    return checked(swizzled(tiling, segment, target, [along, across]), segment, target)
 
 
 def _contiguous_axis(access: Access, segment: Segment) -> Axis | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from functools import partial
 from typing import NamedTuple
 
@@ -83,10 +83,11 @@ def needed_by_xla(fusion: Fusion) -> set[TensorView]:
     return {stored_as(tensor) for tensor in [*fusion.outputs, *operands]}
 
 
-def held_tensors(fusion: Fusion, can_stage: bool) -> set[TensorView]:
+def held_tensors(fusion: Fusion, can_stage: bool, in_tiles: Set[TensorView]) -> set[TensorView]:
     """The inputs, what XLA makes or needs, reductions, and what is too costly to recompute.
 
     `can_stage` says that a kernel can keep windows of a tensor in cache, instead of in memory.
+    The tensors `in_tiles` follow from a product that is never stored, and are not held either.
     """
     exprs = fusion.exprs()
     held = {*fusion.inputs, *(t for t in needed_by_xla(fusion) if not is_literal(t))}
@@ -94,7 +95,7 @@ def held_tensors(fusion: Fusion, can_stage: bool) -> set[TensorView]:
     held.update(t for expr in exprs if isinstance(expr, own_nest) for t in expr.outputs)
     uses = uses_in(exprs)
     costly = _costly(exprs, uses, held, partial(_worth_keeping, can_stage))
-    held |= _with_several_readers(exprs, uses, held, costly)
+    held |= _with_several_readers(exprs, uses, held, costly - in_tiles)
     for expr in exprs:
         if isinstance(expr, OverwriteOp) and hazard([expand(expr.output, held)]) is not None:
             array, *others = expr.inputs  # what reads the array is made before it is overwritten

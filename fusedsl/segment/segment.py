@@ -110,13 +110,17 @@ class Segment:
         return {stage: (turn[stage], axes[stage]) for stage in self.stages}
 
     @property
-    def revisits(self) -> bool:
-        """Whether a stage runs again over an axis whose reduction it waits for."""
+    def revisited(self) -> set[Axis]:
+        """The axes that a stage runs over again after it has waited for their reduction."""
         waits_for: dict[Body, set[Axis]] = defaultdict(set)
         for dependence in self.dependences:
             producer = dependence.producer
             waits_for[dependence.consumer] |= self.reduced_by[producer] | waits_for[producer]
-        return any(stage in axis.digits for stage, axes in waits_for.items() for axis in axes)
+        return {axis for stage, axes in waits_for.items() for axis in axes if stage in axis.digits}
+
+    @property
+    def revisits(self) -> bool:
+        return bool(self.revisited)
 
     @cached_property
     def traffic(self) -> dict[TensorView, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Set
 from itertools import pairwise
 
 import networkx as nx
@@ -15,6 +15,7 @@ from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.nodes import OpaqueOp
 from fusedsl.ir.tensor import TensorView
 from fusedsl.segment.ordering import OrderedGraph
+from fusedsl.segment.recomputing import with_followers
 from fusedsl.segment.roots import held_tensors, needed_by_xla, stored_as
 from fusedsl.segment.segment import Segment
 
@@ -32,7 +33,13 @@ def segment(
 
     `accepts` must take any single nest. Starting a kernel costs as much as `launch_bytes`.
     """
-    groups = _Groups(fusion, held_tensors(fusion, can_stage), accepts, launch_bytes)
+    recomputed = with_followers(fusion.exprs(), needed_by_xla(fusion))
+    while True:
+        held = held_tensors(fusion, can_stage, set().union(*recomputed.values()))
+        groups = _Groups(fusion, held, recomputed.keys(), accepts, launch_bytes)
+        if not (misfits := groups.misfits()):
+            break
+        recomputed = {expr: own for expr, own in recomputed.items() if expr not in misfits}
     pairs = groups.pairs_by_saving()
     while any([groups.join(*pair) for pair in pairs]):  # noqa: C419  (a round tries every pair)
         pass
@@ -43,13 +50,21 @@ def segment(
 
 class _Groups:
     def __init__(
-        self, fusion: Fusion, held: set[TensorView], accepts: Accepts, launch_bytes: int
+        self,
+        fusion: Fusion,
+        held: set[TensorView],
+        recomputed: Set[Expr],
+        accepts: Accepts,
+        launch_bytes: int,
     ) -> None:
+        """The nests of `recomputed` belong to no group. Each group that reads one has a copy."""
         self.accepts, self.launch_bytes = accepts, launch_bytes
         self.needed = needed_by_xla(fusion)
         exprs = [e for e in fusion.exprs() if isinstance(e, OpaqueOp) or e.output in held]
         self.bodies: dict[Expr, Body] = {}
+        self.recomputed = {expr.output: expand(expr.output, held) for expr in recomputed}
         self.readers: dict[TensorView, dict[Expr, None]] = defaultdict(dict)
+        exprs = [expr for expr in exprs if expr not in recomputed]
         self.group_of = {expr: Group([expr]) for expr in exprs}
         self.graph = nx.DiGraph()
         self.refused: set[Group] = set()
@@ -69,18 +84,37 @@ class _Groups:
             operands = [stored_as(operand) for operand in expr.inputs]
         else:
             self.bodies[expr] = expand(expr.output, held)
-            operands = Segment([self.bodies[expr]], []).inputs
+            stages = self._stages(self.group_of[expr])
+            operands = [*Segment(stages, []).inputs, *(stage.tensor for stage in stages[:-1])]
         self.graph.add_node(self.group_of[expr])
         for operand in operands:
             self.readers[operand][expr] = None
             if operand.definition in self.group_of:
                 self.graph.add_edge(self.group_of[operand.definition], self.group_of[expr])
 
+    def _stages(self, group: Group) -> list[Body]:
+        stages = dict.fromkeys(pending := [self.bodies[expr] for expr in group])
+        while pending:
+            read = (self.recomputed.get(read.tensor) for read in pending.pop().reads)
+            pending += (new := [stage for stage in read if stage and stage not in stages])
+            stages |= dict.fromkeys(new)
+        return sorted(stages, key=lambda stage: stage.tensor.position)
+
+    def misfits(self) -> set[Expr | None]:
+        """The recomputed products that some reader cannot share a kernel with."""
+        return {
+            tensor.definition
+            for tensor in self.recomputed
+            if not all(self._is_accepted(self._segment(Group([e]))) for e in self.readers[tensor])
+        }
+
     def pairs_by_saving(self) -> list[tuple[Expr, Expr]]:
         savings: Counter[tuple[Expr, Expr]] = Counter()
         for tensor, all_readers in self.readers.items():
             readers = [expr for expr in reversed(all_readers) if expr in self.bodies]
-            read = {e: self._segment(Group([e])).traffic[tensor] for e in readers}
+            read = {
+                e: self._segment(Group([e])).traffic.get(tensor, tensor.nbytes) for e in readers
+            }
             for place, reader in enumerate(readers):
                 if tensor.definition in self.bodies:
                     savings[tensor.definition, reader] += read[reader] + tensor.nbytes
@@ -125,6 +159,8 @@ class _Groups:
             return True
         if self._is_small(a) and self._is_small(b):
             return True
+        if not self._segment(a).stage_of.keys().isdisjoint(self._segment(b).stage_of):
+            return True  # both recompute a product
         one, other = self._segment(a).traffic, self._segment(b).traffic
         saved = sum(min(one[tensor], other[tensor]) for tensor in one if tensor in other)
         larger = max(sum(one.values()), sum(other.values()))
@@ -132,14 +168,13 @@ class _Groups:
 
     def _segment(self, group: Group) -> Segment:
         if group not in self.segments:
-            stages = [self.bodies[expr] for expr in _by_position(group)]
             outputs = [
                 tensor
-                for stage in stages
-                for tensor in stage.tensors
+                for expr in _by_position(group)
+                for tensor in expr.outputs
                 if tensor in self.needed or not group.issuperset(self.readers.get(tensor, ()))
             ]
-            self.segments[group] = Segment(stages, outputs)
+            self.segments[group] = Segment(self._stages(group), outputs)
         return self.segments[group]
 
     def in_order(self) -> list[Segment | OpaqueOp]:

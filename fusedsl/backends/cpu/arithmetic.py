@@ -108,3 +108,8 @@ def next_after(x: Vec, y: Vec) -> Vec:
     stepped = where((bits << 1).eq(0), (target & lowest(integer)) | 1, stepped)
     moved = where(x.eq(y), y, bitcast(stepped, x.dtype))
     return where(x.compare("uno", y), math.nan, moved)
+
+
+def multiply_add(x: Vec, y: Vec, z: Vec) -> Vec:
+    """One choice for each processor, so that a recomputed contraction has the same bits."""
+    return x.intrinsic("fma", y, z) if x.code.features & {"fma", "neon"} else x * y + z

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fusedsl.backends.cpu.arithmetic import multiply_add
 from fusedsl.backends.cpu.code import Code, Vec, constant
 from fusedsl.backends.cpu.elementwise import apply
 from fusedsl.backends.cpu.host import Host
@@ -23,7 +24,8 @@ from fusedsl.kernel import nodes
 from fusedsl.kernel.nodes import Kernel, Statement, Value, vector_of
 from fusedsl.kernel.scratch import ALIGNMENT, place_in_scratch
 
-# Buffers up to this size go on the stack, from where LLVM can move them into registers.
+# Buffers up to this size go on the stack, from where LLVM can move them into registers. So do the
+# totals of a contraction, which are sized to fill those.
 REGISTER_BYTES = 512
 
 
@@ -101,10 +103,12 @@ class _Emitter:
 
     def _allocate(self, kernel: Kernel) -> None:
         pointers, assign = self.accesses.pointers, self.code.assign
-        for statement in nodes.walk(kernel.body):
-            if isinstance(statement, nodes.Allocate) and statement.buffer.nbytes <= REGISTER_BYTES:
-                size = statement.buffer.nbytes
-                pointers[statement.buffer] = assign(f"alloca [{size} x i8], align {ALIGNMENT}")
+        statements = list(nodes.walk(kernel.body))
+        stores = (s for s in statements if isinstance(s, nodes.Store))
+        totals = {s.buffer for s in stores if isinstance(s.value, nodes.MultiplyAdd)}
+        for buffer in (s.buffer for s in statements if isinstance(s, nodes.Allocate)):
+            if buffer.nbytes <= REGISTER_BYTES or buffer in totals:
+                pointers[buffer] = assign(f"alloca [{buffer.nbytes} x i8], align {ALIGNMENT}")
         for buffer, place in place_in_scratch(kernel.body, skipped=set(pointers)).items():
             pointers[buffer] = assign(f"getelementptr i8, ptr %scratch, i64 {place.start}")
             self.scratch_bytes = max(self.scratch_bytes, place.stop)
@@ -117,11 +121,15 @@ class _Emitter:
         code, stop = self.code, str(loop.variable.extent)
         for limit in loop.stops():
             stop = code.assign(f"call i64 @llvm.smin(i64 {stop}, i64 {self.indices.scalar(limit)})")
+        start = "0"
+        for limit in map(self.indices.scalar, loop.starts()):
+            start = code.assign(f"call i64 @llvm.smax(i64 {start}, i64 {limit})")
         body, latch, done, counter = map(code.fresh, ("loop", "latch", "done", "i"))
-        code.emit(f"br i1 {code.assign(f'icmp sgt i64 {stop}, 0')}, label %{body}, label %{done}")
+        runs = code.assign(f"icmp sgt i64 {stop}, {start}")
+        code.emit(f"br i1 {runs}, label %{body}, label %{done}")
         before = self.label
         self._start(body)
-        code.emit(f"%{counter} = phi i64 [0, %{before}], [%{counter}.next, %{latch}]")
+        code.emit(f"%{counter} = phi i64 [{start}, %{before}], [%{counter}.next, %{latch}]")
         self.indices.variables[loop.variable] = f"%{counter}"
         self._block(loop.body)
         code.emit(f"br label %{latch}")
@@ -155,6 +163,8 @@ class _Emitter:
                 )
             case nodes.Compute(operation=operation, operands=operands):
                 return apply(operation, [self._value_in(x, chunk) for x in operands], value.dtype)
+            case nodes.MultiplyAdd(arguments=arguments):
+                return multiply_add(*(self._value_in(x, chunk) for x in arguments))
             case nodes.Fold():
                 return self._fold(value, chunk)
         raise NotImplementedError(type(value))

@@ -13,13 +13,15 @@ from jax.experimental.pallas import triton as plt
 from fusedsl.backends.pallas import Emitter, index_type, resized
 from fusedsl.backends.triton.elementwise import apply
 from fusedsl.backends.triton.folds import fold_axis
-from fusedsl.backends.triton.warps import choose_warps
+from fusedsl.backends.triton.legalizing import TritonKernel
 from fusedsl.ir.dtypes import I64, DType
 from fusedsl.kernel import nodes
-from fusedsl.kernel.nodes import Buffer, Kernel, Tile
+from fusedsl.kernel.nodes import Buffer, Tile
 
 
-def launch(kernel: Kernel, name: str, interpret: bool, *operands: jax.Array) -> list[jax.Array]:
+def launch(
+    kernel: TritonKernel, name: str, interpret: bool, *operands: jax.Array
+) -> list[jax.Array]:
     def body(*refs: Any) -> None:
         with jax.enable_x64(index_type(kernel) == I64 or jax.enable_x64.value):
             _TritonEmitter(kernel, refs, interpret).block(kernel.body)
@@ -28,7 +30,7 @@ def launch(kernel: Kernel, name: str, interpret: bool, *operands: jax.Array) -> 
         body,
         out_shape=[jax.ShapeDtypeStruct((_length(b),), b.dtype) for b in kernel.outputs],
         grid=(kernel.programs,),
-        compiler_params=plt.CompilerParams(num_warps=choose_warps(kernel)),
+        compiler_params=plt.CompilerParams(num_warps=kernel.warps),
         input_output_aliases=kernel.alias_numbers,
         interpret=interpret,
         name=name,
@@ -48,7 +50,7 @@ def _length(buffer: Buffer) -> int:
 
 
 class _TritonEmitter(Emitter):
-    def __init__(self, kernel: Kernel, refs: Sequence[Any], interpret: bool) -> None:
+    def __init__(self, kernel: TritonKernel, refs: Sequence[Any], interpret: bool) -> None:
         super().__init__(kernel, pl.program_id(0))
         self.interpret = interpret
         self.refs = dict(zip([*kernel.inputs, *kernel.outputs], refs, strict=True))

@@ -10,7 +10,7 @@ MOST_WARPS = 16  # these have all of a processor's registers, so more would only
 # Elements of the largest tile for each thread. With under 8, loads of halves are no longer whole.
 USUAL_SHARE, WIDE_SHARE = 16, 8
 # Words of tiles for each thread. It has 255 registers, and needs some for addresses.
-COMFORTABLE, CROWDED = 120, 144
+COMFORTABLE, CROWDED, MOST = 120, 144, 160
 FULL = 44 << 10  # words of tiles, in a processor's 64 Ki registers
 
 
@@ -25,6 +25,10 @@ def choose_warps(kernel: Kernel) -> int:
         threads *= 2
     # Eight warps can have all the registers too, and spend fewer of them on addresses.
     return min(threads // 32, 8 if words > FULL else MOST_WARPS)
+
+
+def has_spare_registers(kernel: Kernel, warps: int) -> bool:
+    return _live_words(kernel.body) <= min(MOST * 32 * warps, FULL * 2 // 3)
 
 
 def _live_words(statements: Sequence[Statement]) -> int:

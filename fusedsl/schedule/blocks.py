@@ -1,0 +1,180 @@
+"""The sizes of a contraction's tiles and programs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence, Set
+from dataclasses import replace
+from typing import NamedTuple
+
+from fusedsl.access.body import Body
+from fusedsl.errors import Refusal
+from fusedsl.ir.products import LONGEST_RECOMPUTED
+from fusedsl.schedule.sizing import PARTIALS_SHARE, power_of_two_above
+from fusedsl.schedule.target import Target
+from fusedsl.schedule.tiling import Tile, Tiling
+from fusedsl.segment.axes import Axis
+from fusedsl.segment.segment import Segment
+
+
+class Roles(NamedTuple):
+    tiled: Set[Axis]
+    outer: Sequence[Axis]  # the independent axes, in the order of their loops
+    streams: Sequence[Axis]  # their loops come next, and are shared by the stages that have them
+    leading: Axis  # a side of the first product: on a CPU, vectors lie along it
+    is_chain: bool  # whether a side of a product is summed over
+    in_own_order: Set[Body]  # products whose terms are tiled by their number alone
+
+
+class _Limits(NamedTuple):
+    """The most that a tile covers."""
+
+    leading: int
+    other: int  # side of a product
+    terms: int
+    whole: int  # of an axis that has to fit in one tile
+
+
+def _limits(target: Target, is_chain: bool) -> _Limits:
+    side = power_of_two_above(math.isqrt(target.fast_memory // 16) + 1) // 2
+    if not target.has_scratch:
+        return _Limits(side, side, 32, 256) if is_chain else _Limits(2 * side, 2 * side, 32, 256)
+    side = min(side, 256)
+    if is_chain:
+        return _Limits(min(side, 128), min(side, 128), side, 4096)
+    return _Limits(2 * side, side, side, 4096)
+
+
+_SHORTEST_ON_GPU = 16  # side that tensor cores take
+_SMALLEST_SIDE = 64  # that is worth having for the sake of more programs
+
+
+def sized(segment: Segment, roles: Roles, target: Target) -> Tiling | Refusal:
+    limits = _limits(target, roles.is_chain)
+    tiling = _tiling(segment, roles, target, limits)
+    while _is_short_of_programs(segment, tiling, target) and limits.leading > _SMALLEST_SIDE:
+        half = max(limits.leading // 2, _SMALLEST_SIDE)
+        limits = limits._replace(
+            leading=half, other=min(limits.other, max(half, limits.other // 2))
+        )
+        tiling = _tiling(segment, roles, target, limits)
+    reason = _obstacle(segment, roles, tiling, target) if len(segment.stages) > 1 else None
+    return Refusal(reason) if reason else tiling
+
+
+def _tiling(segment: Segment, roles: Roles, target: Target, limits: _Limits) -> Tiling:
+    def most(stage: Body, axis: Axis) -> int:
+        is_looped = axis in roles.outer or axis in roles.streams
+        is_kept = any(axis in segment.kept_by(other) for other in segment.stages)
+        if is_looped and is_kept:
+            return limits.leading if axis is roles.leading else limits.other
+        is_read = any(d.consumer is stage and axis in d.aligned for d in segment.dependences)
+        is_summed = axis in segment.reduced_by[stage] and not is_read
+        return limits.terms if is_looped or is_summed else limits.whole
+
+    tiles: dict[Body, Tile] = {
+        stage: {
+            axis: (_side(axis.extent, most(stage, axis), target),)
+            for axis in segment.axes_of(stage)
+            if axis in roles.tiled
+        }
+        for stage in segment.stages
+    }
+    order = [
+        a for a in dict.fromkeys([*roles.outer, *roles.streams, *segment.axes]) if a in roles.tiled
+    ]
+    if target.has_scratch or not roles.is_chain:
+        order.sort(key=lambda axis: axis is roles.leading)
+    tiling = Tiling("", tiles, {}, roles.outer, streams=roles.streams, matrix_axes=order)
+    return replace(tiling, spans=_spans(segment, roles, tiling, target))
+
+
+def _side(extent: int, most: int, target: Target) -> int:
+    if not target.has_scratch:
+        return min(max(power_of_two_above(extent), _SHORTEST_ON_GPU), most)
+    if extent < target.lanes:
+        return power_of_two_above(extent)
+    even = -(-extent // -(-extent // most))
+    return even + -even % target.lanes
+
+
+def _spans(segment: Segment, roles: Roles, tiling: Tiling, target: Target) -> dict[Axis, int]:
+    counts = {axis: tiling.tile_count(segment.stages[0], axis) for axis in roles.outer}
+    free = [axis for axis in roles.outer if axis not in segment.reduced]
+    programs, spans = math.prod(counts[axis] for axis in free), dict(counts)
+    together = (
+        math.ceil(target.program_bytes * programs / segment.cost) if target.has_scratch else 1
+    )
+    for axis in reversed(free):
+        spans[axis] = min(together, counts[axis])
+        together = -(-together // spans[axis])
+    summed = next((a for a in roles.outer if a in segment.reduced and counts[a] > 1), None)
+    if summed is not None:
+        pieces = min(counts[summed], _pieces(segment, summed, programs, target))
+        spans[summed] = -(-counts[summed] // pieces)
+    return spans
+
+
+def _pieces(segment: Segment, axis: Axis, programs: int, target: Target) -> int:
+    """Into which a sum is cut. Each leaves partial sums for a second kernel."""
+    is_kept = any(axis in segment.kept_by(stage) for stage in segment.stages)
+    if programs >= _enough(target) or not (is_kept or axis.extent > LONGEST_RECOMPUTED):
+        return 1
+    partials = sum(s.tensor.nbytes for s in segment.stages if axis in segment.reduced_by[s])
+    share = segment.bytes_moved / partials
+    wanted = max(-(-2 * target.processors // programs), share * PARTIALS_SHARE)
+    return max(1, int(min(wanted, 2 * share, segment.cost / _least_cost(target) / programs)))
+
+
+def _enough(target: Target) -> int:
+    """Programs, which may differ in length."""
+    return 2 * target.processors - 2 if target.has_scratch else target.processors // 2
+
+
+def _least_cost(target: Target) -> int:
+    """Of a program, for a second kernel to be worth its start."""
+    return 4 * target.launch_bytes if target.has_scratch else target.launch_bytes
+
+
+def _is_short_of_programs(segment: Segment, tiling: Tiling, target: Target) -> bool:
+    return tiling.programs < _enough(target) and segment.cost / tiling.programs > _least_cost(
+        target
+    )
+
+
+def _obstacle(segment: Segment, roles: Roles, tiling: Tiling, target: Target) -> str | None:
+    shared = {*roles.outer, *roles.streams}
+    for stage in segment.stages:
+        if any(tiling.tile_count(stage, a) > 1 for a in set(segment.kept_by(stage)) - shared):
+            return "one tile cannot hold all of an axis that only some of its products have"
+    for d in segment.dependences:
+        if any(
+            tiling.tiles[d.producer].get(a) != tiling.tiles[d.consumer].get(a) for a in d.aligned
+        ):
+            return "elements would move from one tile to another"
+    terms = _limits(target, roles.is_chain).terms
+    for stage in roles.in_own_order:
+        for axis in segment.reduced_by[stage] & roles.tiled:
+            if tiling.tiles[stage][axis] != (_side(axis.extent, terms, target),):
+                return "a product would be summed in another order than where it is recomputed"
+    if not target.has_scratch and any(
+        _outlives_a_loop(segment, roles, tiling, s) for s in segment.stages
+    ):
+        return f"sums along both sides of a product need scratch, and {target.name} has none"
+    can_be_cut = roles.streams or any(
+        a.extent > LONGEST_RECOMPUTED for a in segment.reduced - shared
+    )
+    if (
+        can_be_cut
+        and 2 * tiling.programs < _enough(target) + 1
+        and _is_short_of_programs(segment, tiling, target)
+    ):
+        return f"it makes {tiling.programs} programs for {target.processors} processors"
+    return None
+
+
+def _outlives_a_loop(segment: Segment, roles: Roles, tiling: Tiling, stage: Body) -> bool:
+    """Whether its accumulator has a tile for each turn of an inner loop."""
+    own = [a for a in (*roles.outer, *roles.streams) if stage in a.digits]
+    is_summed = [a in segment.reduced_by[stage] for a in own if tiling.serial_count(stage, a) > 1]
+    return is_summed != sorted(is_summed)
