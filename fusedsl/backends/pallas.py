@@ -69,7 +69,7 @@ class Emitter:
     ) -> jax.Array:
         numbers = ((summed[:1], summed[1:]), ((), ()))
         precision = lax.Precision[product.precision.upper()]
-        return lax.dot_general(*factors, numbers, precision, product.dtype)
+        return lax.dot_general(factors[0], factors[1], numbers, precision, product.dtype)
 
     def iota(self, variable: TileVar) -> jax.Array:
         return lax.iota(I32, variable.extent)

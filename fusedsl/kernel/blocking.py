@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fusedsl.ir.dtypes import DType
 from fusedsl.ir.index import Data, Index, flatten
@@ -86,9 +86,8 @@ class _Cutter:
                 case nodes.Allocate(buffer=old):
                     tile = self.tiles[old]
                     shape = (old.size // size_of(tile), self._room(tile, last_of(tile)))
-                    self.buffers[old] = self.builder.allocate(
-                        old.name, old.dtype, shape, old.memory
-                    )
+                    memory = Memory.PANELS if old.memory is Memory.STAGED else old.memory
+                    self.buffers[old] = self.builder.allocate(old.name, old.dtype, shape, memory)
                 case Store():
                     self._store(statement)
                 case Value():
@@ -122,7 +121,7 @@ class _Cutter:
             self.homes[kept] = self._home_of(value)
             return
         buffer = self.builder.allocate(
-            "tile", dtype, [self._room(value.tile, along)], Memory.STAGED
+            "tile", dtype, [self._room(value.tile, along)], Memory.PANELS
         )
         home = _Home(buffer, Index(), value.tile, along)
         if isinstance(value, Fold) and kept == Kept.plainly(value):
@@ -207,7 +206,9 @@ class _Cutter:
         )
         for box in self._boxes(whole, self._cuts(cone, tile, along, store, product is not None)):
             at = self._point(box, along)
-            known = {} if product is None else {product: self._multiply(product, at)}
+            known: dict[Value, Value] = (
+                {} if product is None else {product: self._multiply(product, at)}
+            )
             yield at, self._evaluate(cone, at, known)[value]
 
     def _cuts(
@@ -326,15 +327,25 @@ class _Cutter:
     def _evaluate(
         self, cone: Sequence[Value], at: Point, known: dict[Value, Value]
     ) -> dict[Value, Value]:
-        builder, new, where = self.builder, dict(known), dict[object, Index](at)
+        builder, new, where = self.builder, dict(known), dict[Any, Index](at)
         for value in (value for value in cone if value not in known):
             if (home := self.homes.get(Kept.plainly(value))) is not None:
                 new[value] = self._read(home, at)
                 continue
             for leaf in (x for index in value.indices for x in index.leaves if isinstance(x, Data)):
-                where[leaf] = builder.as_index(new[leaf.source], leaf.extent)
+                where[leaf] = self._as_index(new[leaf.source], leaf.extent)
             if isinstance(value, Load) and value.buffer in self.buffers:
                 new[value] = self._read(self._home_of(value), at)
             else:
                 new[value] = builder.again(value, new, where)
         return new
+
+    def _as_index(self, value: Value, extent: int) -> Index:
+        """Clamped again if it has been through scratch, where the proofs lose sight of it."""
+        for operation, limit in (
+            (("max", 0), ("min", extent - 1)) if isinstance(value, Load) else ()
+        ):
+            value = self.builder.compute(
+                operation, value, self.builder.constant(limit, value.dtype)
+            )
+        return self.builder.as_index(value, extent)

@@ -64,6 +64,7 @@ def contiguous_across(offset: Index, tile: Tile) -> TileVar | None:
 class Memory(Enum):
     GLOBAL = "global"
     STAGED = "staged"  # private to a program, and written before it is first read
+    PANELS = "panels"  # staged, and no lane ever reads what was not written
     SHARED = "shared"  # private to a program, and seen by all its threads and by the copy engine
     ACCUMULATOR = "accumulator"  # private to a program, and updated in place
 

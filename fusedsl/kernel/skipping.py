@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterator, Sequence
+from typing import Any
 
 from fusedsl.access.body import Body, Choose, Compute, Constant, Node
 from fusedsl.access.relations import holds, reaches_all
@@ -77,9 +78,10 @@ def _values(body: Body, facts: Predicate) -> dict[Node, Known]:
     return values
 
 
-def _result(operation: str, operands: Sequence[Known]) -> Known:
+def _result(operation: str, operands: Sequence[Any]) -> Known:
     """Only zeros, ones and infinities are carried through arithmetic, so nothing rounds."""
-    match operation, *operands:
+    term: list[Any] = [operation, *operands]
+    match term:
         case "select", test, yes, no:
             return yes if test or yes == no else no if test == 0 else None
         case "convert", float(x) if x == 0 or math.isinf(x):

@@ -34,15 +34,17 @@ class _Limits(NamedTuple):
     terms: int
     whole: int  # of an axis that has to fit in one tile
 
+    def terms_of(self, axis: Axis) -> int:
+        """With no loop over them, a factor is read once for all tiles of the other."""
+        return 2 * self.terms if axis.extent <= 2 * self.terms else self.terms
+
 
 def _limits(target: Target, is_chain: bool) -> _Limits:
     side = power_of_two_above(math.isqrt(target.fast_memory // 16) + 1) // 2
     if not target.has_scratch:
         return _Limits(side, side, 32, 256) if is_chain else _Limits(2 * side, 2 * side, 32, 256)
-    side = min(side, 256)
-    if is_chain:
-        return _Limits(min(side, 128), min(side, 128), side, 4096)
-    return _Limits(2 * side, side, side, 4096)
+    side, panel = min(side, 256), min(side, 128)  # a panel of terms fits the first-level cache
+    return _Limits(panel, panel, panel, 4096) if is_chain else _Limits(2 * side, side, panel, 4096)
 
 
 _SHORTEST_ON_GPU = 16  # side that tensor cores take
@@ -70,7 +72,7 @@ def _tiling(segment: Segment, roles: Roles, target: Target, limits: _Limits) -> 
             return limits.leading if axis is roles.leading else limits.other
         is_read = any(d.consumer is stage and axis in d.aligned for d in segment.dependences)
         is_summed = axis in segment.reduced_by[stage] and not is_read
-        return limits.terms if is_looped or is_summed else limits.whole
+        return limits.terms_of(axis) if is_looped or is_summed else limits.whole
 
     tiles: dict[Body, Tile] = {
         stage: {
@@ -152,10 +154,10 @@ def _obstacle(segment: Segment, roles: Roles, tiling: Tiling, target: Target) ->
             tiling.tiles[d.producer].get(a) != tiling.tiles[d.consumer].get(a) for a in d.aligned
         ):
             return "elements would move from one tile to another"
-    terms = _limits(target, roles.is_chain).terms
+    limits = _limits(target, roles.is_chain)
     for stage in roles.in_own_order:
         for axis in segment.reduced_by[stage] & roles.tiled:
-            if tiling.tiles[stage][axis] != (_side(axis.extent, terms, target),):
+            if tiling.tiles[stage][axis] != (_side(axis.extent, limits.terms_of(axis), target),):
                 return "a product would be summed in another order than where it is recomputed"
     if not target.has_scratch and any(
         _outlives_a_loop(segment, roles, tiling, s) for s in segment.stages

@@ -122,8 +122,8 @@ class _Emitter:
         for limit in loop.stops():
             stop = code.assign(f"call i64 @llvm.smin(i64 {stop}, i64 {self.indices.scalar(limit)})")
         start = "0"
-        for limit in map(self.indices.scalar, loop.starts()):
-            start = code.assign(f"call i64 @llvm.smax(i64 {start}, i64 {limit})")
+        for least in map(self.indices.scalar, loop.starts()):
+            start = code.assign(f"call i64 @llvm.smax(i64 {start}, i64 {least})")
         body, latch, done, counter = map(code.fresh, ("loop", "latch", "done", "i"))
         runs = code.assign(f"icmp sgt i64 {stop}, {start}")
         code.emit(f"br i1 {runs}, label %{body}, label %{done}")
