@@ -1,26 +1,26 @@
 """Cuts the large tiles of a contraction into loops over vectors, for a CPU.
 
-Tiles lie in scratch memory as panels a few vectors wide. A product is made a few rows of a panel at
-a time, in registers. Copying a factor into panels is also when its arithmetic is done.
+Each store, and each tile that is kept, gets a nest of loops: a sweep. A product is made a few rows
+of a panel at a time, in registers. A factor's arithmetic is done as it is copied into panels.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from fusedsl.ir.dtypes import DType
-from fusedsl.ir.index import Data, Index, flatten
+from fusedsl.ir.index import Data, Index
 from fusedsl.ir.monoids import Plain
-from fusedsl.kernel import nodes
 from fusedsl.kernel.builder import Builder
 from fusedsl.kernel.keeping import Keeping, Kept, cost_of, last_of
 from fusedsl.kernel.nodes import (
+    Allocate,
     Buffer,
     Contract,
     Fold,
+    ForLoop,
     Kernel,
     Load,
     Memory,
@@ -33,24 +33,12 @@ from fusedsl.kernel.nodes import (
     vector_of,
     walk,
 )
+from fusedsl.kernel.panels import Cut, Home, Panels, Point, boxes, whole
 from fusedsl.kernel.tiles import in_order, row_major, size_of
 from fusedsl.schedule.target import Target
 
 MOST_COPIES = 256  # of a statement, for a tile that is simply unrolled
 LIGHT, HEAVY = 12, 40  # operations, which are worth unrolling many times, and not at all
-MOST_ROWS = 12
-
-Box = dict[TileVar, tuple[Index, int]]  # a start and a length along each dimension of a large tile
-Point = dict[TileVar, Index]  # in a large tile, for each element of a small one
-
-
-class _Home(NamedTuple):
-    """Where a large tile lies in private memory."""
-
-    buffer: Buffer
-    start: Index
-    tile: Tile
-    along: TileVar | None
 
 
 def has_large_tiles(kernel: Kernel) -> bool:
@@ -68,82 +56,75 @@ def cut_into_vectors(kernel: Kernel, target: Target) -> Kernel:
 
 class _Cutter:
     def __init__(self, kernel: Kernel, target: Target) -> None:
-        self.builder, self.keeping, self.lanes = Builder(), Keeping(kernel.body), target.lanes
+        self.builder, self.keeping = Builder(), Keeping(kernel.body)
         statements = list(walk(kernel.body))
         widest = max((s.dtype.itemsize for s in statements if isinstance(s, Contract)), default=4)
-        self.registers = target.registers * 4 // widest  # in elements
-        self.panel = max(self.registers // 8, self.lanes)
+        self.panels = Panels(target.lanes, target.registers * 4 // widest)
         self.tiles = {s.buffer: s.tile for s in statements if isinstance(s, Store)}
-        self.buffers: dict[Buffer, Buffer] = {}
-        self.homes: dict[Kept, _Home] = {}
+        self.private: dict[Buffer, Buffer] = {}  # the new one for each old one
+        self.homes: dict[Kept, Home] = {}
 
     def block(self, statements: Sequence[Statement]) -> None:
+        outside = dict(self.homes)
         for statement in statements:
             match statement:
-                case nodes.ForLoop(variable=variable, limit=limit, body=body):
+                case ForLoop(variable=variable, limit=limit, body=body):
                     with self.builder.loop(variable, limit):
                         self.block(body)
-                case nodes.Allocate(buffer=old):
+                case Allocate(buffer=old):
                     tile = self.tiles[old]
-                    shape = (old.size // size_of(tile), self._room(tile, last_of(tile)))
+                    shape = (old.size // size_of(tile), self.panels.room(tile, last_of(tile)))
                     memory = Memory.PANELS if old.memory is Memory.STAGED else old.memory
-                    self.buffers[old] = self.builder.allocate(old.name, old.dtype, shape, memory)
+                    self.private[old] = self.builder.allocate(old.name, old.dtype, shape, memory)
                 case Store():
                     self._store(statement)
-                case Value():
-                    copies = self.keeping.copies[statement]
-                    for kept in sorted(copies, key=lambda k: k != Kept.plainly(statement)):
+                case Value():  # the plain copy first, which the others are made from
+                    plain = Kept.plainly(statement)
+                    for kept in sorted(self.keeping.copies[statement], key=lambda k: k != plain):
                         self._keep(kept)
+        self.homes = outside
 
-    def _room(self, tile: Tile, along: TileVar | None) -> int:
-        if along is None or along.extent <= self.panel:
-            return size_of(tile)
-        return size_of(tile - {along}) * (along.extent + -along.extent % self.panel)
-
-    def _offset(self, home: _Home, at: Point) -> Index:
-        if home.along is None:
-            return home.start
-        width, rows = min(home.along.extent, self.panel), in_order(home.tile - {home.along})
-        place = [at[home.along] // width, *(at[v] for v in rows), at[home.along] % width]
-        return home.start + flatten(place, [1, *(v.extent for v in rows), width])
-
-    def _home_of(self, access: Load | Store) -> _Home:
-        buffer, tile = self.buffers[access.buffer], access.tile
+    def _home_of(self, access: Load | Store) -> Home:
+        buffer, tile = self.private[access.buffer], access.tile
         number = (access.offset - row_major(tile)) // size_of(tile)
-        return _Home(buffer, number * buffer.shape[1], tile, last_of(tile))
+        return Home(buffer, number * buffer.shape[1], tile, last_of(tile))
+
+    def _is_at_hand(self, statement: Statement) -> bool:
+        return isinstance(statement, Value) and Kept.plainly(statement) in self.homes
+
+    def _read(self, home: Home, at: Point) -> Value:
+        offset = self.panels.offset(home, at)
+        return self.builder.load(home.buffer, offset, written_at=self.builder.level)
+
+    def _write(self, home: Home, at: Point, value: Value) -> None:
+        converted = self.builder.convert(value, home.buffer.dtype)
+        self.builder.store(home.buffer, self.panels.offset(home, at), converted)
 
     def _keep(self, kept: Kept) -> None:
-        value, along, dtype = kept
+        (value, along, dtype), is_plain = kept, kept == Kept.plainly(kept.value)
         if kept in self.homes:
             return
-        is_staged = isinstance(value, Load) and value.buffer.memory is Memory.STAGED
-        if isinstance(value, Load) and is_staged and kept == Kept.plainly(value):
+        if is_plain and isinstance(value, Load) and value.buffer.memory is Memory.STAGED:
             self.homes[kept] = self._home_of(value)
             return
-        buffer = self.builder.allocate(
-            "tile", dtype, [self._room(value.tile, along)], Memory.PANELS
-        )
-        home = _Home(buffer, Index(), value.tile, along)
-        if isinstance(value, Fold) and kept == Kept.plainly(value):
+        shape = [self.panels.room(value.tile, along)]
+        buffer = self.builder.allocate("tile", dtype, shape, Memory.PANELS)
+        home = Home(buffer, Index(), value.tile, along)
+        if is_plain and isinstance(value, Fold):
             self._fold(value, home)
         else:
             for at, result in self._sweep(value, value.tile, along):
-                self.builder.store(
-                    buffer, self._offset(home, at), self.builder.convert(result, dtype)
-                )
+                self._write(home, at, result)
         self.homes[kept] = home
 
     def _store(self, store: Store) -> None:
-        tile, builder = store.tile, self.builder
-        if store.buffer in self.buffers:
-            home = self._home_of(store)
-            for at, result in self._sweep(store.value, tile, home.along):
-                builder.store(home.buffer, self._offset(home, at), result)
-            return
-        for at, result in self._sweep(store.value, tile, last_of(tile), store):
-            builder.store(
-                store.buffer, store.offset.substitute(at), result, store.predicate.substitute(at)
-            )
+        is_private, along = store.buffer in self.private, last_of(store.tile)
+        for at, result in self._sweep(store.value, store.tile, along, store):
+            if is_private:
+                self._write(self._home_of(store), at, result)
+            else:
+                offset, predicate = store.offset.substitute(at), store.predicate.substitute(at)
+                self.builder.store(store.buffer, offset, result, predicate)
 
     def _cone(self, value: Value) -> list[Value]:
         """What a sweep computes or loads for `value`, operands first."""
@@ -151,119 +132,71 @@ class _Cutter:
         pending = [(value, False)]
         while pending:
             current, is_ready = pending.pop()
-            is_leaf = Kept.plainly(current) in self.homes or isinstance(current, Contract)
-            if is_ready or is_leaf:
+            if is_ready or self._is_at_hand(current) or isinstance(current, Contract):
                 found[current] = None
             elif current not in found:
                 pending += [(current, True), *((x, False) for x in current.uses())]
         return list(found)
 
     def _work(self, cone: Sequence[Value]) -> int:
-        return sum(cost_of(value) for value in cone if Kept.plainly(value) not in self.homes)
+        return sum(cost_of(value) for value in cone if not self._is_at_hand(value))
+
+    def _products(self, cone: Sequence[Value]) -> list[Contract]:
+        return [x for x in cone if isinstance(x, Contract) and not self._is_at_hand(x)]
+
+    def _reaches_memory(self, statement: Statement) -> bool:
+        is_access = isinstance(statement, Load | Store) and statement.buffer not in self.private
+        return is_access and not self._is_at_hand(statement)
 
     def _is_turned(self, statement: Statement, along: TileVar | None) -> bool:
-        """Whether memory runs along the other dimension, so that squares must be transposed."""
+        """Whether it lies along the other dimension, so that squares must be transposed."""
         if along not in statement.tile or len(statement.tile) < 2:
             return False
-        if self._is_in_memory(statement):
-            assert isinstance(statement, Load | Store)
+        if isinstance(statement, Load | Store) and self._reaches_memory(statement):
             return any(statement.offset.coefficient(v) == 1 for v in statement.tile - {along})
-        is_read = isinstance(statement, Value) and Kept.plainly(statement) in self.homes
-        return (is_read or isinstance(statement, Load | Contract)) and along != last_of(
-            statement.tile
-        )
-
-    def _is_in_memory(self, statement: Statement) -> bool:
-        if isinstance(statement, Load) and Kept.plainly(statement) in self.homes:
-            return False
-        return isinstance(statement, Load | Store) and statement.buffer.memory is Memory.GLOBAL
+        is_read = self._is_at_hand(statement) or isinstance(statement, Load | Contract)
+        return is_read and along != last_of(statement.tile)
 
     def _prepared(self, value: Value, along: TileVar | None, may_multiply: bool) -> list[Value]:
         """The cone of `value`, after keeping what would not suit one loop with the rest."""
         cone = self._cone(value)
         is_light = self._work(cone) <= LIGHT
-        turned = [x for x in cone if self._is_turned(x, along)]
-        products = [
-            x for x in cone if isinstance(x, Contract) and Kept.plainly(x) not in self.homes
-        ]
+        turned, products = [x for x in cone if self._is_turned(x, along)], self._products(cone)
         if may_multiply and is_light and not turned:
             products = products[1:]
-        for part in [*products, *(x for x in turned if not is_light and x is not value)]:
+        for part in [*products, *(x for x in turned if not is_light)]:
             self._keep(Kept.plainly(part))
         return self._cone(value)
 
     def _sweep(
-        self, value: Value, tile: Tile, along: TileVar | None, store: Store | None = None
+        self, value: Value, tile: Tile, along: TileVar | None, *stores: Store
     ) -> Iterator[tuple[Point, Value]]:
         """Opens loops over `tile`, and gives the vectors of `value` in their bodies."""
-        turns = store is not None and self._is_turned(store, along)
+        turns = any(self._is_turned(store, along) for store in stores)
         if turns and self._work(self._cone(value)) > LIGHT:
             self._keep(Kept.plainly(value))
         cone = self._prepared(value, along, may_multiply=not turns)
-        whole: Box = {v: (Index(), v.extent) for v in in_order(tile)}
-        product = next(
-            (x for x in cone if isinstance(x, Contract) and Kept.plainly(x) not in self.homes), None
-        )
-        for box in self._boxes(whole, self._cuts(cone, tile, along, store, product is not None)):
-            at = self._point(box, along)
-            known: dict[Value, Value] = (
-                {} if product is None else {product: self._multiply(product, at)}
-            )
-            yield at, self._evaluate(cone, at, known)[value]
+        cuts = self._cuts(cone, tile, along, stores) if along else []
+        for box in boxes(self.builder, whole(tile), cuts):
+            at = self.panels.point(box, along)
+            known = {product: self._multiply(product, at) for product in self._products(cone)}
+            yield at, self._evaluate(cone, at, known)
 
     def _cuts(
-        self,
-        cone: Sequence[Value],
-        tile: Tile,
-        along: TileVar | None,
-        store: Store | None,
-        multiplies: bool,
-    ) -> list[tuple[TileVar, int]]:
-        """The loops of a sweep, outermost first, each as a dimension and a step along it."""
-        if along is None:
-            return []
-        others, panels = in_order(tile - {along}), [(along, self.panel)]
-        statements: list[Statement] = [*cone, *([store] if store else [])]
-        if multiplies:
-            width = max(min(along.extent, self.panel), self.lanes)
-            rows = min((self.registers - width - 2 * self.lanes) // width, MOST_ROWS)
-            return panels + [(v, max(rows, 1)) for v in others]
-        if any(self._is_turned(s, along) for s in statements):
-            squares = [(along, self.lanes), *((v, self.lanes) for v in others)]
-            return panels + squares
-        rows_ = [(v, 1) for v in others]
-        vectors = [(along, self.lanes)] if self._work(cone) > HEAVY else []
-        is_streamed = any(self._is_in_memory(s) and s.tile == tile for s in statements)
-        return (rows_ + panels if is_streamed else panels + rows_) + vectors
+        self, cone: Sequence[Value], tile: Tile, along: TileVar, stores: Sequence[Store]
+    ) -> list[Cut]:
+        others, lanes = in_order(tile - {along}), self.panels.lanes
+        panels, statements = [(along, self.panels.width)], [*cone, *stores]
+        if self._products(cone):
+            return panels + [(v, self.panels.rows_in_registers(along)) for v in others]
+        if any(self._is_turned(statement, along) for statement in statements):
+            return panels + [(v, lanes) for v in (along, *others)]
+        rows = [(v, 1) for v in others]
+        vectors = [(along, lanes)] if self._work(cone) > HEAVY else []
+        is_streamed = any(self._reaches_memory(s) and s.tile == tile for s in statements)
+        return (rows + panels if is_streamed else panels + rows) + vectors
 
-    def _boxes(self, box: Box, cuts: Sequence[tuple[TileVar, int]]) -> Iterator[Box]:
-        if not cuts:
-            yield box
-            return
-        (variable, step), inner = cuts[0], cuts[1:]
-        start, length = box[variable]
-        count, rest = divmod(length, step)
-        if count:
-            turn = self.builder.variable("b", count)
-            with self.builder.loop(turn):
-                yield from self._boxes(
-                    box | {variable: (start + Index.of(turn) * step, step)}, inner
-                )
-        if rest:
-            yield from self._boxes(box | {variable: (start + count * step, rest)}, inner)
-
-    def _point(self, box: Box, along: TileVar | None) -> Point:
-        at = {}
-        for variable, (start, length) in box.items():
-            if variable == along:
-                lanes = min(length, self.lanes)
-                vectors = Index.of(TileVar.at(1, length // lanes)) * lanes
-                at[variable] = start + vectors + Index.of(TileVar.at(0, lanes, is_vector=True))
-            else:
-                at[variable] = start + Index.of(TileVar.at(2 + variable.position, length))
-        return at
-
-    def _accumulator(self, tile: Tile, start: object, dtype: DType) -> tuple[Buffer, Index]:
+    def _accumulator(self, tile: Tile, start: Any, dtype: DType) -> tuple[Buffer, Index]:
         buffer = self.builder.allocate("sum", dtype, [size_of(tile)], Memory.ACCUMULATOR)
         self.builder.store(buffer, row_major(tile), self.builder.constant(start, dtype))
         return buffer, row_major(tile)
@@ -271,81 +204,57 @@ class _Cutter:
     def _multiply(self, product: Contract, at: Point) -> Value:
         builder, axis = self.builder, product.axis
         homes = [self.homes[factor] for factor in self.keeping.factors[product]]
-        total, place = self._accumulator(tile_of(at.values()), 0, product.dtype)
-        panels = [(axis, self.panel)] if homes[0].along == axis else []
-        for box in self._boxes({axis: (Index(), axis.extent)}, [*panels, (axis, 1)]):
+        total = self._accumulator(tile_of(at.values()), 0, product.dtype)
+        panels = [(axis, self.panels.width)] if homes[0].along == axis else []
+        for box in boxes(builder, whole(Tile([axis])), [*panels, (axis, 1)]):
             left, right = (self._read(home, at | {axis: box[axis][0]}) for home in homes)
-            builder.store(
-                total, place, builder.multiply_add(left, right, builder.load(total, place))
-            )
-        return builder.load(total, place)
+            builder.store(*total, builder.multiply_add(left, right, builder.load(*total)))
+        return builder.load(*total)
 
-    def _fold(self, fold: Fold, home: _Home) -> None:
-        builder, operation, along = self.builder, fold.operation, last_of(fold.tile | fold.axes)
-        assert along is not None
+    def _fold(self, fold: Fold, home: Home) -> None:
+        builder, operation, swept = self.builder, fold.operation, fold.tile | fold.axes
+        along = in_order(swept)[-1]
         cone = self._prepared(fold.operand, along, may_multiply=False)
-        whole: Box = {v: (Index(), v.extent) for v in in_order(fold.tile | fold.axes)}
-        copies = max(1, min(8, 2 * HEAVY // max(self._work(cone), 1)))
-        copies = 1 << int(math.log2(copies))
-        if along in fold.axes:
-            outer = [(v, 1) for v in fold.tile]
-            inner = [
-                *((v, 1) for v in fold.axes - {along}),
-                (along, self.panel),
-                (along, copies * self.lanes),
-            ]
-        else:
-            outer, inner = (
-                [(along, self.panel), (along, self.lanes)],
-                [(v, copies) for v in fold.axes],
-            )
-        lanes = Tile(
-            v for v in [TileVar.at(0, min(along.extent, self.lanes), True)] if v.extent > 1
-        )
-        for box in self._boxes(whole, outer):
-            total, place = self._accumulator(
-                lanes, Plain(operation, fold.dtype).identity[0][0], fold.dtype
-            )
-            for part in self._boxes(box, inner):
-                at = self._point(part, along)
+        outer, inner = self._cuts_of_fold(fold, along, self._work(cone))
+        lanes = Tile([TileVar.at(0, min(along.extent, self.panels.lanes), is_vector=True)])
+        identity = Plain(operation, fold.dtype).identity[0][0]
+        for box in boxes(builder, whole(swept), outer):
+            total = self._accumulator(lanes, identity, fold.dtype)
+            for part in boxes(builder, box, inner):
+                at = self.panels.point(part, along)
                 unrolled = tile_of(at.values()) - lanes
-                value = builder.fold(
-                    operation, self._evaluate(cone, at, {})[fold.operand], unrolled
-                )
-                builder.store(
-                    total, place, builder.compute(operation, builder.load(total, place), value)
-                )
-            result = builder.fold(
-                operation, builder.load(total, place), lanes if along in fold.axes else Tile()
-            )
-            at = self._point({v: box[v] for v in fold.tile}, along)
-            builder.store(home.buffer, self._offset(home, at), result)
+                value = builder.fold(operation, self._evaluate(cone, at, {}), unrolled)
+                builder.store(*total, builder.compute(operation, builder.load(*total), value))
+            result = builder.load(*total)
+            result = builder.fold(operation, result, lanes) if along in fold.axes else result
+            self._write(home, self.panels.point({v: box[v] for v in fold.tile}, along), result)
 
-    def _read(self, home: _Home, at: Point) -> Value:
-        return self.builder.load(home.buffer, self._offset(home, at), written_at=self.builder.level)
+    def _cuts_of_fold(self, fold: Fold, along: TileVar, work: int) -> tuple[list[Cut], list[Cut]]:
+        """Those outside one vector of totals, and those that it runs over."""
+        copies = 8 if work <= LIGHT else 4 if work <= HEAVY else 1
+        panels, lanes = (along, self.panels.width), self.panels.lanes
+        if along not in fold.axes:
+            return [panels, (along, lanes)], [(v, copies) for v in fold.axes]
+        rows = [(v, 1) for v in fold.axes - {along}]
+        return [(v, 1) for v in fold.tile], [*rows, panels, (along, copies * lanes)]
 
-    def _evaluate(
-        self, cone: Sequence[Value], at: Point, known: dict[Value, Value]
-    ) -> dict[Value, Value]:
-        builder, new, where = self.builder, dict(known), dict[Any, Index](at)
+    def _evaluate(self, cone: Sequence[Value], at: Point, known: Mapping[Any, Value]) -> Value:
+        """The last value of `cone`."""
+        new, where = dict(known), dict[Any, Index](at)
         for value in (value for value in cone if value not in known):
-            if (home := self.homes.get(Kept.plainly(value))) is not None:
-                new[value] = self._read(home, at)
-                continue
-            for leaf in (x for index in value.indices for x in index.leaves if isinstance(x, Data)):
-                where[leaf] = self._as_index(new[leaf.source], leaf.extent)
-            if isinstance(value, Load) and value.buffer in self.buffers:
+            if self._is_at_hand(value):
+                new[value] = self._read(self.homes[Kept.plainly(value)], at)
+            elif isinstance(value, Load) and value.buffer in self.private:
                 new[value] = self._read(self._home_of(value), at)
             else:
-                new[value] = builder.again(value, new, where)
-        return new
+                data = (x for index in value.indices for x in index.leaves if isinstance(x, Data))
+                where |= {leaf: self._as_index(new[leaf.source], leaf.extent) for leaf in data}
+                new[value] = self.builder.again(value, new, where)
+        return new[cone[-1]]
 
     def _as_index(self, value: Value, extent: int) -> Index:
         """Clamped again if it has been through scratch, where the proofs lose sight of it."""
-        for operation, limit in (
-            (("max", 0), ("min", extent - 1)) if isinstance(value, Load) else ()
-        ):
-            value = self.builder.compute(
-                operation, value, self.builder.constant(limit, value.dtype)
-            )
-        return self.builder.as_index(value, extent)
+        builder, limits = self.builder, {"max": 0, "min": extent - 1}
+        for operation, limit in limits.items() if isinstance(value, Load) else ():
+            value = builder.compute(operation, value, builder.constant(limit, value.dtype))
+        return builder.as_index(value, extent)

@@ -56,7 +56,6 @@ class Keeping:
     def __init__(self, body: Sequence[Statement]) -> None:
         self.copies: dict[Value, dict[Kept, None]] = defaultdict(dict)
         self.factors: dict[Contract, tuple[Kept, Kept]] = {}  # the one that gives scalars first
-        self.lone_products: set[Value] = set()  # that one sweep needs, over the same tile
         self._depth = dict(_depths(body, 0))
         self._place = {statement: place for place, statement in enumerate(self._depth)}
         self._work: dict[Value, int] = {}  # since the last load or reduction
@@ -117,10 +116,9 @@ class Keeping:
             self._depth[end] > self._depth[value] or _swept_by(end) > value.tile for end in ends
         )
         match value:
-            case Contract() if len(ends) == 1 and not is_repeated and not isinstance(ends[0], Fold):
-                self.lone_products.add(value)
-                return False
-            case Contract() | Fold():
+            case Contract():  # one sweep can take it straight from the registers
+                return len(ends) != 1 or is_repeated
+            case Fold():
                 return True
             case Load(buffer=buffer) if buffer.memory is Memory.ACCUMULATOR:
                 last = max(self._place[end] for end in ends)

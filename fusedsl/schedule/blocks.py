@@ -23,7 +23,7 @@ class Roles(NamedTuple):
     streams: Sequence[Axis]  # their loops come next, and are shared by the stages that have them
     leading: Axis  # a side of the first product: on a CPU, vectors lie along it
     is_chain: bool  # whether a side of a product is summed over
-    in_own_order: Set[Body]  # products whose terms are tiled by their number alone
+    recomputed: Set[Body]  # products that may be, whose terms are tiled by their number alone
 
 
 class _Limits(NamedTuple):
@@ -39,12 +39,17 @@ class _Limits(NamedTuple):
         return 2 * self.terms if axis.extent <= 2 * self.terms else self.terms
 
 
-def _limits(target: Target, is_chain: bool) -> _Limits:
+def _limits(target: Target, roles: Roles) -> _Limits:
     side = power_of_two_above(math.isqrt(target.fast_memory // 16) + 1) // 2
     if not target.has_scratch:
-        return _Limits(side, side, 32, 256) if is_chain else _Limits(2 * side, 2 * side, 32, 256)
+        side *= 1 if roles.is_chain else 2
+        return _Limits(side, side, 32, 256)
     side, panel = min(side, 256), min(side, 128)  # a panel of terms fits the first-level cache
-    return _Limits(panel, panel, panel, 4096) if is_chain else _Limits(2 * side, side, panel, 4096)
+    # Tiles that overflow the cache are a price worth paying only to keep a product out of memory.
+    whole = LONGEST_RECOMPUTED if roles.recomputed else 1024
+    if roles.is_chain:
+        return _Limits(panel, panel, panel, whole)
+    return _Limits(2 * side, side, panel, whole)
 
 
 _SHORTEST_ON_GPU = 16  # side that tensor cores take
@@ -52,7 +57,7 @@ _SMALLEST_SIDE = 64  # that is worth having for the sake of more programs
 
 
 def sized(segment: Segment, roles: Roles, target: Target) -> Tiling | Refusal:
-    limits = _limits(target, roles.is_chain)
+    limits = _limits(target, roles)
     tiling = _tiling(segment, roles, target, limits)
     while _is_short_of_programs(segment, tiling, target) and limits.leading > _SMALLEST_SIDE:
         half = max(limits.leading // 2, _SMALLEST_SIDE)
@@ -154,15 +159,18 @@ def _obstacle(segment: Segment, roles: Roles, tiling: Tiling, target: Target) ->
             tiling.tiles[d.producer].get(a) != tiling.tiles[d.consumer].get(a) for a in d.aligned
         ):
             return "elements would move from one tile to another"
-    limits = _limits(target, roles.is_chain)
-    for stage in roles.in_own_order:
+    limits = _limits(target, roles)
+    for stage in roles.recomputed:
         for axis in segment.reduced_by[stage] & roles.tiled:
             if tiling.tiles[stage][axis] != (_side(axis.extent, limits.terms_of(axis), target),):
                 return "a product would be summed in another order than where it is recomputed"
-    if not target.has_scratch and any(
-        _outlives_a_loop(segment, roles, tiling, s) for s in segment.stages
-    ):
+    spanning = [
+        s.tensor.nbytes for s in segment.stages if _outlives_a_loop(segment, roles, tiling, s)
+    ]
+    if spanning and not target.has_scratch:
         return f"sums along both sides of a product need scratch, and {target.name} has none"
+    if sum(spanning) > target.fast_memory // 2 and not roles.recomputed:
+        return "sums along both sides of a product would not stay in cache"
     can_be_cut = roles.streams or any(
         a.extent > LONGEST_RECOMPUTED for a in segment.reduced - shared
     )

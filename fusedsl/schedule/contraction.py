@@ -114,8 +114,8 @@ def _roles(segment: Segment, products: Sequence[_Product], tiled: Axes, target: 
         for axis in dependence.aligned & segment.reduced_by[dependence.consumer]
     }
     # Wherever a product is recomputed, its terms are summed in the same order.
-    in_own_order = {p.stage: p.terms for p in products if p.may_be_recomputed}
-    whole = segment.revisited.union(*in_own_order.values())
+    recomputed = {p.stage: p.terms for p in products if p.may_be_recomputed}
+    whole = segment.revisited.union(*recomputed.values())
     inside = [axis for axis in segment.axes if axis not in segment.independent]
     streams = [axis for axis in inside if axis in flowing and axis not in whole]
 
@@ -132,4 +132,4 @@ def _roles(segment: Segment, products: Sequence[_Product], tiled: Axes, target: 
         sides.sort(key=lambda axis: stride_in(written, axis) or math.inf)
     if sides[0].extent < min(sides[1].extent, 2 * target.lanes):
         sides.reverse()
-    return Roles(tiled, outer, streams, sides[0], is_chain, set(in_own_order))
+    return Roles(tiled, outer, streams, sides[0], is_chain, set(recomputed))
