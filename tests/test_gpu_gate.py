@@ -88,6 +88,24 @@ def test_rows_of_any_length_compile_lean_and_wide(layer, length):
     assert sum(compiled.traffic()) < 1.04 * arrays * 2 * x.size
 
 
+ODD_ROWS = {
+    "elementwise": (jnp.exp, [(1001, 777)]),
+    "a factor for each row": (jnp.multiply, [(1000, 777), (1000, 1)]),
+    "short sums": (lambda x: x.sum(1), [(4000, 131)]),
+    "long softmax": (softmax, [(1024, 50257)]),
+}
+
+
+@pytest.mark.parametrize(("fn", "shapes"), ODD_ROWS.values(), ids=ODD_ROWS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rows_of_odd_length_move_128_bits_at_a_time(fn, shapes, dtype):
+    args = [shaped(shape, dtype) for shape in shapes]
+    [kernel] = compile_for(H100, fuse(fn, strict=True), *args).assembled()
+    assert_no_spills([kernel])
+    assert 128 in kernel.load_bits  # the narrow ones are for the last tile of all
+    assert 128 in kernel.store_bits or jax.eval_shape(fn, *args).shape != shapes[0]
+
+
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
 def test_offsets_have_64_bits_past_two_billion_elements(dtype):
     [module] = compile_for(H100, fuse(jnp.abs, strict=True), shaped((3 << 30,), dtype)).ptx[-1:]
@@ -134,9 +152,6 @@ def test_no_product_is_fused_into_a_sum(name):
 OVER_XLA = {
     # XLA computes the result in the kernel of its gradient; our two passes are separate calls.
     Case("bias_gelu", "float32", backward=True): 1.25,
-    # Each pass makes its own table of sines and cosines.
-    Case("rope", "float32", backward=True): 1.01,
-    Case("rope", "bfloat16", backward=True): 1.01,
 }
 
 
@@ -150,7 +165,7 @@ def test_bytes_moved_against_xla(dtype):
 
 
 def test_the_gate_sees_spills_and_narrow_loads(monkeypatch):
-    monkeypatch.setattr("fusedsl.backends.triton.emitter.choose_warps", lambda kernel: 1)
+    monkeypatch.setattr("fusedsl.backends.triton.legalizing.choose_warps", lambda kernel: 1)
     centered = fuse(lambda x: x[:, ::3] - x[:, ::3].max(1, keepdims=True), strict=True)
     compiled = compile_for(H100, centered, shaped((512, 3 * 16384)))
     [kernel] = compiled.assembled()
