@@ -12,6 +12,7 @@ from fusedsl.backends.triton.legalizing import TritonKernel, for_triton
 from fusedsl.errors import FusionError, Refusal
 from fusedsl.kernel.blocking import cut_into_vectors, has_large_tiles
 from fusedsl.kernel.copy_nodes import WarpgroupKernel
+from fusedsl.kernel.lookahead import look_ahead
 from fusedsl.kernel.nodes import Kernel
 from fusedsl.kernel.prefetch import prefetch_inputs
 from fusedsl.kernel.proofs import prove
@@ -54,8 +55,10 @@ class Backend:
             return cast(Kernel, self._for_mosaic(kernel))
         if self.name == "triton":
             return for_triton(kernel, self.target)
-        is_contraction = has_large_tiles(kernel)
-        kernel = cut_into_vectors(kernel, self.target) if is_contraction else unswitch(kernel)
+        if has_large_tiles(kernel):
+            kernel = cut_into_vectors(kernel, self.target)
+        else:
+            kernel = unswitch(look_ahead(kernel, self.target))
         kernel = stream_stores(kernel, self.target)
         return prefetch_inputs(kernel, self.target)
 
