@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -31,6 +32,7 @@ ALLOCATORS = {
 }
 FAMILIES = {name: w.family for name, w in WORKLOADS.items()} | dict.fromkeys(PROGRAMS, FAMILY)
 PASSES = {"forward": [False], "backward": [True], "both": [False, True]}
+GPU_MIB = 512  # ten times the second-level cache of an H100
 
 
 def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -44,6 +46,12 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--allocator", choices=[*ALLOCATORS, "both"], default="both", help="on a CPU only")
     add("--rounds", type=int, default=11, help="timed turns for each row (default: 11)")
     add("--backend", choices=[name for name in BACKENDS if name != "xla"])
+    add("--mib", type=int, help=f"repeat the batch to this size (default on a GPU: {GPU_MIB})")
+    add(
+        "--torch",
+        action=argparse.BooleanOptionalAction,
+        help="also time torch.compile (default on a GPU, if the extra `bench` is installed)",
+    )
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     options = parser.parse_args(argv)
 
@@ -51,6 +59,10 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join(FAMILIES)}")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if options.mib is not None and options.mib < 0:
+        parser.error("--mib cannot be negative")
+    if options.torch and not find_spec("torch"):
+        parser.error("--torch needs PyTorch: pip install -e '.[bench]'")
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
         parser.error(f"cannot write {options.json}")
     if not chosen_cases(options, "default"):
@@ -62,8 +74,9 @@ def chosen_cases(options: argparse.Namespace, allocator: str) -> list[Case]:
     names = options.workloads or [
         name for name, family in FAMILIES.items() if options.family in (family, "all")
     ]
+    extras = options.mib or 0, bool(options.torch)
     cases = [
-        Case(name, backward, options.dtype, allocator, options.backend, options.rounds)
+        Case(name, backward, options.dtype, allocator, options.backend, options.rounds, *extras)
         for name in names
         for backward in PASSES[options.passes]
     ]
@@ -90,9 +103,14 @@ def measure_in_child(cases: Sequence[Case], variables: dict[str, str]) -> list[R
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse_options(argv)
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else 110)
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 120)
+    # This process, its child and PyTorch share the card's memory.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     device = jax.devices("cpu" if options.backend == "cpu" else None)[0]
-    machine = describe_machine(device)
+    if device.platform != "cpu":
+        options.mib = GPU_MIB if options.mib is None else options.mib
+        options.torch = bool(find_spec("torch")) if options.torch is None else options.torch
+    machine = describe_machine(device, bool(options.torch))
     console.print("\n".join(f"{key:9}{value}" for key, value in machine.items()), end="\n\n")
 
     if device.platform == "cpu":

@@ -12,6 +12,7 @@ import jax
 from benchmarks.check import WrongResultError, check, check_program, cotangent_for
 from benchmarks.floor import floors
 from benchmarks.programs import FAMILY, PROGRAMS
+from benchmarks.sizes import enlarged
 from benchmarks.workloads import WORKLOADS, with_backward
 from fusedsl import FusionError, explain, fuse
 
@@ -31,6 +32,8 @@ class Case:
     allocator: str
     backend: str | None
     rounds: int
+    least_mib: int = 0  # of its largest array
+    with_torch: bool = False
 
     @property
     def label(self) -> str:
@@ -62,6 +65,18 @@ class Measurement:
     floor_ms: float | None  # a whole program has no floor
     kernels: int
     fallbacks: int
+    least_bytes: int | None = None  # of the arguments and results
+    torch_ms: float | None = None
+
+    @property
+    def gigabytes_per_second(self) -> float | None:
+        """Of the bytes that had to move, so a second pass over an array earns nothing."""
+        return None if self.least_bytes is None else self.least_bytes / self.fused_ms / 1e6
+
+    @property
+    def over_torch(self) -> float | None:
+        """The speed-up over `torch.compile`."""
+        return None if self.torch_ms is None else self.torch_ms / self.fused_ms
 
     @property
     def speed_up(self) -> float:
@@ -92,7 +107,7 @@ def measure(case: Case) -> Row:
 
 def _measure(case: Case) -> Measurement:
     workload = WORKLOADS[case.workload]
-    args = workload.make_args(case.dtype)
+    args = enlarged(case.workload, workload.make_args(case.dtype), case.least_mib << 20)
     plain: Callable = workload.function
     fused: Callable = fuse(plain, backend=case.backend, strict=True)
     if case.backward:
@@ -103,8 +118,13 @@ def _measure(case: Case) -> Measurement:
 
     plain, fused = jax.jit(plain), jax.jit(fused)
     check(fused, plain, args)
-    copies = floors(jax.tree.leaves(args), jax.eval_shape(plain, *args))
+    results = jax.eval_shape(plain, *args)
+    copies = floors(jax.tree.leaves(args), results)
     contenders = {"fused": lambda: fused(*args), "jit": lambda: plain(*args), **copies}
+    if case.with_torch:
+        from benchmarks.torch_runner import under_torch
+
+        contenders["torch"] = under_torch(case.workload, args, case.backward)
     times = median_milliseconds(contenders, WARM_UPS[case.allocator], case.rounds)
     return Measurement(
         case,
@@ -113,6 +133,8 @@ def _measure(case: Case) -> Measurement:
         floor_ms=min(times[name] for name in copies),
         kernels=sum(moved >= COUNTED_SHARE * max(traffic) for moved in traffic),
         fallbacks=len(report.fallbacks),
+        least_bytes=sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((args, results))),
+        torch_ms=times.get("torch"),
     )
 
 

@@ -27,18 +27,19 @@ class Summary:
     rows: int
     speed_up: float
     over_floor: float | None
+    over_torch: float | None
     worst_row: str
     worst_speed_up: float
 
 
-def describe_machine(device: jax.Device) -> dict[str, str]:
-    cpu = host()
+def describe_machine(device: jax.Device, with_torch: bool) -> dict[str, str]:
+    cpu, packages = host(), ["jax", "jaxlib", "llvmlite"] + ["torch"] * with_torch
     return {
         "device": device.device_kind,
         "cpu": f"{cpu.cpu_name}, {cpu.cores} cores, {8 * cpu.vector_bytes}-bit vectors",
         "system": platform.platform(),
         "python": platform.python_version(),
-        **{package: version(package) for package in ("jax", "jaxlib", "llvmlite")},
+        **{package: version(package) for package in packages},
     }
 
 
@@ -52,21 +53,28 @@ def summarize(rows: Sequence[Row]) -> list[Summary]:
 
 def _summary(family: str, allocator: str, rows: Sequence[Measurement]) -> Summary:
     worst = min(rows, key=lambda row: row.speed_up)
-    over_floor = [row.over_floor for row in rows if row.over_floor is not None]
     return Summary(
         family,
         allocator,
         rows=len(rows),
         speed_up=statistics.geometric_mean(row.speed_up for row in rows),
-        over_floor=statistics.geometric_mean(over_floor) if over_floor else None,
+        over_floor=_mean([row.over_floor for row in rows]),
+        over_torch=_mean([row.over_torch for row in rows]),
         worst_row=worst.case.label,
         worst_speed_up=worst.speed_up,
     )
 
 
+def _mean(ratios: Sequence[float | None]) -> float | None:
+    known = [ratio for ratio in ratios if ratio is not None]
+    return statistics.geometric_mean(known) if known else None
+
+
 def print_rows(console: Console, title: str, rows: Sequence[Row]) -> None:
     figures = ("fusedsl\nms", "jax.jit\nms", "floor\nms", "speed-\nup", "over\nfloor")
-    headers = (*figures, "kernels\n/budget")
+    headers = [*figures, "GB/s", "kernels\n/budget"]
+    if any(row.case.with_torch for row in rows):
+        headers += ["torch\nms", "over\ntorch"]
     table = Table(
         Column("workload", overflow="fold"),
         *(Column(header, justify="right", no_wrap=True) for header in headers),
@@ -83,9 +91,10 @@ def print_rows(console: Console, title: str, rows: Sequence[Row]) -> None:
             console.print(Text(f"{row.case.label}: {row.error}: {row.message}", "red"))
     for summary in summarize(rows):
         floor = f", {summary.over_floor:.2f}x the floor" if summary.over_floor else ""
+        torch = f", {summary.over_torch:.2f}x torch.compile" if summary.over_torch else ""
         console.print(
             f"{summary.family}, geometric mean of {summary.rows}: "
-            f"[bold]{summary.speed_up:.2f}x[/] jax.jit{floor}\n"
+            f"[bold]{summary.speed_up:.2f}x[/] jax.jit{torch}{floor}\n"
             f"  worst row: {summary.worst_row}, {summary.worst_speed_up:.2f}x jax.jit\n"
         )
 
@@ -97,11 +106,21 @@ def _cells(row: Measurement) -> list[Text]:
     if row.fallbacks:
         kernels += f" +{row.fallbacks} XLA"
     return [
-        *(Text(f"{ms:.{3 if ms < 1 else 2}f}" if ms else "") for ms in times),
-        Text(f"{row.speed_up:.2f}x", "green" if row.speed_up >= 1 else "red"),
+        *map(_time, times),
+        _speed_up(row.speed_up),
         Text(f"{row.over_floor:.2f}x" if row.over_floor else ""),
+        Text(f"{row.gigabytes_per_second:.1f}" if row.gigabytes_per_second else ""),
         Text(kernels, "red" if over_budget or (budget and row.fallbacks) else ""),
+        *([_time(row.torch_ms), _speed_up(row.over_torch)] if row.over_torch else []),
     ]
+
+
+def _time(ms: float | None) -> Text:
+    return Text(f"{ms:.{3 if ms < 1 else 2}f}" if ms else "")
+
+
+def _speed_up(ratio: float) -> Text:
+    return Text(f"{ratio:.2f}x", "green" if ratio >= 1 else "red")
 
 
 def write_json(path: Path, machine: dict[str, str], rows: Sequence[Row]) -> None:

@@ -1,6 +1,7 @@
 """The benchmark's harness. Nothing here depends on how long anything takes."""
 
 import json
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,14 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks.check import WrongResultError, check, check_program
+from benchmarks import workloads
+from benchmarks.check import WrongResultError, check, check_program, cotangent_for
 from benchmarks.floor import floors
 from benchmarks.measure import Case, Failure, Measurement, measure
 from benchmarks.report import summarize
-from benchmarks.workloads import WORKLOADS, Workload, layer_norm, normal, normals
+from benchmarks.sizes import enlarged
+from benchmarks.workloads import WORKLOADS, Workload, layer_norm, normal, normals, with_backward
+from checking import shaped
 
 
 def tiny_case(monkeypatch, function, backward=False, dtype="float32"):
@@ -27,6 +31,7 @@ def test_a_tiny_workload_is_measured(monkeypatch, backward, dtype):
     assert isinstance(row, Measurement), row
     assert row.kernels >= 1
     assert row.fallbacks == 0
+    assert row.least_bytes == (2 * 8 + 2) * 48 * jnp.dtype(dtype).itemsize * (1 + backward)
 
 
 def test_what_cannot_be_fused_fails_its_row(monkeypatch):
@@ -107,7 +112,61 @@ def test_a_failed_row_fails_the_command(monkeypatch, capsys):
     assert "no such luck" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("argv", [["softmin"], ["--rounds=0"], ["adamw", "--passes=backward"]])
+@pytest.mark.parametrize(
+    "argv", [["softmin"], ["--rounds=0"], ["--mib=-1"], ["adamw", "--passes=backward"]]
+)
 def test_bad_options_are_refused(argv):
     with pytest.raises(SystemExit, match="2"):
         command.parse_options(argv)
+
+
+def test_torch_is_refused_where_it_is_missing(monkeypatch, capsys):
+    monkeypatch.setattr(command, "find_spec", lambda name: None)
+    with pytest.raises(SystemExit):
+        command.parse_options(["--torch"])
+    assert ".[bench]" in capsys.readouterr().err
+
+
+def test_a_gpu_gets_large_arrays_and_torch(monkeypatch):
+    asked = []
+    card = SimpleNamespace(platform="gpu", device_kind="a card")
+    monkeypatch.setattr(jax, "devices", lambda platform: [card])
+    monkeypatch.setattr(command, "find_spec", lambda name: True)
+    monkeypatch.setattr(command, "describe_machine", lambda *_: {})
+    monkeypatch.setattr(command, "measure_in_child", lambda cases, _: asked.extend(cases) or [])
+    assert command.main(["adamw"]) == 0
+    assert [(case.least_mib, case.with_torch) for case in asked] == [(512, True)]
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_each_workload_can_be_enlarged(name, monkeypatch):
+    monkeypatch.setattr(workloads, "normal", lambda shape, dtype, *_: shaped(shape, dtype))
+    args = WORKLOADS[name].make_args("float32")
+    larger = jax.eval_shape(lambda *xs: enlarged(name, xs, 512 << 20), *args)
+    jax.eval_shape(WORKLOADS[name].function, *larger)
+    if WORKLOADS[name].family == "contractions":  # their largest array is a product
+        assert larger[0].size > args[0].size
+    else:
+        assert larger[0].size * 4 == 512 << 20
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_torch_computes_the_same(name, monkeypatch):
+    torch = pytest.importorskip("torch")
+    from benchmarks.torch_runner import under_torch
+
+    def small(shape):
+        return tuple(min(extent, 64) for extent in shape)
+
+    real_labels = workloads.labels
+    monkeypatch.setattr(workloads, "normal", lambda shape, *rest: normal(small(shape), *rest))
+    monkeypatch.setattr(workloads, "labels", lambda *shape: real_labels(*small(shape)))
+    monkeypatch.setattr(jax.random, "bernoulli", lambda *_: True)  # the two draw other masks
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, p: x / (1 - p))
+    workload = WORKLOADS[name]
+    function, args = jax.jit(lambda *xs: workload.function(*xs)), workload.make_args("float32")
+    if backward := workload.train is not None:
+        function, args = jax.jit(with_backward(function)), (cotangent_for(function(*args)), *args)
+    results = under_torch(name, args, backward, compiled=False)().results
+    with jax.default_matmul_precision("highest"):
+        check_program(jax.tree.map(lambda t: t.detach().cpu().numpy(), results), function(*args))
