@@ -50,6 +50,7 @@ class Row:
     case: Case
     xla: list[int]  # the bytes of each launch
     ours: list[int]
+    in_one_call: list[int]  # `fuse(with_backward(f))`, if that was counted too
     minimum: int  # if the arguments were read once and the results written once
 
     @property
@@ -71,26 +72,35 @@ def cases(chosen: Sequence[str], dtype: str) -> Iterator[Case]:
                 yield Case(name, dtype, backward=True)
 
 
-def count(case: Case, backend: str) -> Row:
+def _traffic(function: Callable[..., Any], *args: Any) -> list[int]:
+    return offline.compile_for(offline.H100, function, *args).traffic()
+
+
+def count(case: Case, backend: str, one_call: bool = False) -> Row:
     plain, *args = case.program()
     arrays = jax.tree.leaves((args, jax.eval_shape(plain, *args)))
     return Row(
         case,
-        xla=offline.compile_for(offline.H100, plain, *args).traffic(),
-        ours=offline.compile_for(offline.H100, *case.program(backend=backend)).traffic(),
+        xla=_traffic(plain, *args),
+        ours=_traffic(*case.program(backend=backend)),
+        in_one_call=_traffic(fuse(plain, backend=backend), *args) if one_call else [],
         minimum=sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays),
     )
 
 
 def print_rows(console: Console, title: str, rows: Sequence[Row]) -> None:
     headers = ("XLA\nkernels", "XLA\nMiB", "fusedsl\nkernels", "fusedsl\nMiB", "least\nMiB")
-    columns = (Column(header, justify="right") for header in (*headers, "XLA over\nfusedsl"))
+    last = ("XLA over\nfusedsl", "fuse around\nboth, MiB")
+    columns = (Column(header, justify="right") for header in (*headers, *last))
     table = Table("workload", *columns, title=title, box=box.SIMPLE_HEAD, collapse_padding=True)
     for row in rows:
         sides = (f for side in (row.xla, row.ours) for f in (len(side), f"{sum(side) / MIB:.1f}"))
         saving = Text(f"{row.saving:.2f}x", "green" if row.saving >= 1 else "red")
-        table.add_row(str(row.case), *map(str, sides), f"{row.minimum / MIB:.1f}", saving)
+        joint = f"{sum(row.in_one_call) / MIB:.1f}" if row.in_one_call else ""
+        table.add_row(str(row.case), *map(str, sides), f"{row.minimum / MIB:.1f}", saving, joint)
     console.print(table)
+    console.print("With backward, fusedsl is with_backward(fuse(f)), which makes two calls.")
+    console.print("The last column is fuse(with_backward(f)), and counts in no mean.")
     for backward, label in [(False, "forward"), (True, "with backward")]:
         if savings := [row.saving for row in rows if row.case.backward == backward]:
             mean = statistics.geometric_mean(savings)
@@ -111,9 +121,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("the GPU compilers are missing: pip install -e '.[offline-gpu]', on Linux")
 
     jax.config.update("jax_platforms", "cpu")
-    rows = [count(c, options.backend) for c in cases(options.chosen or FAMILIES, options.dtype)]
+    chosen = cases(options.chosen or FAMILIES, options.dtype)
+    rows = [count(case, options.backend, one_call=case.backward) for case in chosen]
     title = f"{options.dtype}, {options.backend}, compiled for an H100 by jax {jax.__version__}"
-    print_rows(Console(highlight=False, width=None if sys.stdout.isatty() else 110), title, rows)
+    print_rows(Console(highlight=False, width=None if sys.stdout.isatty() else 120), title, rows)
     return 0
 
 

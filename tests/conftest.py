@@ -15,6 +15,8 @@ os.environ.setdefault("FUSEDSL_PROVE", "1")
 # With no device, the CUDA plugin loads its compilers only if it is not asked to run anything.
 if shutil.which("nvidia-smi") is None:
     jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
+# Left alone, each of pytest's workers would ask for three quarters of a card's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @pytest.fixture(autouse=True)

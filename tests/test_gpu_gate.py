@@ -1,7 +1,10 @@
 """The workloads, compiled to machine code for cards that this machine need not have."""
 
+import os
 import re
+import shutil
 import statistics
+import subprocess
 from importlib.metadata import version
 
 import jax
@@ -11,7 +14,7 @@ import pytest
 from benchmarks import offline, traffic
 from benchmarks.offline import A100, H100, compile_for
 from benchmarks.traffic import Case
-from benchmarks.workloads import layer_norm, softmax, with_backward
+from benchmarks.workloads import bias_gelu, layer_norm, softmax, with_backward
 from checking import shaped
 from elementwise_cases import cases, operands
 from fusedsl import fuse
@@ -51,6 +54,15 @@ def narrow_kernels(compiled, kernels):
 
 def test_the_compilers_match_jax():
     assert version("jax-cuda13-plugin") == version("jax-cuda13-pjrt") == version("jaxlib")
+
+
+@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="there is no NVIDIA driver")
+def test_the_suite_runs_on_the_card_if_there_is_one():
+    """Without CUDA's libraries JAX takes the CPU, and all else would pass in the interpreter."""
+    cards = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    if not cards.startswith("GPU") or os.environ.get("JAX_PLATFORMS") == "cpu":
+        pytest.skip("there is no card, or JAX_PLATFORMS rules it out")
+    assert jax.default_backend() == "gpu", "JAX cannot use the card: pip install -e '.[test,gpu]'"
 
 
 @each_case("layers", "indexing")
@@ -162,6 +174,20 @@ def test_bytes_moved_against_xla(dtype):
     over = [r for r in rows if sum(r.ours) > sum(r.xla) * OVER_XLA.get(r.case, 1) + slack]
     assert not over
     assert statistics.geometric_mean(row.saving for row in rows if row.case.backward) >= 1.5
+
+
+def test_two_calls_cost_nothing_where_the_cotangent_waits_for_the_result():
+    case, slack = Case("bias_gelu", "float32", backward=True), 16 << 10
+    row = traffic.count(case, "triton", one_call=True)
+    assert sum(row.in_one_call) <= sum(row.xla) + slack
+
+    def training(layer):
+        return jax.grad(lambda x, bias, weight: (layer(x, bias) @ weight).var(), (0, 1))
+
+    args = shaped((8192, 2048)), shaped((2048,)), shaped((2048, 128))
+    layers = fuse(bias_gelu, backend="triton"), bias_gelu
+    ours, xla = (sum(compile_for(H100, training(layer), *args).traffic()) for layer in layers)
+    assert ours <= xla + slack
 
 
 def test_the_gate_sees_spills_and_narrow_loads(monkeypatch):
