@@ -77,3 +77,35 @@ def test_a_jvp_rule_that_is_one_fusion():
         return jnp.sin(x), 3 * jnp.exp(x) * t
 
     assert_trees_close(with_rule(fuse(rule, strict=True))(X), with_rule(rule)(X))
+
+
+def in_a_loop(step):
+    return lambda x: jax.lax.scan(lambda y, _: (step(y), None), x, length=2)[0]
+
+
+@pytest.mark.parametrize("around", [lambda step: step, in_a_loop], ids=["alone", "in_a_loop"])
+def test_effects_in_a_checkpoint_repeat_as_often_as_in_jax(around):
+    log = []
+
+    @jax.checkpoint
+    def step(x):
+        jax.debug.callback(lambda total: log.append(round(float(total), 3)), x.sum(), ordered=True)
+        return jnp.tanh(x)
+
+    def events(f):
+        log.clear()
+        jax.jit(lambda x: jax.jvp(f, (x,), (x,)))(V[0])
+        jax.jit(jax.value_and_grad(lambda x: f(x).sum()))(V[0])
+        jax.effects_barrier()
+        return list(log)
+
+    assert events(fuse(around(step), strict=True)) == events(around(step)) != []
+
+
+def test_transposing_a_checkpoint_with_a_result_that_is_not_linear():
+    def linear(x):
+        doubled, scale = jax.checkpoint(lambda x, v: (2 * x, jnp.tanh(v)))(x, V)
+        return doubled * scale
+
+    pulled = (jax.linear_transpose(f, V)(V) for f in (fuse(linear, strict=True), linear))
+    assert_trees_close(*pulled)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 import numpy as np
-from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var
+from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Literal, Var
 
 from fusedsl_primitives.jaxprs import Atom, assemble, rewire, substitute
 
@@ -31,11 +31,11 @@ def _is_pure(eqn: JaxprEqn) -> bool:
 
 
 def _signature(eqn: JaxprEqn) -> Hashable:
-    operands = tuple(map(_identity, eqn.invars))
+    operands = tuple(x if isinstance(x, Var) else literal_identity(x) for x in eqn.invars)
     results = tuple((var.aval, isinstance(var, DropVar)) for var in eqn.outvars)
     return eqn.primitive, operands, results, frozenset(eqn.params.items()), eqn.ctx
 
 
-def _identity(atom: Atom) -> Hashable:
+def literal_identity(literal: Literal) -> Hashable:
     """Literals are compared by their bits, which tells 0.0 from -0.0 and finds NaN equal."""
-    return atom if isinstance(atom, Var) else (atom.aval, np.asarray(atom.val).tobytes())
+    return literal.aval, np.asarray(literal.val).tobytes()

@@ -10,9 +10,10 @@ from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.source_info_util import new_source_info
 
-from fusedsl_primitives.inlining import flatten_to_operands
-from fusedsl_primitives.jaxprs import assemble, bind, reads_any, replay, source_of
+from fusedsl_primitives.inlining import Inliner, flatten_to_operands
+from fusedsl_primitives.jaxprs import Atom, assemble, bind, reads_any, replay, source_of, substitute
 from fusedsl_primitives.tracing import trace
 
 
@@ -24,15 +25,22 @@ def open_custom_jvps(jaxpr: Jaxpr, tangents: set[Var]) -> tuple[Jaxpr, list[Any]
             return False
         return not eqn.effects and not reads_any(eqn, tangents)
 
-    def apply(eqn: JaxprEqn, *args: Any) -> list[Any]:
-        return _apply_opened(eqn, args, jaxpr) if can_open(eqn) else bind(eqn, *args)
-
     if not any(map(can_open, jaxpr.eqns)):
         return jaxpr, []
-    return trace(partial(replay, jaxpr, apply=apply), jaxpr.in_avals)
+    inliner = Inliner()
+    renamed: dict[Var, Atom] = {}
+    for eqn in jaxpr.eqns:
+        if can_open(eqn):
+            opened = trace(partial(_apply_opened, eqn, jaxpr), [x.aval for x in eqn.invars])
+            operands = substitute(eqn.invars, renamed)
+            results = inliner.append_traced(*opened, operands, new_source_info())
+            renamed.update(zip(eqn.outvars, results, strict=True))
+        else:
+            inliner.copy(eqn, renamed)
+    return inliner.finish(jaxpr.invars, substitute(jaxpr.outvars, renamed), jaxpr.debug_info)
 
 
-def _apply_opened(call: JaxprEqn, args: tuple[Any, ...], within: Jaxpr) -> list[Any]:
+def _apply_opened(call: JaxprEqn, within: Jaxpr, *args: Any) -> list[Any]:
     @jax.custom_jvp
     def with_rule(results: list[Any], args: tuple[Any, ...]) -> list[Any]:
         return results

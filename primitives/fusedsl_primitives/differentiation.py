@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 from jax._src.util import weakref_lru_cache
@@ -19,7 +17,7 @@ from jax.extend.core import Jaxpr, jaxpr_as_fun
 
 from fusedsl_primitives.control_flow import has_control_flow
 from fusedsl_primitives.custom_rules import open_custom_jvps
-from fusedsl_primitives.inlining import inline
+from fusedsl_primitives.inlining import called_jaxpr, inline
 from fusedsl_primitives.jaxprs import (
     close,
     dependent_outputs,
@@ -27,8 +25,9 @@ from fusedsl_primitives.jaxprs import (
     interleave,
     invert,
     keep,
-    replay,
+    reads_any,
 )
+from fusedsl_primitives.linearizing import has_tangent, linearize
 from fusedsl_primitives.primitive import Compiler, bind_fusion, fusion_p
 from fusedsl_primitives.splitting import Halves, split
 from fusedsl_primitives.tracing import trace
@@ -40,11 +39,11 @@ def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Jaxpr, compiler: Compiler
 ) -> tuple[list[Any], list[Any]]:
     active = tuple(
-        not isinstance(tangent, ad.Zero) and _is_differentiable(aval)
+        not isinstance(tangent, ad.Zero) and has_tangent(aval)
         for tangent, aval in zip(tangents, jaxpr.in_avals, strict=True)
     )
     linear = compiler.renamed(f"{compiler.name}_tangent")
-    if has_control_flow(jaxpr):
+    if _needs_joint_jvp(jaxpr):
         joint, consts, nonzero = _joint_jvp(jaxpr, active)
         both = bind_fusion(linear, joint, [*consts, *primals, *keep(tangents, active)])
         results, pushed = both[: len(jaxpr.outvars)], both[len(jaxpr.outvars) :]
@@ -54,6 +53,12 @@ def _jvp(
         pushed = bind_fusion(linear, halves.late, [*saved, *keep(tangents, active)])
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in keep(jaxpr.out_avals, invert(nonzero))]
     return results, interleave(nonzero, pushed, zeros)
+
+
+def _needs_joint_jvp(jaxpr: Jaxpr) -> bool:
+    """Splitting would run a loop twice, and a checkpoint too, which its effects would show."""
+    is_noisy = any(eqn.primitive.name == "remat2" and eqn.effects for eqn in jaxpr.eqns)
+    return is_noisy or has_control_flow(jaxpr)
 
 
 def _forward(compiler: Compiler) -> Compiler:
@@ -75,35 +80,9 @@ def _linearized(
     def tangent_inputs(joint: Jaxpr) -> list[bool]:
         return [False] * (len(joint.invars) - sum(active)) + [True] * sum(active)
 
-    differentiable = [_is_differentiable(aval) for aval in jaxpr.out_avals]
-    joint, consts = _trace_jvp(jaxpr, active, differentiable)
+    joint, consts, nonzero = linearize(jaxpr, active)
     joint, more_consts = open_custom_jvps(joint, dependents(joint, tangent_inputs(joint)))
-
-    count = len(jaxpr.outvars)
-    moved = dependent_outputs(joint, tangent_inputs(joint))[count:]
-    joint, _ = pe.dce_jaxpr(joint, [True] * count + moved, instantiate=True)
-    nonzero = interleave(differentiable, moved, repeat(False))
     return split(joint, tangent_inputs(joint), compiler), [*more_consts, *consts], nonzero
-
-
-def _trace_jvp(jaxpr: Jaxpr, active: Mask, differentiable: list[bool]) -> tuple[Jaxpr, list[Any]]:
-    """(primals, active tangents) -> (results, tangents of the differentiable results)."""
-
-    def jvp(primals: list[Any], tangents: list[Any]) -> list[Any]:
-        def of_active(*values: Any) -> tuple[list[Any], list[Any]]:
-            results = replay(jaxpr, *interleave(active, values, keep(primals, invert(active))))
-            return keep(results, differentiable), results
-
-        # Unlike jax.jvp, this gives each primal and its tangent in separate equations.
-        _, push, results = jax.linearize(of_active, *keep(primals, active), has_aux=True)
-        return [*results, *push(*tangents)]
-
-    tangent_avals = [aval.to_tangent_aval() for aval in keep(jaxpr.in_avals, active)]
-    return trace(jvp, [jaxpr.in_avals, tangent_avals])
-
-
-def _is_differentiable(aval: Any) -> bool:
-    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
 def _transpose(
@@ -123,11 +102,12 @@ def _transposed(jaxpr: Jaxpr, linear: Mask, nonzero: Mask) -> tuple[Jaxpr, list[
     live, used = pe.dce_jaxpr(jaxpr, nonzero, instantiate=invert(linear))
     live_linear = keep(linear, used)
 
-    def pull(saved: list[Any], cotangents: list[Any]) -> tuple[Any, ...]:
-        def push(*tangents: Any) -> list[Any]:
-            return replay(live, *interleave(live_linear, tangents, saved))
-
-        return jax.linear_transpose(push, *keep(live.in_avals, live_linear))(cotangents)
+    def pull(saved: list[Any], cotangents: list[Any]) -> list[Any]:
+        # `jax.linear_transpose` would split once more, and so repeat the effects of a checkpoint.
+        unknown = map(ad.UndefinedPrimal, keep(live.in_avals, live_linear))
+        operands = interleave(live_linear, unknown, saved)
+        pulled = ad.backward_pass(live, True, (), operands, cotangents)
+        return [ad.instantiate_zeros(cotangent) for cotangent in keep(pulled, live_linear)]
 
     cotangent_avals = [aval.to_ct_aval() for aval in live.out_avals]
     transposed, consts = trace(pull, [keep(jaxpr.in_avals, invert(linear)), cotangent_avals])
@@ -161,12 +141,20 @@ def _split_by_knowledge(
     jaxpr: Jaxpr, unknown: Mask, compiler: Compiler
 ) -> tuple[Halves, list[Any]] | None:
     """The halves, and the constants that go before the known inputs. None if all must wait."""
-    whole, consts = _unzipped(jaxpr, unknown) if has_control_flow(jaxpr) else (jaxpr, [])
+    is_mixed = _needs_joint_jvp(jaxpr) or _mixes_results(jaxpr, unknown)
+    whole, consts = _unzipped(jaxpr, unknown) if is_mixed else (jaxpr, [])
     is_late = [False] * len(consts) + list(unknown)
-    if all(dependent_outputs(whole, is_late)) and not whole.effects:
+    if not is_mixed and all(dependent_outputs(whole, is_late)) and not whole.effects:
         return None
     whole, more = open_custom_jvps(whole, dependents(whole, is_late))
     return split(whole, [False] * len(more) + is_late, compiler), [*more, *consts]
+
+
+def _mixes_results(jaxpr: Jaxpr, unknown: Mask) -> bool:
+    """Whether a call may give both known and unknown results, which could not be transposed."""
+    late = dependents(jaxpr, unknown)
+    calls = (eqn for eqn in jaxpr.eqns if called_jaxpr(eqn) is not None and reads_any(eqn, late))
+    return any(len(eqn.outvars) > 1 and not eqn.params.get("differentiated") for eqn in calls)
 
 
 def _unzipped(jaxpr: Jaxpr, unknown: Mask) -> tuple[Jaxpr, list[Any]]:

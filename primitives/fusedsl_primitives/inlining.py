@@ -7,7 +7,7 @@ from typing import Any
 from jax import lax
 from jax._src.interpreters import partial_eval as pe
 from jax._src.sharding_impls import UnspecifiedValue
-from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, DebugInfo, DropVar, Jaxpr, JaxprEqn, Var
 from jax.extend.source_info_util import SourceInfo, new_source_info
 
 from fusedsl_primitives.jaxprs import (
@@ -55,12 +55,9 @@ def flatten_to_operands(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
 def inline(jaxpr: Any, calls: Collection[str] = PLAIN_CALLS) -> tuple[Jaxpr, list[Any]]:
     """Inline `calls` and drop dead code. Constants become leading inputs and are returned."""
     opened, _ = open_jaxpr(jaxpr)
-    inliner = _Inliner(calls)
+    inliner = Inliner(calls)
     outvars = inliner.append(jaxpr, opened.invars, new_source_info())
-    invars = [*inliner.consts, *opened.invars]
-    whole = assemble(invars, inliner.eqns, outvars, opened.debug_info)
-    live, used = drop_dead_code(whole, removable_inputs=len(inliner.consts))
-    return live, keep(inliner.consts.values(), used[: len(inliner.consts)])
+    return inliner.finish(opened.invars, outvars, opened.debug_info)
 
 
 def called_jaxpr(eqn: JaxprEqn) -> Any | None:
@@ -76,8 +73,10 @@ def _places_its_values(eqn: JaxprEqn) -> bool:
 
 
 @dataclass
-class _Inliner:
-    calls: Collection[str]
+class Inliner:
+    """Builds a jaxpr from copies of equations, and inlines the `calls` among them."""
+
+    calls: Collection[str] = PLAIN_CALLS
     eqns: list[JaxprEqn] = field(default_factory=list)
     consts: dict[Var, Any] = field(default_factory=dict)
 
@@ -85,15 +84,37 @@ class _Inliner:
         """Copy a jaxpr's equations. If `caller` has a traceback, it replaces theirs."""
         jaxpr, consts = open_jaxpr(closed)
         renamed: dict[Var, Atom] = dict(zip(jaxpr.invars, operands, strict=True))
-        for constvar, value in zip(jaxpr.constvars, consts, strict=True):
-            renamed[constvar] = fresh = Var(constvar.aval)
-            self.consts[fresh] = value
+        renamed.update(zip(jaxpr.constvars, self._constants(jaxpr.constvars, consts), strict=True))
         for eqn in jaxpr.eqns:
             name_stack = caller.name_stack + eqn.source_info.name_stack
             source = eqn.source_info.replace(traceback=caller.traceback, name_stack=name_stack)
-            results = self._append_equation(rewire(eqn, renamed, source_info=source))
-            renamed.update(zip(eqn.outvars, results, strict=True))
+            self.copy(eqn, renamed, source_info=source)
         return substitute(jaxpr.outvars, renamed)
+
+    def append_traced(
+        self, jaxpr: Jaxpr, consts: Sequence[Any], operands: Sequence[Atom], caller: SourceInfo
+    ) -> list[Atom]:
+        """Like `append`, for a jaxpr whose leading inputs are `consts`."""
+        leading = self._constants(jaxpr.invars[: len(consts)], consts)
+        return self.append(jaxpr, [*leading, *operands], caller)
+
+    def copy(self, eqn: JaxprEqn, renamed: dict[Var, Atom], **changes: Any) -> None:
+        """Copy one equation, and add its results to `renamed`."""
+        results = self._append_equation(rewire(eqn, renamed, **changes))
+        renamed.update(zip(eqn.outvars, results, strict=True))
+
+    def finish(
+        self, invars: Sequence[Var], outvars: Sequence[Atom], origin: DebugInfo
+    ) -> tuple[Jaxpr, list[Any]]:
+        """The jaxpr without dead code, and the constants that are its leading inputs."""
+        whole = assemble([*self.consts, *invars], self.eqns, outvars, origin)
+        live, used = drop_dead_code(whole, removable_inputs=len(self.consts))
+        return live, keep(self.consts.values(), used[: len(self.consts)])
+
+    def _constants(self, like: Sequence[Var], values: Sequence[Any]) -> list[Var]:
+        fresh = [Var(var.aval) for var in like]
+        self.consts.update(zip(fresh, values, strict=True))
+        return fresh
 
     def _append_equation(self, eqn: JaxprEqn) -> Sequence[Atom]:
         body = called_jaxpr(eqn) if eqn.primitive.name in self.calls else None
