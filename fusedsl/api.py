@@ -35,6 +35,7 @@ hide_from_tracebacks(__file__)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _NOT_GIVEN: Any = object()
+_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
 @overload
@@ -155,7 +156,13 @@ def _dispatching(fn: Callable[..., Any], compiler: KernelCompiler) -> Callable[.
 
     def stage(skeleton: Skeleton, *arrays: Any) -> Any:
         watch.record(skeleton.fill(arrays))
-        traced, results = trace_arrays(fn, skeleton, arrays)
+        try:
+            traced, results = trace_arrays(fn, skeleton, arrays)
+        except _NEEDS_VALUES:
+            if compiler.options.strict or not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+                raise
+            args, kwargs = skeleton.fill(arrays)  # as `jax.jit` would, while it is disabled
+            return fn(*args, **kwargs)
         return _packed(results, call_fused(traced, compiler, *arrays))
 
     def stage_arrays(*arrays: Any) -> Any:

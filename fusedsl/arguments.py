@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fusedsl.attributes import is_mutable_record, snapshot
+
 _TRACED = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, jax.Ref, jax.ShapeDtypeStruct)
 # Their subclasses met so far. Every call tests each leaf, and `isinstance` is slow on JAX's types.
 ARRAY_TYPES: set[type] = set()
@@ -15,6 +17,7 @@ class StaticLeaf(NamedTuple):
     position: int
     value: Any
     kind: Hashable  # tells apart values that compare equal: 1, 1.0 and True; 0.0 and -0.0
+    attributes: tuple[tuple[str, Hashable], ...] = ()  # of an object whose hash ignores them
 
 
 class Skeleton(NamedTuple):
@@ -47,7 +50,8 @@ def separate(tree: Any) -> tuple[Skeleton, list[Any]]:
             arrays.append(leaf)
         else:
             kind: Any = repr(leaf) if type(leaf) in (float, complex) else type(leaf)
-            statics.append(StaticLeaf(position, leaf, kind))
+            attributes = snapshot(leaf) if is_mutable_record(type(leaf)) else ()  # type: ignore[arg-type]
+            statics.append(StaticLeaf(position, leaf, kind, attributes))
     return Skeleton(structure, tuple(statics)), arrays
 
 

@@ -34,7 +34,7 @@ from fusedsl.schedule.steps import Step
 from fusedsl.schedule.target import Target
 from fusedsl.segment.roots import stored_as
 from fusedsl.segment.segment import Segment
-from fusedsl.tracing import name_of
+from fusedsl.tracing import error_at_caller, name_of
 from fusedsl_primitives import Site
 
 AUTOMATIC = "scheduled automatically: the Fusion's own schedule is only for a plain call of it"
@@ -68,6 +68,11 @@ class WithFusion(Options):
 def call_by_hand(
     fusion: Fusion, options: Options, fused: Callable[[Callable[..., Any], Options], Any]
 ) -> Callable[..., Any]:
+    if options.passes and fusion.schedule:
+        raise error_at_caller(
+            f"{fusion.name} has a schedule of its own, which names tensors that `passes` would "
+            "replace: apply the passes first, and schedule their result"
+        )
     fusion = frozen(fusion)
 
     @functools.cache
@@ -126,11 +131,12 @@ def compile_by_hand(
         fusion = optimize(fusion, backend.target.fast_memory, options.passes)
         return Program(generate_kernels(fusion, backend))
     fusion, nests = restructured(fusion, nests_of(fusion))
-    for part in _kernels_of(fusion, nests):
-        if _is_free(part, nests) and _is_better_apart(part, backend.target):
-            nests.places.update(dict.fromkeys(stage.tensor for stage in part.stages))
+    parts = _kernels_of(fusion, nests)
+    if apart := [p for p in parts if _is_free(p, nests) and _is_better_apart(p, backend.target)]:
+        nests.places.update(dict.fromkeys(stage.tensor for part in apart for stage in part.stages))
+        parts = _kernels_of(fusion, nests)
     generator, kernels = Generator(backend, fusion), {}
-    for part in _kernels_of(fusion, nests):
+    for part in parts:
         is_automatic = _is_free(part, nests) and choose_tiling(part, backend.target)
         kernels[part] = (
             generator.automatic(part) if is_automatic else generator.by_hand(part, nests)

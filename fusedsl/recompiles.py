@@ -42,7 +42,7 @@ class RecompileWatch:
 
 _ADVICE = {
     "value": "What is not an array is static: pass a number as jnp.asarray(number), and make "
-    "functions and other objects once.",
+    "functions and other objects once. An object whose attributes change should be a pytree.",
     "shape": "Pad it to one of a few shapes.",
     "structure": "Keep its keys, its length and its static fields the same.",
 }
@@ -52,10 +52,13 @@ def _aspects(arguments: Any, parameters: list[str]) -> list[tuple[tuple[str, str
     """What a trace depends on, by argument and aspect."""
     statics = {static.position: static for static in separate(arguments)[0].statics}
     leaves = zip(leaf_names(arguments, parameters), jax.tree.leaves(arguments), strict=True)
-    found: list[tuple[tuple[str, str], Hashable]] = [
-        ((name, "value"), statics[n]) if n in statics else ((name, "shape"), leaf.shape)
-        for n, (name, leaf) in enumerate(leaves)
-    ]
+    found: list[tuple[tuple[str, str], Hashable]] = []
+    for n, (name, leaf) in enumerate(leaves):
+        if n in statics:
+            found += [((name + path, "value"), held) for path, held in statics[n].attributes]
+            found.append(((name, "value"), statics[n]))
+        else:
+            found.append(((name, "shape"), leaf.shape))
     args, kwargs = arguments
     outline = [0] * len(args), dict.fromkeys(kwargs, 0)  # each argument as one leaf
     whole = [*args, *(kwargs[key] for key in sorted(kwargs))]

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from fusedsl.arguments import Skeleton, leaf_names, separate
+from fusedsl.attributes import contents
 from fusedsl.errors import FusionError
 from fusedsl_primitives import caller_location, hide_from_tracebacks
 
@@ -57,10 +58,8 @@ def check_hashable(name: str, skeleton: Skeleton, arguments: Any) -> None:
 
 
 def _tracers_held_by(skeleton: Skeleton) -> list[Any]:
-    attributes = [
-        dict(getattr(static.value, "__dict__", {})).values() for static in skeleton.statics
-    ]
-    return [x for values in attributes for x in values if isinstance(x, jax.core.Tracer)]
+    attributes = [dict(getattr(static.value, "__dict__", {})) for static in skeleton.statics]
+    return [x for _, x in contents(attributes) if isinstance(x, jax.core.Tracer)]
 
 
 def _is_lost(pristine: Any, arguments: Any, results: Any) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fusedsl import FusionError, fuse
+from fusedsl import Fusion, FusionError, FusionGuard, fuse
 from replaying import assert_trees_close, normal
 
 X, W = normal(7, 13), normal(13)
@@ -225,3 +225,51 @@ def test_repeated_calls_get_no_warning():
     fused = fuse(lambda x, rate: x * rate)
     for n in range(25):
         assert fused(W, jnp.float32(n))[0] == W[0] * n
+
+
+class Plain:
+    """No pytree, so it is static, and its hash never changes."""
+
+    def __init__(self):
+        self.layers, self.is_training, self.owner = [{"w": W}], True, self
+
+    @strictly
+    def __call__(self, x):
+        return x * self.layers[0]["w"] + self.is_training
+
+    @strictly
+    def remember(self, x):
+        self.layers[0]["w"] = x.mean(0)
+
+
+def test_attributes_of_a_plain_object_do_not_go_stale():
+    model = Plain()
+    assert_trees_close(model(X), X * W + 1)
+    model.layers[0]["w"] = 2 * W
+    assert_trees_close(model(X), X * 2 * W + 1)
+    model.is_training = False
+    assert_trees_close(model(X), X * 2 * W)
+
+    def loss(w):
+        model.layers[0]["w"] = w
+        return model(X).sum()
+
+    assert_trees_close([jax.grad(loss)(w) for w in (W, -W)], [X.sum(0)] * 2)
+    with pytest.raises(FusionError, match="changes one of its arguments"):
+        Plain().remember(X)
+
+
+def test_the_warning_names_an_attribute_that_keeps_changing():
+    model, fused = Plain(), fuse(lambda model, x: x)
+    with pytest.warns(UserWarning, match=r"value of model\.step keeps changing"):
+        for model.step in range(10):
+            fused(model, W)
+
+
+def test_passes_are_refused_beside_a_schedule_by_hand():
+    fusion = Fusion()
+    with FusionGuard(fusion):
+        fusion.output(out := fusion.input((8,), "float32") + 1)
+    out.split(0, 4)
+    with pytest.raises(FusionError, match="apply the passes first"):
+        fuse(fusion, passes=[lambda fusion: fusion])

@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.experimental.jet import jet
 
 from fusedsl import explain, fuse
+from fusedsl_primitives import fusions_in
 from replaying import assert_trees_close, normal
 
 X, SCALE, BIAS, BATCH = normal(5, 19), normal(19), normal(19, seed=1), normal(3, 5, 19)
@@ -77,6 +79,37 @@ def test_disable_jit_and_eval_shape():
     fused = fuse(norm_gelu, strict=True)
     assert_trees_close(op_by_op(USES["call"], fused), op_by_op(USES["call"], norm_gelu))
     assert jax.eval_shape(fused, X, SCALE, BIAS) == jax.ShapeDtypeStruct(X.shape, X.dtype)
+
+
+def test_python_sees_values_while_jit_is_disabled():
+    with jax.disable_jit():
+        assert_trees_close(fuse(lambda x: x[x > 0] if x.any() else x)(X), X[X > 0])
+
+
+def test_debug_nans_names_the_operation():
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="encountered in log"):
+        fuse(lambda x: jax.lax.log(x) + 1, strict=True)(X)
+
+
+def test_taylor_series():
+    def smooth(x):
+        return jnp.exp(jnp.sin(x))
+
+    assert_trees_close(*(jet(f, (X,), ((X, -X, X),)) for f in (fuse(smooth), smooth)))
+
+
+def test_equal_equations_share_a_derivative_but_not_their_constants_or_scopes():
+    def scaled(x, y):
+        with jax.named_scope("first"):
+            a = jnp.sin(x * 2.0) * lax.stop_gradient(y)
+        with jax.named_scope("second"):
+            return (jnp.sin(a * 3.0) * y).sum()
+
+    fused, plain = (jax.jit(jax.grad(f, (0, 1))) for f in (fuse(scaled, strict=True), scaled))
+    assert_trees_close(fused(X, -X), plain(X, -X))
+    backward = fusions_in(fused.trace(X, X).jaxpr)[-1].params["jaxpr"]
+    scopes = [str(e.source_info.name_stack) for e in backward.eqns if e.primitive is lax.cos_p]
+    assert [("first" in s, "second" in s) for s in scopes] == [(True, False), (False, True)]
 
 
 def test_float64():

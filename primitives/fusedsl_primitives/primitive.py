@@ -14,11 +14,12 @@ from jax._src import checkify, dispatch
 from jax._src.interpreters import mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.util import weakref_lru_cache
+from jax.experimental import jet
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun, new_jaxpr_eqn
 
 from fusedsl_primitives.control_flow import map_bodies
 from fusedsl_primitives.inlining import flatten_to_operands, inline
-from fusedsl_primitives.jaxprs import assemble, close, keep, substitute, variables
+from fusedsl_primitives.jaxprs import assemble, close, keep, replay, substitute, variables
 from fusedsl_primitives.references import call_without_refs, uses_refs
 from fusedsl_primitives.sites import Site, allow_export, off_mesh, retyped, site_of, without_mesh
 
@@ -110,6 +111,12 @@ def _abstract_eval(*_: Any, jaxpr: Jaxpr, compiler: Compiler) -> tuple[list[Any]
     return [atom.aval for atom in jaxpr.outvars], jaxpr.effects
 
 
+def _run_now(*args: Any, jaxpr: Jaxpr, compiler: Compiler) -> Any:
+    if jax.debug_nans.value or jax.debug_infs.value:  # JAX is looking for the operation at fault
+        return replay(jaxpr, *args)
+    return dispatch.apply_primitive(fusion_p, *args, jaxpr=jaxpr, compiler=compiler)
+
+
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Jaxpr, compiler: Compiler) -> Any:
     flat, consts = jaxpr_to_compile(jaxpr, compiler)
 
@@ -150,8 +157,14 @@ def _checkify(*args: Any, jaxpr: Jaxpr, compiler: Compiler) -> Any:
     return checkify.checkify_jaxpr(*arguments)
 
 
+def _taylor_series(primals: Any, series: Any, *, jaxpr: Jaxpr, compiler: Compiler) -> Any:
+    """Nothing is fused, unless `jet` itself is called in a fused function."""
+    return jet.jet(partial(replay, jaxpr), primals, series, factorial_scaled=False)
+
+
 fusion_p.def_effectful_abstract_eval(_abstract_eval)
-fusion_p.def_impl(partial(dispatch.apply_primitive, fusion_p))
+fusion_p.def_impl(_run_now)
 mlir.register_lowering(fusion_p, _lower)
 pe.dce_rules[fusion_p] = _drop_unused
 checkify.error_checks[fusion_p] = _checkify
+jet.jet_rules[fusion_p] = _taylor_series  # type: ignore[assignment]
