@@ -61,6 +61,23 @@ def contiguous_across(offset: Index, tile: Tile) -> TileVar | None:
     return next((v for v in square if offset.coefficient(v) == 1), None)
 
 
+def interleaved_with(offset: Index, tile: Tile) -> tuple[TileVar, ...]:
+    """The unrolled dimensions that fill the gaps between a vector's lanes, if any do.
+
+    Such a part of a tile is read or written as one run, and dealt out to vectors in registers.
+    """
+    along = vector_of(tile)
+    is_plain = offset.is_linear and all(isinstance(leaf, Var) for leaf in offset.leaves)
+    if not is_plain or len(along) != 1:
+        return ()
+    gap = offset.coefficient(along[0])
+    between = sorted((v for v in tile if 0 < offset.coefficient(v) < gap), key=offset.coefficient)
+    run = 1
+    for variable in between:
+        run = run * variable.extent if offset.coefficient(variable) == run else 0
+    return tuple(between) if run == gap else ()
+
+
 class Memory(Enum):
     GLOBAL = "global"
     STAGED = "staged"  # private to a program, and written before it is first read

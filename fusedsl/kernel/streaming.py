@@ -13,6 +13,7 @@ from fusedsl.kernel.nodes import (
     Store,
     contiguous_across,
     contiguous_lanes,
+    interleaved_with,
     vector_of,
 )
 from fusedsl.schedule.target import LINE_BYTES, Target
@@ -45,6 +46,8 @@ def _alignment(store: Store) -> int:
     across, offset = contiguous_across(store.offset, store.tile), store.offset
     along = (across,) if across else vector_of(store.tile)
     lanes = across.extent if across else contiguous_lanes(offset, store.tile)
+    if not across and (between := interleaved_with(offset, store.tile)):
+        along, lanes = (*along, *between), along[0].extent
     others = [offset.constant, *(c for atom, c in offset.terms if atom not in along)]
     nbytes = lanes * store.buffer.dtype.itemsize
     # Strips of a transposed tile lie far apart, so each has to fill a line alone.

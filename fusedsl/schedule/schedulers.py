@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 from fusedsl.access.hazards import hazard
 from fusedsl.errors import Refusal
-from fusedsl.schedule import columns, contraction, pointwise, rows, stencil, transpose
+from fusedsl.schedule import columns, contraction, pointwise, rows, short_rows, stencil, transpose
 from fusedsl.schedule.target import Target
 from fusedsl.schedule.tiling import Tiling
 from fusedsl.segment.segment import Segment
 
 SCHEDULERS: dict[str, Callable[[Segment, Target], Tiling | Refusal]] = {
+    "short_rows": short_rows.schedule,
     "transpose": transpose.schedule,
     "pointwise": pointwise.schedule,
     "rows": rows.schedule,

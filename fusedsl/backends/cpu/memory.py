@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from fusedsl.backends.cpu.code import Vec, constant, memory_type
 from fusedsl.backends.cpu.elementwise import from_memory, to_memory
 from fusedsl.backends.cpu.indices import (
@@ -16,7 +18,18 @@ from fusedsl.backends.cpu.indices import (
 )
 from fusedsl.ir.dtypes import BOOL, I32
 from fusedsl.ir.index import Data
-from fusedsl.kernel.nodes import Buffer, Load, Memory, Prefetch, Store, contiguous_across, vector_of
+from fusedsl.ir.predicate import ALWAYS
+from fusedsl.kernel.nodes import (
+    Buffer,
+    Load,
+    Memory,
+    Prefetch,
+    Store,
+    Tile,
+    contiguous_across,
+    interleaved_with,
+    vector_of,
+)
 
 # Lanes that lie within this many vectors are loaded whole and shuffled, which beats a gather.
 WIDEST_SPAN = 4
@@ -28,6 +41,8 @@ class Accesses:
         self.pointers: dict[Buffer, str] = {}
 
     def load(self, load: Load) -> dict[Chunk, Vec]:
+        if runs := self._runs(load):
+            return {c: vector for run in runs for c, vector in self._load_dealt(load, run).items()}
         if not (squares := _squares(load)):
             return {chunk: self._load_vector(load, chunk) for chunk in chunks_of(load.tile)}
         vectors: dict[Chunk, Vec] = {}
@@ -37,6 +52,10 @@ class Accesses:
         return vectors
 
     def store(self, store: Store) -> None:
+        if runs := self._runs(store):
+            for run in runs:
+                self._store_dealt(store, run)
+            return
         value_in, squares = self.indices.value_in, _squares(store)
         for rows, columns in squares:
             turned = _transposed([value_in(store.value, row) for row in rows])
@@ -44,6 +63,46 @@ class Accesses:
                 self._store_vector(store, column, vector)
         for chunk in [] if squares else chunks_of(store.tile):
             self._store_vector(store, chunk, value_in(store.value, chunk))
+
+    @staticmethod
+    def _runs(access: Load | Store) -> list[list[Chunk]]:
+        """The vectors of a tile in groups that interleave in memory, each group in that order."""
+        between = interleaved_with(access.offset, access.tile)
+        if (
+            not between
+            or access.predicate != ALWAYS
+            or contiguous_across(access.offset, access.tile)
+        ):
+            return []
+        inner = sorted(
+            chunks_of(Tile(between)), key=lambda c: access.offset.substitute(c.fixed()).constant
+        )
+        return [
+            [Chunk(outer.at | c.at, outer.along) for c in inner]
+            for outer in chunks_of(access.tile - set(between))
+        ]
+
+    def _load_dealt(self, load: Load, run: list[Chunk]) -> dict[Chunk, Vec]:
+        lanes, address = run[0].lanes, address_of(load.offset, run[0])
+        loaded = []
+        for number in range(len(run)):
+            moved = address._replace(uniform=address.uniform + number * lanes)
+            ref = self._load_run(
+                load.buffer, self._pointer(load.buffer, moved, run[0]), lanes, True
+            )
+            loaded.append(self._loaded(load, ref, lanes))
+        places = range(lanes * len(run))
+        return {chunk: _picked(loaded, places[n :: len(run)]) for n, chunk in enumerate(run)}
+
+    def _store_dealt(self, store: Store, run: list[Chunk]) -> None:
+        lanes, address = run[0].lanes, address_of(store.offset, run[0])
+        vectors = [self.indices.value_in(store.value, chunk) for chunk in run]
+        for start in range(0, lanes * len(run), lanes):
+            places = [n % len(run) * lanes + n // len(run) for n in range(start, start + lanes)]
+            moved = address._replace(uniform=address.uniform + start)
+            self._store_run(
+                store, self._pointer(store.buffer, moved, run[0]), _picked(vectors, places)
+            )
 
     def _load_vector(self, load: Load, chunk: Chunk) -> Vec:
         lanes, buffer, code = chunk.lanes, load.buffer, self.code
@@ -66,9 +125,12 @@ class Accesses:
             ref = code.assign(
                 f"call {vector} @llvm.masked.gather({arguments}, {vector} zeroinitializer)"
             )
-        if buffer.memory is Memory.STAGED:  # idle lanes may read what nothing wrote
-            ref = code.assign(f"freeze {vector} {ref}")
-        return from_memory(code, ref, load.dtype, lanes)
+        return self._loaded(load, ref, lanes)
+
+    def _loaded(self, load: Load, ref: str, lanes: int) -> Vec:
+        if load.buffer.memory is Memory.STAGED:  # idle lanes may read what nothing wrote
+            ref = self.code.assign(f"freeze <{lanes} x {memory_type(load.dtype)}> {ref}")
+        return from_memory(self.code, ref, load.dtype, lanes)
 
     def _load_run(self, buffer: Buffer, pointer: str, lanes: int, mask: Vec | bool) -> str:
         vector, align = f"<{lanes} x {memory_type(buffer.dtype)}>", f"align {buffer.dtype.itemsize}"
@@ -80,24 +142,27 @@ class Accesses:
         return self.code.assign(f"call {vector} @llvm.masked.load({arguments})")
 
     def _store_vector(self, store: Store, chunk: Chunk, value: Vec) -> None:
-        lanes, buffer, emit = chunk.lanes, store.buffer, self.code.emit
+        lanes, buffer = chunk.lanes, store.buffer
         mask = self.indices.mask(store.predicate, chunk)
         if mask is False:
             return
-        address, itemsize = address_of(store.offset, chunk), buffer.dtype.itemsize
+        address = address_of(store.offset, chunk)
+        if address.pattern == list(range(lanes)):
+            return self._store_run(store, self._pointer(buffer, address, chunk), value, mask)
         data = f"<{lanes} x {memory_type(buffer.dtype)}> {to_memory(value)}"
-        on = self._lanes_on(mask, lanes)
-        if address.pattern != list(range(lanes)):
-            pointers = self._pointers(buffer, address, chunk)
-            emit(f"call void @llvm.masked.scatter({data}, {pointers}, {on})")
-            return
-        pointer = self._pointer(buffer, address, chunk)
-        if mask is not True:
-            emit(f"call void @llvm.masked.store({data}, ptr align {itemsize} {pointer}, {on})")
+        pointers, on = self._pointers(buffer, address, chunk), self._lanes_on(mask, lanes)
+        self.code.emit(f"call void @llvm.masked.scatter({data}, {pointers}, {on})")
+
+    def _store_run(self, store: Store, pointer: str, value: Vec, mask: Vec | bool = True) -> None:
+        dtype, emit = store.buffer.dtype, self.code.emit
+        data = f"<{value.lanes} x {memory_type(dtype)}> {to_memory(value)}"
+        if isinstance(mask, Vec):
+            target = f"ptr align {dtype.itemsize} {pointer}"
+            emit(f"call void @llvm.masked.store({data}, {target}, {mask.typed})")
         elif store.streaming:
             emit(f"store {data}, ptr {pointer}, align {store.streaming}, !nontemporal !{{i32 1}}")
         else:
-            emit(f"store {data}, ptr {pointer}, align {itemsize}")
+            emit(f"store {data}, ptr {pointer}, align {dtype.itemsize}")
 
     def prefetch(self, prefetch: Prefetch, chunk: Chunk) -> None:
         pointer = self._pointer(prefetch.buffer, address_of(prefetch.offset, chunk), chunk)
@@ -137,6 +202,20 @@ def _squares(access: Load | Store) -> list[tuple[list[Chunk], list[Chunk]]]:
         )
         for chunk in chunks_of(access.tile - {across})
     ]
+
+
+def _picked(vectors: Sequence[Vec], places: Sequence[int]) -> Vec:
+    """Lanes from `vectors` laid end to end, taking from one vector after another."""
+    lanes = len(places)
+    first, *others = dict.fromkeys(place // lanes for place in places)
+    result, picks = vectors[first], [place % lanes for place in places]
+    for source in others:
+        own = [place // lanes == source for place in places]
+        picks = [
+            lanes + p % lanes if o else old for p, o, old in zip(places, own, picks, strict=True)
+        ]
+        result, picks = shuffled(result, picks, vectors[source]), list(range(lanes))
+    return result if others else shuffled(result, picks)
 
 
 def _transposed(rows: list[Vec]) -> list[Vec]:
