@@ -328,6 +328,9 @@ class Grouped(Monoid):
         faults = [member.fault(axes) for member in self.members] or ["a group needs a member"]
         return next(filter(None, faults), None)
 
+    def ignores(self, known: Sequence[float | None]) -> bool:
+        return all(member.ignores(own) for member, own in self._shares("operand_dtypes", known))
+
     def absorb(self, do: Algebra, operands: State, real: Any, axes: Any) -> State:
         shares = self._shares("operand_dtypes", operands)
         return sum((member.absorb(do, own, real, axes) for member, own in shares), ())

@@ -19,7 +19,7 @@ from fusedsl.ops.views import broadcast_in_dim
 from fusedsl.passes.simplify import literal_of
 
 
-def _leaves_cache(expr: ReductionOp, cache_bytes: int) -> bool:
+def leaves_cache(expr: ReductionOp, cache_bytes: int) -> bool:
     """Whether the first element has left the cache by the time that the last one is absorbed."""
     x = expr.inputs[0]
     return math.prod(x.sizes[min(expr.axes) :]) * x.dtype.itemsize > cache_bytes
@@ -55,7 +55,7 @@ class _UseWelford(Mutator):
     cache_bytes: int
 
     def visit_ReductionOp(self, expr: ReductionOp) -> TensorView | None:
-        if _is_sum(expr) and _leaves_cache(expr, self.cache_bytes):
+        if _is_sum(expr) and leaves_cache(expr, self.cache_bytes):
             x = _deviating(expr.inputs[0], expr.axes)
             if x is not None:
                 return define(ReductionOp((x,), Welford(x.dtype), expr.axes))[0]
@@ -105,7 +105,7 @@ class _Hoisting(Mutator):
 
     def visit_Expr(self, expr: Expr) -> Sequence[TensorView]:
         inputs = expr.inputs
-        is_large = isinstance(expr, ReductionOp) and _leaves_cache(expr, self.cache_bytes)
+        is_large = isinstance(expr, ReductionOp) and leaves_cache(expr, self.cache_bytes)
         passes = max((self._passes.get(x, 0) for x in inputs), default=0)
         is_guarded = not self._from_extremum.isdisjoint(inputs)
         hoisted = None

@@ -9,6 +9,8 @@ from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.verifier import verify
 from fusedsl.passes.in_place import update_in_place
 from fusedsl.passes.one_pass import hoist_factors, use_welford
+from fusedsl.passes.picks import reduce_picks
+from fusedsl.passes.rescale import rescale_sums
 from fusedsl.passes.simplify import simplify
 
 Pass = Callable[[Fusion], Fusion | None]  # None if it works in place
@@ -20,7 +22,10 @@ def optimize(fusion: Fusion, cache_bytes: int, own_passes: Sequence[Pass] = ()) 
     for own in own_passes:
         passes += [partial(_checked, own), simplify]
     passes += [
+        reduce_picks,
+        simplify,
         partial(use_welford, cache_bytes=cache_bytes),
+        partial(rescale_sums, cache_bytes=cache_bytes),
         partial(hoist_factors, cache_bytes=cache_bytes),
         simplify,
         update_in_place,

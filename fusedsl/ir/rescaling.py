@@ -1,0 +1,192 @@
+"""Sums that are kept relative to a running extremum, and repaired whenever it moves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from fusedsl.ir.dtypes import BOOL, DType
+from fusedsl.ir.formulas import Arithmetic, Formula, evaluate
+from fusedsl.ir.monoids import Algebra, Monoid, Sides, State
+from fusedsl.ir.products import Dot
+
+Repair = tuple[tuple[int, Formula], ...]  # a sum's new value: old sums, each with its factor
+
+
+@dataclass(frozen=True)
+class Frame:
+    """How keys are measured: from their "max" or "min", by "sub" or, for magnitudes, "div"."""
+
+    extremum: str
+    relation: str
+
+    @property
+    def opposite(self) -> str:
+        return "min" if self.extremum == "max" else "max"
+
+    @property
+    def farthest(self) -> float:
+        """The extremum of no keys."""
+        return 0.0 if self.relation == "div" else -np.inf if self.extremum == "max" else np.inf
+
+    @property
+    def origin(self) -> float:
+        """The pivot, measured from itself."""
+        return 1.0 if self.relation == "div" else 0.0
+
+    def pivot(self, do: Arithmetic, extremum: Any) -> Any:
+        """The nearest number that any key can be measured from without making a NaN."""
+        limits = np.finfo(extremum.dtype)
+        low = limits.tiny if self.relation == "div" else limits.min
+        above = do.compute("max", extremum, do.constant(low, extremum.dtype))
+        return do.compute("min", above, do.constant(limits.max, extremum.dtype))
+
+
+@dataclass(frozen=True)
+class Rescaled(Monoid):
+    """The extremum of a key, and sums of terms in the key's distance from it.
+
+    The operands are the key, `carried` values that no reduced axis changes, and weights. The state
+    is the extremum, the carried values and the sums. The results are the extremum and the sums.
+    """
+
+    frame: Frame
+    dtype: DType  # of the state, and of all arithmetic
+    types: tuple[DType, ...]  # of the operands
+    carried: int
+    terms: tuple[Formula, ...]  # in the operands, with the key measured from the pivot
+    repairs: tuple[Repair, ...]  # in the old pivot measured from the new, and the carried values
+    product: Dot | None = None  # which contracts each term with the last operand
+
+    @property
+    def name(self) -> str:
+        return "rescaled_dot" if self.product else "rescaled_sum"
+
+    @property
+    def identity(self) -> list[tuple[Any, DType]]:
+        values = [self.frame.farthest, *[-np.inf] * self.carried, *[0] * len(self.terms)]
+        return [(value, self.dtype) for value in values]
+
+    @property
+    def result_dtypes(self) -> list[DType]:
+        return [self.types[0], *[self.dtype] * len(self.terms)]
+
+    @property
+    def operand_dtypes(self) -> list[DType]:
+        return list(self.types)
+
+    @property
+    def sides(self) -> Sides | None:
+        *others, last = range(len(self.types))
+        return (tuple(others), (last,)) if self.product else None
+
+    def operands_behind(self, part: int) -> Sequence[int] | None:
+        return self.sides[0] if self.sides and part <= self.carried else None
+
+    def ignores(self, known: Sequence[float | None]) -> bool:
+        terms = (evaluate(term, _Guessing(), known, self.dtype) for term in self.terms)
+        return known[0] == self.frame.farthest and all(term == 0 for term in terms)
+
+    def absorb(self, do: Algebra, operands: State, real: Any, axes: Any) -> State:
+        values = [x if x.dtype == BOOL else do.convert(x, self.dtype) for x in operands]
+        guides = [
+            do.compute("select", real, value, do.constant(*identity))
+            for value, identity in zip(values[: self._first_sum], self.identity, strict=False)
+        ]
+        extremum, *carried = self._fold_guides(do, guides, axes)
+        values[0] = do.compute(self.frame.relation, guides[0], self.frame.pivot(do, extremum))
+        zero, sums = do.constant(0, self.dtype), []
+        for formula in self.terms:
+            term = do.compute("select", real, evaluate(formula, do, values, self.dtype), zero)
+            if dot := self.product:
+                weight = do.compute("select", real, operands[-1], do.constant(0, dot.dtype))
+                total = do.contract(do.convert(term, dot.dtype), weight, axes, dot.precision)
+                sums.append(do.convert(total, self.dtype))
+            else:
+                sums.append(do.fold("add", term, axes))
+        return extremum, *carried, *sums
+
+    def combine(self, do: Algebra, a: State, b: State) -> State:
+        extremum = do.compute(self.frame.extremum, a[0], b[0])
+        carried = [do.compute("max", a[k], b[k]) for k in range(1, self._first_sum)]
+        if self.product:  # its sums are many to one extremum, so factors are cheaper than selects
+            a, b = (self._repaired(do, state, extremum, carried) for state in (a, b))
+        else:  # one of the two is at the pivot already
+            leads, pairs = do.compute("eq", a[0], extremum), list(zip(a, b, strict=True))
+            a = tuple(do.compute("select", leads, x, y) for x, y in pairs[self._first_sum :])
+            behind = tuple(do.compute("select", leads, y, x) for x, y in pairs)
+            b = self._repaired(do, behind, extremum, carried)
+        return extremum, *carried, *(do.compute("add", x, y) for x, y in zip(a, b, strict=True))
+
+    def fold(self, do: Algebra, state: State, axes: Any) -> State:
+        extremum, *carried = self._fold_guides(do, state[: self._first_sum], axes)
+        sums = self._repaired(do, state, extremum, carried)
+        return extremum, *carried, *(do.fold("add", total, axes) for total in sums)
+
+    def finish(self, do: Algebra, state: State) -> State:
+        zero = do.constant(0, self.dtype)  # a sum starts from 0.0, so it is never -0.0
+        sums = (do.compute("add", total, zero) for total in state[self._first_sum :])
+        return do.convert(state[0], self.types[0]), *sums
+
+    @property
+    def _first_sum(self) -> int:
+        return 1 + self.carried
+
+    def _fold_guides(self, do: Algebra, guides: Sequence[Any], axes: Any) -> list[Any]:
+        key, *carried = guides
+        return [
+            do.fold(self.frame.extremum, key, axes),
+            *(do.fold("max", x, axes) for x in carried),
+        ]
+
+    def _repaired(self, do: Algebra, state: State, extremum: Any, carried: Sequence[Any]) -> State:
+        """The sums of `state`, as they are from the pivot of `extremum`."""
+        frame, sums = self.frame, state[self._first_sum :]
+        move = do.compute(frame.relation, frame.pivot(do, state[0]), frame.pivot(do, extremum))
+        if carried or any(len(repair) > 1 for repair in self.repairs):
+            # Such factors may be infinite, and no pivot changes the sums of an empty state.
+            is_empty = do.compute("eq", state[0], do.constant(frame.farthest, self.dtype))
+            move = do.compute("select", is_empty, do.constant(frame.origin, self.dtype), move)
+
+        def scaled(old: int, factor: Formula) -> Any:
+            return do.compute("mul", sums[old], evaluate(factor, do, [move, *carried], self.dtype))
+
+        return tuple(
+            reduce(lambda x, y: do.compute("add", x, y), (scaled(*part) for part in repair))
+            for repair in self.repairs
+        )
+
+
+class _Guessing:
+    """Arithmetic on numbers of which some are unknown (None). Zero times an unknown is zero."""
+
+    def constant(self, value: Any, dtype: DType) -> Any:
+        return value
+
+    def compute(self, operation: str, *operands: Any) -> Any:
+        if operation == "select":
+            condition, yes, no = operands
+            return yes if yes == no else None if condition is None else yes if condition else no
+        if None in operands:
+            factors = {"mul": operands, "div": operands[:1]}.get(operation, ())
+            return 0.0 if 0 in factors else None
+        with np.errstate(all="ignore"):
+            return _NUMPY[operation](*map(np.float64, operands))
+
+
+_NUMPY: dict[str, Any] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "log": np.log,
+    "pow": np.power,
+}

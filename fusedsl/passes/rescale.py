@@ -1,0 +1,291 @@
+"""Lets a sum advance beside the extremum that its terms are measured from, in one pass."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fusedsl.errors import Refusal
+from fusedsl.ir.base import Expr
+from fusedsl.ir.dtypes import BOOL, FLOATS, DType, widened
+from fusedsl.ir.formulas import (
+    Call,
+    Formula,
+    call,
+    evaluate,
+    number,
+    parts_of,
+    renumbered,
+    variables_in,
+)
+from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
+from fusedsl.ir.monoids import Plain
+from fusedsl.ir.mutator import Mutator
+from fusedsl.ir.nodes import ReductionOp
+from fusedsl.ir.products import Dot
+from fusedsl.ir.rescaling import Repair, Rescaled
+from fusedsl.ir.tensor import TensorView, define
+from fusedsl.ops.creation import constant
+from fusedsl.ops.elementwise import apply, convert
+from fusedsl.ops.reductions import reduce
+from fusedsl.passes.chains import Anchor, Chain, Layer, find_anchor, is_extremum, take_apart
+from fusedsl.passes.one_pass import leaves_cache
+from fusedsl.passes.spaces import Placed, Space, over
+
+if TYPE_CHECKING:
+    from fusedsl.passes.deriving import Derivation
+
+
+class _Candidate(NamedTuple):
+    expr: ReductionOp
+    extremum: TensorView
+    is_urgent: bool  # whether a pass over its terms is costly
+    chain: Chain | Refusal
+
+
+class _Plan(NamedTuple):
+    chain: Chain
+    derivation: Derivation
+
+
+def rescale_sums(fusion: Fusion, cache_bytes: int) -> Fusion:
+    candidates = list(_candidates(fusion.exprs(), cache_bytes))
+    urgent = {candidate.extremum for candidate in candidates if candidate.is_urgent}
+    groups: dict[Hashable, list[_Plan]] = defaultdict(list)
+    for candidate in (c for c in candidates if c.extremum in urgent):
+        plan = _planned(candidate.chain)
+        if isinstance(plan, _Plan):
+            chain = plan.chain
+            alone = chain.expr if chain.weight else None
+            groups[chain.space, chain.key, plan.derivation.frame, alone].append(plan)
+    if not groups:
+        return fusion
+    mutator, extrema = Mutator(), dict[Hashable, TensorView]()
+    for plans in groups.values():
+        with FusionGuard(fusion), located_at(plans[0].chain.expr.location):
+            for old, new in _Rewrite(plans, extrema).replacements():
+                mutator.register(old, new)
+    return mutator(fusion)
+
+
+def _candidates(exprs: Sequence[Expr], cache_bytes: int) -> Iterator[_Candidate]:
+    waiting = _following(exprs, [t for expr in exprs for t in expr.outputs if is_extremum(t)])
+    late = functools.cache(lambda extremum: _following(exprs, [extremum]))
+
+    def search(expr: ReductionOp, side: int, space: Space) -> _Candidate | None:
+        anchor = find_anchor(space, space.place(expr.inputs[side], space.layout), waiting)
+        if anchor is None:
+            return None
+        if not _is_product(expr) and len(anchor.source.axes) < len(space.extents):
+            return None  # its keys are few beside its terms, so a pass over them costs little
+        is_urgent = _is_product(expr) or leaves_cache(expr, cache_bytes)
+        chain = take_apart(expr, space, anchor, side, late(anchor.extremum.tensor))
+        is_urgent = is_urgent or _is_made_by_a_product(space, anchor)
+        return _Candidate(expr, anchor.extremum.tensor, is_urgent, chain)
+
+    for expr in exprs:
+        if isinstance(expr, ReductionOp) and (_is_product(expr) or _is_float_sum(expr)):
+            sides = (side for side, x in enumerate(expr.inputs) if x in waiting)
+            found = (Space.explore(expr, functools.partial(search, expr, side)) for side in sides)
+            if candidate := next(filter(None, found), None):
+                yield candidate
+
+
+def _following(exprs: Iterable[Expr], sources: Iterable[TensorView]) -> set[TensorView]:
+    found = set(sources)
+    for expr in exprs:
+        if not found.isdisjoint(expr.inputs):
+            found.update(expr.outputs)
+    return found
+
+
+def _is_product(expr: Expr | None) -> bool:
+    return isinstance(expr, ReductionOp) and isinstance(expr.monoid, Dot)
+
+
+def _is_float_sum(expr: ReductionOp) -> bool:
+    return expr.monoid in [Plain("add", dtype) for dtype in FLOATS]
+
+
+def _is_made_by_a_product(space: Space, anchor: Anchor) -> bool:
+    """Then it may never be stored, and each pass over it would make the product again."""
+    stack, size = [anchor.subject.tensor], anchor.subject.tensor.size
+    seen = set(stack)
+    while stack:
+        expr = stack.pop().definition
+        if _is_product(expr):
+            return True
+        if expr is not None and not isinstance(expr, ReductionOp):
+            stack += (new := [x for x in expr.inputs if x.size == size and x not in seen])
+            seen.update(new)
+    return False
+
+
+def _planned(chain: Chain | Refusal) -> _Plan | Refusal:
+    if isinstance(chain, Refusal):
+        return chain
+    from fusedsl.passes.deriving import derive  # sympy is slow to import
+
+    derivation = derive(chain.formula, chain.anchor.relation, chain.late)
+    if isinstance(derivation, Refusal):
+        return derivation
+    is_weighted = chain.weight or not all(layer.is_factor for layer in chain.layers)
+    if is_weighted and _has_poles(chain.formula):
+        return Refusal("an underflow makes its terms NaN, and their weights hide which")
+    return _Plan(chain, derivation)
+
+
+def _has_poles(formula: Formula) -> bool:
+    """Whether a value that underflows far from the pivot makes it NaN, as in `p * log(p)`."""
+    calls = (part for part in parts_of(formula) if isinstance(part, Call))
+    return any(x.operation in ("log", "div") and 0 in variables_in(x.operands[-1]) for x in calls)
+
+
+class _OnTensors:
+    constant = staticmethod(lambda value, dtype: constant(value, dtype, ()))
+    compute = staticmethod(apply)
+
+
+class _Rewrite:
+    """Sums with one key, as one reduction and the arithmetic after it."""
+
+    def __init__(self, plans: Sequence[_Plan], extrema: dict[Hashable, TensorView]) -> None:
+        self.plans, self.extrema = plans, extrema
+        self.first, self.frame = plans[0].chain, plans[0].derivation.frame
+        self.space, self.key = self.first.space, self.first.key
+        self.kept = self.space.kept(self.space.all_axes)
+        carried = [node for plan in plans for node in _carried(plan).values()]
+        weights = [
+            x.operand for p in plans for x in p.chain.layers if x.operand and not x.is_factor
+        ]
+        # A carried value may be a weight too, and a weight the key itself.
+        self.operands = [self.key, *dict.fromkeys([*carried, *weights])]
+        self.carried = len(set(carried))
+        types = [x.tensor.dtype for x in self.operands] + [p.chain.expr.output.dtype for p in plans]
+        self.dtype: DType = max((widened(t) for t in types if t != BOOL), key=lambda t: t.itemsize)
+
+    def replacements(self) -> Iterator[tuple[TensorView, TensorView]]:
+        terms: dict[Formula, int] = {}
+        repairs: dict[int, Repair] = {}
+        places = [self._add_terms(plan, terms, repairs) for plan in self.plans]
+        own, *sums = self._reduction(tuple(terms), tuple(repairs.values()))
+        extremum = self._extremum(self.frame.extremum)
+        if not self.first.weight:
+            yield extremum.tensor, self.space.arrange(over(own, self.kept), extremum.layout)
+        pivot = self.frame.pivot(_OnTensors, self._wide(extremum))
+        for plan, place in zip(self.plans, places, strict=True):
+            old = plan.chain.expr.output
+            total = self._finished(plan, [sums[k] for k in place], pivot)
+            layout = tuple(g for g in self.space.layout if self.space.reduced.isdisjoint(g))
+            yield old, self.space.arrange(over(convert(total, old.dtype), self.kept), layout)
+
+    def _add_terms(
+        self, plan: _Plan, terms: dict[Formula, int], repairs: dict[int, Repair]
+    ) -> list[int]:
+        """Those that are not there yet. The result says where each of the plan's is."""
+        numbers = {0: 0} | {k: self.operands.index(x, 1) for k, x in _carried(plan).items()}
+        places = []
+        for function in plan.derivation.basis:
+            term = functools.reduce(self._inside, plan.chain.layers, renumbered(function, numbers))
+            places.append(terms.setdefault(term, len(terms)))
+        for place, repair in zip(places, plan.derivation.repairs, strict=True):
+            repairs[place] = tuple((places[old], renumbered(x, numbers)) for old, x in repair)
+        return places
+
+    def _inside(self, term: Formula, layer: Layer) -> Formula:
+        if layer.is_factor or layer.operand is None:
+            return term
+        operand = self.operands.index(layer.operand, 1)
+        if not layer.is_mask:
+            return call(layer.operation, term, operand)
+        return call(
+            "select", operand, *(term, number(0))[:: 1 if layer.operation == "where" else -1]
+        )
+
+    def _reduction(
+        self, terms: tuple[Formula, ...], repairs: tuple[Repair, ...]
+    ) -> tuple[TensorView, ...]:
+        space, monoid = self.space, self.first.expr.monoid
+        nodes = [*self.operands, *filter(None, [self.first.weight])]
+        operands = tuple(space.spread(node, space.all_axes) for node in nodes)
+        types, product = (
+            tuple(x.dtype for x in operands),
+            monoid if isinstance(monoid, Dot) else None,
+        )
+        rescaled = Rescaled(self.frame, self.dtype, types, self.carried, terms, repairs, product)
+        return define(ReductionOp(operands, rescaled, tuple(sorted(space.reduced))))
+
+    def _extremum(self, operation: str) -> Placed:
+        """Of the key, on the key's own axes. The user's, if it is the same."""
+        anchor, layout = self.first.anchor, self.key.layout
+        users = anchor.extremum.tensor.definition
+        if self.key == anchor.source and users is not None and users.label == operation:
+            return anchor.extremum
+        axes = tuple(k for k, group in enumerate(layout) if self.space.reduced.intersection(group))
+        if (name := (operation, self.key.tensor, axes)) not in self.extrema:
+            self.extrema[name] = reduce(operation, self.key.tensor, axes)
+        return Placed(self.extrema[name], tuple(g for k, g in enumerate(layout) if k not in axes))
+
+    def _result(self, node: Placed) -> TensorView:
+        return self.space.spread(node, self.kept)
+
+    def _wide(self, node: Placed) -> TensorView:
+        return convert(self._result(node), self.dtype)
+
+    def _finished(self, plan: _Plan, sums: Sequence[TensorView], pivot: TensorView) -> TensorView:
+        chain = plan.chain
+        values = [None, *(self._variable(node, pivot) for node in chain.variables)]
+        factors = (evaluate(x, _OnTensors, values, self.dtype) for x in plan.derivation.factors)
+        total = functools.reduce(
+            lambda a, b: a + b, (apply("mul", *pair) for pair in zip(sums, factors, strict=True))
+        )
+        if _has_poles(chain.formula):
+            witness = convert(self._farthest(chain, chain.core), self.dtype)
+            total = apply("select", apply("is_finite", witness), total, witness)
+        is_scaled = True  # by what may be infinite, although a mask hides every term
+        for depth, layer in enumerate(chain.layers):
+            if layer.is_factor:
+                total = apply(
+                    layer.operation, total, *map(self._wide, filter(None, [layer.operand]))
+                )
+                is_scaled = is_scaled or bool(layer.operand and layer.operand.axes)
+            elif layer.is_mask and is_scaled:
+                total = apply("select", self._has_terms(chain.layers[depth:]), total, sums[0])
+                is_scaled = False
+        return total
+
+    def _variable(self, node: Placed, pivot: TensorView) -> TensorView:
+        if not self.space.varies(node):
+            return self._wide(node)
+        operands = [
+            pivot if self.space.varies(x) else self._wide(x) for x in self.space.operands(node)
+        ]
+        return apply(node.operation or "", *operands)
+
+    def _farthest(self, chain: Chain, node: Placed) -> TensorView:
+        """As the user's own operations make it, for the key that is farthest from the pivot."""
+        if node == chain.anchor.subject:
+            return self._result(self._extremum(self.frame.opposite))
+        if not self.space.varies(node):
+            return self._result(node)
+        operands = [self._farthest(chain, x) for x in self.space.operands(node)]
+        return apply(node.operation or "", *operands, dtype=node.tensor.dtype)
+
+    def _has_terms(self, layers: Sequence[Layer]) -> TensorView:
+        """Whether the masks among `layers` let any term through. It runs beside the sums."""
+        masks = [(x.operation, x.operand) for x in layers if x.is_mask and x.operand]
+        axes = sorted(self.key.axes.union(*(mask.axes for _, mask in masks)))
+        spread: list[Any] = [(how, self.space.spread(mask, axes)) for how, mask in masks]
+        shown = functools.reduce(
+            lambda a, b: a & b, (mask if how == "where" else ~mask for how, mask in spread)
+        )
+        found = reduce("or", shown, [axes.index(axis) for axis in self.space.reduced])
+        return self._result(over(found, self.space.kept(axes)))
+
+
+def _carried(plan: _Plan) -> dict[int, Placed]:
+    """The variables that the terms need, such as a temperature."""
+    needed = set().union(*map(variables_in, plan.derivation.basis)) - {0}
+    return {k: plan.chain.variables[k - 1] for k in sorted(needed)}
