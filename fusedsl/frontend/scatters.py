@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from jax import lax
 
-from fusedsl.access.affine import as_affine
-from fusedsl.access.inlining import expand
+from fusedsl.access.lines import counted_axis, is_known_true, line_of
 from fusedsl.errors import Refusal
 from fusedsl.frontend.indexing import column_of, in_range
 from fusedsl.frontend.movement import integers
 from fusedsl.frontend.rules import RULES, Imported
 from fusedsl.ir.dtypes import BOOL, I32
-from fusedsl.ir.fusion import exprs_behind
-from fusedsl.ir.index import Index
-from fusedsl.ir.nodes import OpaqueOp, ReductionOp
 from fusedsl.ir.tensor import TensorView
-from fusedsl.ir.views import DynamicSlice, Pad, Update
+from fusedsl.ir.views import Concatenate, DynamicSlice, Pad, Update
 from fusedsl.ops.creation import constant
 from fusedsl.ops.elementwise import apply, where
-from fusedsl.ops.views import broadcast_in_dim, flip, reshape, view
+from fusedsl.ops.views import broadcast_in_dim, flip, reshape, slice_along, view
 
 Mode = lax.GatherScatterMode
 MAY_COLLIDE = Refusal("its updates may collide")
@@ -52,6 +48,11 @@ class _Scatter:
         return dict(
             zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True)
         )
+
+    @property
+    def has_one_box_a_batch(self) -> bool:
+        sizes = self.table.sizes
+        return math.prod(sizes[:-1]) == math.prod(sizes[axis] for axis in self.batches)
 
     def box(self, along: dict[int, int]) -> TensorView:
         """`updates` with the axes of `x`. `along` gives one for each long axis of `table`."""
@@ -88,9 +89,12 @@ def _scatter(
         return x
     numbers = lax.ScatterDimensionNumbers(*map(integers, dimension_numbers))
     scatter = _Scatter(x, table, updates, numbers, operation, mode)
-    if math.prod(table.sizes[:-1]) == math.prod(table.sizes[axis] for axis in scatter.batches):
+    if scatter.has_one_box_a_batch:
         return _one_box_a_batch(scatter)
-    return _on_a_lattice(scatter)
+    if not isinstance(result := _on_a_lattice(scatter), Refusal):
+        return result
+    scatter = _with_rows_as_batches(scatter)
+    return _one_box_a_batch(scatter) if scatter.has_one_box_a_batch else result
 
 
 def _keeps_the_update(jaxpr: Any) -> bool:
@@ -111,7 +115,7 @@ def _one_box_a_batch(scatter: _Scatter) -> TensorView:
             inside &= in_range(starts[axis], x.sizes[axis] - box.sizes[axis])
     old = view(DynamicSlice(batch_axes, box.shape), x, *starts)
     new = scatter.combined(old, box)
-    if not _is_known_true(inside):
+    if not is_known_true(inside):
         new = where(broadcast_in_dim(inside, box.shape, batch_axes), new, old)
     return view(Update(batch_axes), x, new, *starts)
 
@@ -121,7 +125,7 @@ def _on_a_lattice(scatter: _Scatter) -> Imported:
     x, along = scatter.x, dict(scatter.batches)
     lines = dict.fromkeys(range(x.ndim), (0, 1))  # the first index and the step
     for column, axis in enumerate(scatter.numbers.scatter_dims_to_operand_dims):
-        line = _line_of(column_of(scatter.table, column))
+        line = line_of(column_of(scatter.table, column))
         if line is None or (
             line[2] is not None and (line[2] in along or axis in scatter.windows.values())
         ):
@@ -143,27 +147,29 @@ def _on_a_lattice(scatter: _Scatter) -> Imported:
     return where(is_hit, scatter.combined(x, view(spaced, box, constant(0, x.dtype))), x)
 
 
-def _expanded(tensor: TensorView) -> Any:
-    """The body of `tensor`, with all inlined that can be."""
-    exprs = exprs_behind([tensor.definition] if tensor.definition else [])
-    held = {t for expr in exprs if isinstance(expr, OpaqueOp | ReductionOp) for t in expr.outputs}
-    return expand(tensor, {*held, *tensor.fusion.inputs})
-
-
-def _line_of(starts: TensorView) -> tuple[int, int, int | None] | None:
-    """(first, step, axis), if `starts` is `first + step * its coordinate along axis`."""
-    body = _expanded(starts)
-    match as_affine("convert", body.results, starts.dtype):
-        case Index(terms=(), constant=first):
-            return first, 1, None
-        case Index(terms=((variable, step),), constant=first) if variable in body.variables:
-            return first, step, body.variables.index(variable)
-    return None
-
-
-def _is_known_true(condition: TensorView) -> bool:
-    literal = getattr(_expanded(condition).results[0], "literal", None)
-    return literal is not None and literal.value
+def _with_rows_as_batches(scatter: _Scatter) -> _Scatter:
+    """Starts that count through a whole axis, as in `x.at[arange(n), labels]`, make it a batch."""
+    batches, numbers, columns = scatter.batches, scatter.numbers, {}
+    for column, axis in enumerate(numbers.scatter_dims_to_operand_dims):
+        along = counted_axis(column_of(scatter.table, column), scatter.x.sizes[axis])
+        if along is None or along in batches or axis not in numbers.inserted_window_dims:
+            columns[column] = axis
+        else:
+            batches[along] = axis
+    if not columns:
+        return scatter
+    picks = [slice_along(scatter.table, scatter.table.ndim - 1, n, n + 1) for n in columns]
+    numbers = numbers._replace(
+        inserted_window_dims=tuple(
+            axis for axis in numbers.inserted_window_dims if axis not in batches.values()
+        ),
+        scatter_dims_to_operand_dims=tuple(columns.values()),
+        operand_batching_dims=tuple(batches.values()),
+        scatter_indices_batching_dims=tuple(batches),
+    )
+    return replace(
+        scatter, table=view(Concatenate(scatter.table.ndim - 1), *picks), numbers=numbers
+    )
 
 
 RULES["scatter"] = partial(_scatter, None)
