@@ -4,7 +4,6 @@ The choice is made on the jaxpr, so XLA gets the very equations that `jax.jit` w
 equation goes to one side only: no value is computed by both, which round differently.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -14,14 +13,14 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from fusedsl.frontend.importer import has_rule, is_accepted
 from fusedsl.ir.operations import OPERATIONS
-from fusedsl_primitives import called_jaxpr, dependents, is_repeated, open_jaxpr, variables
+from fusedsl.segment.equations import MOVES, SAME_BYTES, SLICES, VIEWS, elements, within
+from fusedsl_primitives import dependents, is_repeated, variables
 
 # XLA merges small operations into one function, and a whole loop of them too. A kernel is a call.
 SMALL = 8192  # elements
 CHEAP = 3  # instructions an element, up to which XLA's code keeps pace with memory
 CHEAP_ONCE = 10  # the same for a single result, since XLA will not repeat a division for another
 WINDOW_SHARE = 1 / 4  # of an array, up to which an update is of a window
-_SYMBOLIC_EXTENT = 1024  # stands in for an extent that `jax.export` leaves open
 
 TOO_SMALL = "its arrays are too small to pay for a kernel"
 IN_PLACE = "XLA updates a window of this array in place"
@@ -29,12 +28,6 @@ FOLDED = "XLA folds it into the operation next to it"
 LIBRARY = "XLA's libraries multiply matrices as fast"
 ONE_LOOP = "XLA already runs this in one pass over memory"
 
-_SAME_BYTES = frozenset({"copy", "name", "pvary", "reshape", "squeeze", "stop_gradient"})
-# These leave every element where a loop over the result expects it.
-_ALIGNED = _SAME_BYTES | {"broadcast_in_dim", "iota"}
-_SLICES = frozenset({"dynamic_slice", "gather", "slice"})
-_MOVES = _SLICES | {"concatenate", "pad", "rev", "split", "stack", "tile", "transpose", "unstack"}
-VIEWS = _ALIGNED | _MOVES | {"empty"}
 _CHEAP_WITHOUT_ROW = frozenset(
     {"add_any", "clamp", "convert_element_type", "integer_pow", "select_n", "square"}
 )
@@ -52,11 +45,6 @@ def left_to_xla(jaxpr: Jaxpr) -> dict[int, str]:
         if reason := graph.no_gain_from(region):
             graph.leave(region, reason)
     return graph.reasons
-
-
-def elements(aval: Any) -> int:
-    extents = getattr(aval, "shape", ())
-    return math.prod(n if isinstance(n, int) else _SYMBOLIC_EXTENT for n in extents)
 
 
 class _Graph:
@@ -98,12 +86,12 @@ class _Graph:
             is_old = rewritten.isdisjoint(variables(eqn.invars[:1]))
             if is_old and _updates_window(eqn):
                 updates.append(place)
-            elif place in self.fused and not (is_old and self._name(place) in _SAME_BYTES):
+            elif place in self.fused and not (is_old and self._name(place) in SAME_BYTES):
                 rewritten.update(eqn.outvars)
         arrays = variables(
             v for n in updates for v in (self.eqns[n].invars[0], *self.eqns[n].outvars)
         )
-        slices = [n for var in arrays for n in self.readers[var] if self._name(n) in _SLICES]
+        slices = [n for var in arrays for n in self.readers[var] if self._name(n) in SLICES]
         return updates + [n for n in slices if _is_window(self.eqns[n].outvars[0], self.eqns[n])]
 
     def far_from_large(self) -> set[int]:
@@ -134,8 +122,8 @@ class _Graph:
 
     def no_gain_from(self, region: set[int]) -> str | None:
         """Kernels gain on reductions, costly functions, and arithmetic on rearranged arrays."""
-        names = {inner.primitive.name for n in region for inner in _within(self.eqns[n])}
-        large = [e for n in region for e in _within(self.eqns[n]) if _size(e) >= SMALL]
+        names = {inner.primitive.name for n in region for inner in within(self.eqns[n])}
+        large = [e for n in region for e in within(self.eqns[n]) if _size(e) >= SMALL]
         results = [v for n in region for v in self.eqns[n].outvars if self._is_in_memory(v)]
         most = CHEAP_ONCE if sum(elements(v.aval) >= SMALL for v in results) == 1 else CHEAP
         if not self.pinned.isdisjoint(region) or not all(_is_light(e, most) for e in large):
@@ -143,7 +131,7 @@ class _Graph:
         neighbours = {other for n in region for other in nx.all_neighbors(self.flow, n)} - region
         if any(self._name(n) in _CONTRACTIONS or n in self.reasons for n in neighbours):
             return FOLDED
-        return ONE_LOOP if names <= VIEWS or names.isdisjoint(_MOVES) else None
+        return ONE_LOOP if names <= VIEWS or names.isdisjoint(MOVES) else None
 
     def _name(self, place: int) -> str:
         return self.eqns[place].primitive.name
@@ -161,12 +149,6 @@ class _Graph:
         return source is not None and self._name(source) == "dot_general"
 
 
-def _within(eqn: JaxprEqn) -> list[JaxprEqn]:
-    """What `eqn` comes to once calls are inlined."""
-    body = called_jaxpr(eqn)
-    return [eqn] if body is None else [e for x in open_jaxpr(body)[0].eqns for e in _within(x)]
-
-
 def _has_kernel(eqn: JaxprEqn, from_data: set[Var]) -> bool:
     name = eqn.primitive.name
     # A trial cannot see that indices made from iotas are regular, so those get the benefit.
@@ -175,12 +157,12 @@ def _has_kernel(eqn: JaxprEqn, from_data: set[Var]) -> bool:
     )
     if has_data_indices or name == "conv_general_dilated":
         return is_accepted(eqn)
-    return all(map(has_rule, _within(eqn)))
+    return all(map(has_rule, within(eqn)))
 
 
 def _size(eqn: JaxprEqn) -> int:
     """The elements that running it touches in its largest array."""
-    touched = eqn.outvars if eqn.primitive.name in _SLICES else (*eqn.invars, *eqn.outvars)
+    touched = eqn.outvars if eqn.primitive.name in SLICES else (*eqn.invars, *eqn.outvars)
     return max((elements(atom.aval) for atom in touched), default=0)
 
 

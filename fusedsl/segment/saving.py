@@ -11,15 +11,20 @@ import jax
 import networkx as nx
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from fusedsl.frontend.importer import is_accepted
 from fusedsl.ir.operations import OPERATIONS
-from fusedsl.segment.placement import VIEWS, elements
+from fusedsl.segment.equations import (
+    REDUCTIONS,
+    VIEWS,
+    elements,
+    is_arithmetic,
+    is_large_product,
+    is_random,
+    matrices,
+)
 from fusedsl.segment.roots import REPEAT_UP_TO
-from fusedsl_primitives import called_jaxpr, is_elementwise, open_jaxpr, variables
+from fusedsl_primitives import called_jaxpr, open_jaxpr, variables
 
-_ELEMENTWISE_WITH_OWN_RULES = frozenset({"add_any", "clamp", "convert_element_type", "select_n"})
-_REDUCTIONS = frozenset(f"reduce_{op}" for op in ("and", "max", "min", "or", "prod", "sum", "xor"))
-# Elementwise in form, but a mask is much cheaper to save than to draw again.
-_RANDOM_PREFIXES = ("philox", "random_", "raw_bits", "threefry")
 _TABLE_READS = 8  # of each element, at least; so a table is small beside the arrays that it serves
 
 # One unit of each criterion outweighs any total of the next. Python's integers keep that exact.
@@ -56,16 +61,37 @@ def _network(forward: Jaxpr, needed: Sequence[Var], left: Collection[int]) -> nx
 
     for var in forward.invars:
         offer(var, _FORWARD)
-    tables = _tables(forward)
+    tables, in_tiles = _tables(forward), _in_tiles(forward, left)
     for index, eqn in enumerate(forward.eqns):
-        repeatable = _is_recomputable(eqn) and (index not in left or eqn.primitive.name in VIEWS)
-        repeatable &= tables.isdisjoint(eqn.outvars)
+        repeatable = index in in_tiles or (_is_recomputable(eqn) and tables.isdisjoint(eqn.outvars))
+        repeatable &= index not in left or eqn.primitive.name in VIEWS
         for var in eqn.outvars:
             offer(var, index if repeatable else _FORWARD)
         if repeatable:
             network.add_edge(index, _FORWARD, capacity=_operations(eqn))
             network.add_edges_from((index, operand) for operand in variables(eqn.invars))
     return network
+
+
+def _in_tiles(forward: Jaxpr, left: Collection[int]) -> set[int]:
+    """Large products, and the draws of random numbers that go into arrays made from them."""
+    found: set[int] = set()
+    tiled: set[Var] = set()
+    for index, eqn in enumerate(forward.eqns):
+        if index not in left and is_large_product(eqn) and is_accepted(eqn):
+            found.add(index)
+            tiled.update(eqn.outvars)
+        elif _is_recomputable(eqn) and not tiled.isdisjoint(variables(eqn.invars)):
+            size = max(elements(var.aval) for var in variables(eqn.invars) if var in tiled)
+            tiled.update(var for var in eqn.outvars if elements(var.aval) == size)
+    for index, eqn in reversed(list(enumerate(forward.eqns))):
+        if tiled.isdisjoint(eqn.outvars):
+            continue
+        if is_random(eqn) and not eqn.effects and is_accepted(eqn):
+            found.add(index)
+        elif _is_recomputable(eqn):
+            tiled.update(variables(eqn.invars))
+    return found
 
 
 def _tables(forward: Jaxpr) -> set[Var]:
@@ -91,13 +117,15 @@ def _is_recomputable(eqn: JaxprEqn) -> bool:
     """Whether `eqn` costs a few operations an element. Anything else, or unknown, runs once."""
     name = eqn.primitive.name
     # With `checkpoint_name` the user has pointed at a value to keep.
-    if eqn.effects or name == "name" or name.startswith(_RANDOM_PREFIXES):
+    if eqn.effects or name == "name":
+        return False
+    if is_random(eqn):  # elementwise in form, but a mask is much cheaper to save than to draw again
         return False
     if (body := called_jaxpr(eqn)) is not None:
         return all(map(_is_recomputable, open_jaxpr(body)[0].eqns))
-    if name in _REDUCTIONS:
+    if name in REDUCTIONS:
         return elements(eqn.invars[0].aval) <= elements(eqn.outvars[0].aval)
-    return name in VIEWS or name in _ELEMENTWISE_WITH_OWN_RULES or is_elementwise(eqn.primitive)
+    return name in VIEWS or is_arithmetic(eqn)
 
 
 def _price_of_saving(var: Var, is_in_memory: bool) -> int:
@@ -115,4 +143,6 @@ def _operations(eqn: JaxprEqn) -> int:
 
 
 def _cost(eqn: JaxprEqn) -> int:
+    if eqn.primitive.name == "dot_general":
+        return matrices(eqn).terms
     return OPERATIONS[name].cost if (name := eqn.primitive.name) in OPERATIONS else 1

@@ -1,0 +1,59 @@
+"""Kinds of equation, and their sizes, for the choices that are made on a jaxpr."""
+
+import math
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from fusedsl.frontend.products import Matrices
+from fusedsl.ir.dtypes import FLOATS
+from fusedsl.ir.products import is_worth_recomputing
+from fusedsl_primitives import called_jaxpr, is_elementwise, open_jaxpr
+
+_SYMBOLIC_EXTENT = 1024  # stands in for an extent that `jax.export` leaves open
+
+SAME_BYTES = frozenset({"copy", "name", "pvary", "reshape", "squeeze", "stop_gradient"})
+# These leave every element where a loop over the result expects it.
+ALIGNED = SAME_BYTES | {"broadcast_in_dim", "iota"}
+SLICES = frozenset({"dynamic_slice", "gather", "slice"})
+MOVES = SLICES | {"concatenate", "pad", "rev", "split", "stack", "tile", "transpose", "unstack"}
+VIEWS = ALIGNED | MOVES | {"empty"}
+REDUCTIONS = frozenset(f"reduce_{op}" for op in ("and", "max", "min", "or", "prod", "sum", "xor"))
+_ELEMENTWISE_WITH_OWN_RULES = frozenset({"add_any", "clamp", "convert_element_type", "select_n"})
+_RANDOM_PREFIXES = ("philox", "random_", "raw_bits", "threefry")
+
+
+def extents(aval: Any) -> list[int]:
+    return [n if isinstance(n, int) else _SYMBOLIC_EXTENT for n in getattr(aval, "shape", ())]
+
+
+def elements(aval: Any) -> int:
+    return math.prod(extents(aval))
+
+
+def within(eqn: JaxprEqn) -> list[JaxprEqn]:
+    """What `eqn` comes to once calls are inlined."""
+    body = called_jaxpr(eqn)
+    return [eqn] if body is None else [e for x in open_jaxpr(body)[0].eqns for e in within(x)]
+
+
+def is_arithmetic(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in _ELEMENTWISE_WITH_OWN_RULES or is_elementwise(eqn.primitive)
+
+
+def is_random(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name.startswith(_RANDOM_PREFIXES)
+
+
+def matrices(dot: JaxprEqn) -> Matrices:
+    left, right = (extents(atom.aval) for atom in dot.invars)
+    return Matrices.of(left, right, dot.params["dimension_numbers"])
+
+
+def is_large_product(eqn: JaxprEqn) -> bool:
+    """Whether kernels would make its tiles again wherever they read it, and never store it."""
+    if eqn.primitive.name != "dot_general":
+        return False
+    sizes, result = matrices(eqn), eqn.outvars[0].aval
+    is_tiled = sizes.reuses_both and getattr(result, "dtype", None) in FLOATS
+    return is_tiled and is_worth_recomputing(sizes.rows, sizes.columns, sizes.terms)
