@@ -29,6 +29,8 @@ PLAIN_CALLS = frozenset({"call", "closed_call", "eval_jaxpr", "fusion", "jit"})
 # These tell transformations what to do, so they stay until no transformation can follow.
 CALLS_WITH_RULES = frozenset({"custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2"})
 ALL_CALLS = PLAIN_CALLS | CALLS_WITH_RULES
+# A `platform_dependent`, as in jnp.diagonal, whose first branch is for the inside of a TPU kernel.
+_ONLY_PALLAS_DIFFERS = (("mosaic",), None)
 
 
 def flatten(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
@@ -120,6 +122,9 @@ class Inliner:
         body = called_jaxpr(eqn) if eqn.primitive.name in self.calls else None
         if body is not None:
             return self.append(body, self._operands_of(eqn), _source_for_body(eqn, body))
+        if eqn.params.get("branches_platforms") == _ONLY_PALLAS_DIFFERS:
+            default = eqn.params["branches"][-1]
+            return self.append(default, eqn.invars[1:], _source_for_body(eqn, default))
         outvars = [v if isinstance(v, DropVar) else Var(v.aval) for v in eqn.outvars]
         self.eqns.append(eqn.replace(outvars=outvars))
         return outvars
