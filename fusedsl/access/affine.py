@@ -56,7 +56,20 @@ def as_affine(operation: str, operands: Sequence[Node], dtype: DType) -> Index |
 def guard_of(node: Node) -> Predicate | None:
     match node:
         case Choose(guard=guard, inside=Constant(literal=yes), outside=Constant(literal=no)):
-            return guard if node.dtype == BOOL and yes.value and not no.value else None
+            if node.dtype == BOOL and yes.value != no.value:
+                return guard if yes.value else _opposite(guard)
+    return None
+
+
+def _opposite(guard: Predicate) -> Predicate | None:
+    return Predicate.all_of([-1 - guard.margins[0]]) if len(guard.margins) == 1 else None
+
+
+def where_positive(operation: str, operands: Sequence[Node]) -> Predicate | None:
+    """For the sign of an index that is never negative, which `jnp.floor_divide` takes."""
+    match operation, _indices_of(operands):
+        case "sign", [a] if a.bounds[0] >= 0:
+            return Predicate.all_of([a - 1])
     return None
 
 
@@ -65,11 +78,13 @@ def as_guard(operation: str, operands: Sequence[Node]) -> Predicate | None:
     guards = [guard_of(operand) for operand in operands]
     match operation, guards:
         case "and", [Predicate() as first, Predicate() as second]:
-            return first & second
-        case "not", [Predicate(margins=(margin,))]:
-            return Predicate.all_of([-1 - margin])
+            return first & second.given(first)
+        case "not", [Predicate() as guard]:
+            return _opposite(guard)
     match operation, _indices_of(operands):
         case "lt" | "le" | "gt" | "ge" | "eq", [a, b]:
             margins = {"lt": [b - a - 1], "le": [b - a], "gt": [a - b - 1], "ge": [a - b]}
             return Predicate.all_of(margins.get(operation, [a - b, b - a]))
+        case "ne", [a, b] if (a - b).bounds[0] >= 0:
+            return Predicate.all_of([a - b - 1])
     return None

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
-from fusedsl.access.affine import as_affine, as_guard, guard_of
+from fusedsl.access.affine import as_affine, as_guard, guard_of, where_positive
 from fusedsl.access.body import Body, Choose, Compute, Constant, Coordinate, Node, Read
 from fusedsl.ir import dtypes
 from fusedsl.ir.dtypes import BOOL, DType
@@ -190,7 +190,23 @@ class _Expansion:
             return self._choose(guard, self._constant(True, BOOL), self._constant(False, BOOL))
         if operation == "select" and (guard := guard_of(operands[0])) is not None:
             return self._choose(guard, *operands[1:])
+        if (guard := where_positive(operation, operands)) is not None:
+            return self._choose(guard, self._constant(1, dtype), self._constant(0, dtype))
+        if (chosen := self._of_constants(operation, operands, dtype)) is not None:
+            return chosen
         return self._node(Compute, dtype, operation, tuple(operands))
+
+    def _of_constants(self, operation: str, operands: Sequence[Node], dtype: DType) -> Node | None:
+        """A mask stays a guard through arithmetic with constants, such as a cast and a test."""
+        match [x for x in operands if not isinstance(x, Constant)]:
+            case [Choose(inside=Constant() as inside, outside=Constant() as outside) as choice]:
+                yes, no = (
+                    self._compute(operation, [side if x is choice else x for x in operands], dtype)
+                    for side in (inside, outside)
+                )
+                if isinstance(yes, Constant) and isinstance(no, Constant):
+                    return self._choose(choice.guard, yes, no)
+        return None
 
     def _node(self, kind: type[Node], *content: Any) -> Node:
         key = (kind, *content)

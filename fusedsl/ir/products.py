@@ -93,14 +93,20 @@ def is_worth_recomputing(rows: int, columns: int, terms: int) -> bool:
 
 def is_recomputed(expr: Expr) -> bool:
     """Whether `expr`, of a simplified Fusion, is such a product."""
-    if not (isinstance(expr, ReductionOp) and isinstance(expr.monoid, Dot)):
-        return False
-    shape, (left, right) = expr.inputs[0].sizes, map(_varying_axes, expr.inputs)
-    kept = set(range(len(shape))) - set(expr.axes)
-    rows, columns = kept - right, (kept & right) - left
-    return is_worth_recomputing(
-        *(math.prod(shape[a] for a in x) for x in (rows, columns, expr.axes))
+    is_product = isinstance(expr, ReductionOp) and isinstance(expr.monoid, Dot)
+    return is_product and is_worth_recomputing(*sides_of(expr))
+
+
+def sides_of(product: Expr) -> tuple[int, int, int]:
+    """The rows, columns and terms of each of its matrices."""
+    assert isinstance(product, ReductionOp)
+    shape, (left, right) = product.inputs[0].sizes, map(_varying_axes, product.inputs)
+    kept = set(range(len(shape))) - set(product.axes)
+    rows, columns, terms = (
+        math.prod(shape[axis] for axis in axes)
+        for axes in (kept - right, (kept & right) - left, product.axes)
     )
+    return rows, columns, terms
 
 
 def _varying_axes(factor: TensorView) -> set[int]:

@@ -9,15 +9,22 @@ import math
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
-from fusedsl.access.body import Body, Choose, Compute, Constant, Node
+from fusedsl.access.body import Body, Choose, Compute, Constant, Node, Read
 from fusedsl.access.relations import holds, reaches_all
 from fusedsl.ir.dtypes import BOOL, FLOATS
 from fusedsl.ir.index import FloorDiv, Index, Leaf, Var
+from fusedsl.ir.nodes import ReductionOp
 from fusedsl.ir.predicate import ALWAYS, NEVER, Predicate
+from fusedsl.ir.products import Dot
 from fusedsl.ir.tensor import TensorView
 from fusedsl.kernel.loop_tree import Loop, Nest
 
 Known = float | None
+
+# Libraries mask with a number this low, and not with infinity. It hides a tile just as well, if
+# each row has a visible element and nothing else can make that as low.
+AS_INFINITY = -1e30
+_LEAST_SCALE = 1e-6  # that leaves such a number far beyond any other
 
 
 def turns_that_matter(loop: Loop, outputs: Container[TensorView]) -> Predicate:
@@ -41,15 +48,43 @@ def _hiding(body: Body) -> list[Index]:
     """Margins outside which an iteration adds nothing to the reduction."""
     assert body.reduction is not None
     tests = {m for node in body.nodes if isinstance(node, Choose) for m in node.guard.margins}
-    hiding, rows = [], set[Leaf]()
+    hiding, rows, fills = [], set[Leaf](), _finite_fills(body)
     for margin in (*tests, *(-1 - test for test in tests)):
-        values = _values(body, Predicate.all_of([-1 - margin]))
+        values = _values(body, Predicate.all_of([-1 - margin]), fills)
         is_static = all(isinstance(leaf, Var) for leaf in margin.leaves)
         if is_static and body.reduction.monoid.ignores([values[x] for x in body.results]):
             hiding.append(margin)
             rows.update(_subtracted_from_infinity(body, values))
-    # In a row that is wholly hidden the maximum is infinite too, and the difference is NaN.
+    if fills and not rows:
+        rows = {v for axis, v in enumerate(body.variables) if axis not in body.reduced}
+    # A row that is wholly hidden has the fill for its maximum, and then the fill counts.
     return hiding if not rows or reaches_all(Predicate.all_of(hiding), rows) else []
+
+
+def _finite_fills(body: Body) -> set[Node]:
+    """The guards that choose between a very low number and a mere multiple of a product."""
+    products, fills = set[Node](), set[Node]()
+    for node in body.nodes:
+        match node:
+            case Read(tensor=tensor) if tensor.size == 1 or _is_product(tensor):
+                products.add(node)
+            case Constant(literal=literal) if abs(literal.value) < -AS_INFINITY * _LEAST_SCALE:
+                products.add(node)
+            case Compute(operation="mul" | "div" | "convert" | "tanh", operands=operands):
+                products.update([node] if products.issuperset(operands) else [])
+            case (
+                Choose(inside=Constant() as fill, outside=x)
+                | Choose(inside=x, outside=Constant() as fill)
+            ):
+                is_low = -math.inf < fill.literal.value <= AS_INFINITY
+                fills.update(
+                    [node] if is_low and x in products and not isinstance(x, Constant) else []
+                )
+    return fills
+
+
+def _is_product(tensor: TensorView) -> bool:
+    return isinstance(expr := tensor.definition, ReductionOp) and isinstance(expr.monoid, Dot)
 
 
 def _subtracted_from_infinity(body: Body, values: dict[Node, Known]) -> Iterator[Var]:
@@ -58,7 +93,7 @@ def _subtracted_from_infinity(body: Body, values: dict[Node, Known]) -> Iterator
             yield from body.variables_behind[node.operands[1]]
 
 
-def _values(body: Body, facts: Predicate) -> dict[Node, Known]:
+def _values(body: Body, facts: Predicate, fills: Container[Node]) -> dict[Node, Known]:
     """What each node is where `facts` holds, if every value that is read there is finite."""
     values: dict[Node, Known] = {}
     for node in body.nodes:
@@ -68,6 +103,8 @@ def _values(body: Body, facts: Predicate) -> dict[Node, Known]:
             case Choose(guard=guard, inside=inside, outside=outside):
                 test = {ALWAYS: 1.0, NEVER: 0.0}.get(guard.given(facts))
                 values[node] = _result("select", [test, values[inside], values[outside]])
+                if node in fills and values[node] is not None:
+                    values[node] = -math.inf
             case Compute(operation=operation, operands=operands):
                 is_plain = node.dtype in (BOOL, *FLOATS) or operation == "select"
                 values[node] = (
@@ -100,7 +137,9 @@ def _result(operation: str, operands: Sequence[Any]) -> Known:
             return x
         case "add", y, float(x) if math.isinf(x) and (y is None or math.isfinite(y)):
             return x
-        case "mul" | "div", float(x), float(y) if math.isinf(x) and math.isfinite(y) and y:
+        case "mul" | "div", float(x), float(y) if (
+            math.isinf(x) and _LEAST_SCALE < abs(y) < 1 / _LEAST_SCALE
+        ):
             return x * math.copysign(1, y)
         case "exp" | "exp2" | "logistic", float(x) if x == -math.inf:
             return 0.0

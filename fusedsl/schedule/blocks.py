@@ -77,7 +77,10 @@ def _tiling(segment: Segment, roles: Roles, target: Target, limits: _Limits) -> 
             return limits.leading if axis is roles.leading else limits.other
         is_read = any(d.consumer is stage and axis in d.aligned for d in segment.dependences)
         is_summed = axis in segment.reduced_by[stage] and not is_read
-        return limits.terms_of(axis) if is_looped or is_summed else limits.whole
+        if is_looped or is_summed:
+            return limits.terms_of(axis)
+        is_side = any(axis in segment.kept_by(product) for product in roles.recomputed)
+        return min(limits.whole, 4 * limits.other) if is_side and roles.is_chain else limits.whole
 
     tiles: dict[Body, Tile] = {
         stage: {

@@ -1,11 +1,13 @@
 """Products that are never stored: each kernel that reads one makes its tiles again."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import TypeGuard
 
 from fusedsl.ir.base import Expr
-from fusedsl.ir.nodes import ElementwiseOp, ViewOp
-from fusedsl.ir.products import is_recomputed
+from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp
+from fusedsl.ir.products import is_recomputed, sides_of
 from fusedsl.ir.tensor import TensorView
+from fusedsl.ir.views import Broadcast, Reshape, Transpose
 
 
 def with_followers(exprs: Iterable[Expr], needed: Set[TensorView]) -> dict[Expr, set[TensorView]]:
@@ -14,7 +16,7 @@ def with_followers(exprs: Iterable[Expr], needed: Set[TensorView]) -> dict[Expr,
     for expr in exprs:
         if is_recomputed(expr):
             sources[expr.output] = {expr}
-        elif isinstance(expr, ElementwiseOp | ViewOp):
+        elif _stays_in_step(expr):
             alike = [sources[x] for x in expr.inputs if x in sources and x.size == expr.output.size]
             if alike:
                 sources[expr.output] = set().union(*alike)
@@ -23,3 +25,26 @@ def with_followers(exprs: Iterable[Expr], needed: Set[TensorView]) -> dict[Expr,
         for product in products:
             followers.setdefault(product, set()).add(tensor)
     return {product: own for product, own in followers.items() if own.isdisjoint(needed)}
+
+
+def made_in_tiles(
+    followers: Mapping[Expr, Set[TensorView]], uses: Mapping[TensorView, Sequence[Expr]]
+) -> set[TensorView]:
+    """The followers, and the masks and biases beside them that are as large as one matrix."""
+    found: set[TensorView] = set()
+    for product, own in followers.items():
+        rows, columns, _ = sides_of(product)
+        spread = [e.output for t in own for e in uses[t] if isinstance(e, ViewOp)]
+        readers = [e for t in (*own, *spread) for e in uses[t] if isinstance(e, ReductionOp)]
+        pending = [*own, *(operand for reader in readers for operand in reader.inputs)]
+        while pending:
+            tensor = pending.pop()
+            if tensor not in found and tensor.size >= rows * columns:
+                found.add(tensor)
+                pending += tensor.definition.inputs if _stays_in_step(tensor.definition) else ()
+    return found
+
+
+def _stays_in_step(expr: Expr | None) -> TypeGuard[Expr]:
+    is_view = isinstance(expr, ViewOp) and isinstance(expr.view, Broadcast | Reshape | Transpose)
+    return is_view or isinstance(expr, ElementwiseOp)

@@ -9,6 +9,7 @@ from collections.abc import Collection, Hashable, Sequence
 
 import jax
 import networkx as nx
+import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from fusedsl.frontend.importer import is_accepted
@@ -109,8 +110,14 @@ def _tables(forward: Jaxpr) -> set[Var]:
         largest = max((reach.get(var, elements(var.aval)) for var in eqn.outvars), default=0)
         for var in variables(eqn.invars):
             reach[var] = max(reach.get(var, elements(var.aval)), largest)
-    costly = (var for eqn in eqns if _cost(eqn) > REPEAT_UP_TO for var in eqn.outvars)
+    costly = (var for eqn in eqns if _is_costly(eqn) for var in eqn.outvars)
     return {var for var in costly if 1 < elements(var.aval) <= reach.get(var, 0) / _TABLE_READS}
+
+
+def _is_costly(eqn: JaxprEqn) -> bool:
+    """Arithmetic on integers is mostly indices and masks, which a kernel has to see through."""
+    is_float = any(jax.dtypes.issubdtype(var.aval.dtype, np.inexact) for var in eqn.outvars)
+    return is_float and _cost(eqn) > REPEAT_UP_TO
 
 
 def _is_recomputable(eqn: JaxprEqn) -> bool:

@@ -15,8 +15,8 @@ from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.nodes import OpaqueOp
 from fusedsl.ir.tensor import TensorView
 from fusedsl.segment.ordering import OrderedGraph
-from fusedsl.segment.recomputing import with_followers
-from fusedsl.segment.roots import held_tensors, needed_by_xla, stored_as
+from fusedsl.segment.recomputing import made_in_tiles, with_followers
+from fusedsl.segment.roots import held_tensors, needed_by_xla, stored_as, uses_in
 from fusedsl.segment.segment import Segment
 
 Group = frozenset[Expr]  # the definitions of some held tensors
@@ -33,9 +33,10 @@ def segment(
 
     `accepts` must take any single nest. Starting a kernel costs as much as `launch_bytes`.
     """
-    recomputed = with_followers(fusion.exprs(), needed_by_xla(fusion))
+    exprs = fusion.exprs()
+    recomputed, uses = with_followers(exprs, needed_by_xla(fusion)), uses_in(exprs)
     while True:
-        held = held_tensors(fusion, can_stage, set().union(*recomputed.values()))
+        held = held_tensors(fusion, can_stage, made_in_tiles(recomputed, uses))
         groups = _Groups(fusion, held, recomputed.keys(), accepts, launch_bytes)
         if not (misfits := groups.misfits()):
             break

@@ -1,0 +1,317 @@
+"""Attention and losses over products, in many variants: right, and with linear memory."""
+
+import math
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from benchmarks import workloads
+from benchmarks.workloads import WORKLOADS, causal_attention, with_backward
+from checking import (
+    assert_keeps_promise,
+    assert_steps_keep_promise,
+    counted_kernels,
+    op_by_op,
+    random,
+    shaped,
+)
+from fusedsl import explain, fuse
+from fusedsl.backends.registry import Backend
+from fusedsl.kernel.nodes import ForLoop
+
+CONTRACTIONS = {name: w for name, w in WORKLOADS.items() if w.family == "contractions"}
+SMALL = {
+    "dense_gelu": [(150, 40), (40, 70), (70,)],
+    "causal_attention": [(1, 2, 150, 24)] * 3,
+    "linear_cross_entropy": [(70, 24), (300, 24)],
+}
+each_workload = pytest.mark.parametrize("name", CONTRACTIONS)
+each_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+MiB = 2**20
+
+
+@pytest.fixture(autouse=True)
+def exact_products():
+    """A GPU would round float32 factors."""
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def full_size(name, dtype):
+    with pytest.MonkeyPatch.context() as patch:  # so that no large array is drawn
+        patch.setattr(workloads, "normal", lambda shape, dtype, *_: shaped(shape, dtype))
+        return CONTRACTIONS[name].make_args(dtype)
+
+
+def small(name, dtype, draw=0):
+    args = [random(shape, dtype, 10 * draw + seed) for seed, shape in enumerate(SMALL[name])]
+    return [*args, workloads.labels(70, 300)] if name == "linear_cross_entropy" else args
+
+
+def with_cotangent(function, args):
+    return jax.eval_shape(function, *args), *args
+
+
+def temporary_bytes(function, *args):
+    return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+@each_dtype
+@each_workload
+@pytest.mark.parametrize("arguments", [full_size, small])
+def test_budget(backend, name, dtype, arguments):
+    workload, args = CONTRACTIONS[name], arguments(name, dtype)
+    fused = backend.fuse(workload.function)
+    report = explain(fused, *args)
+    assert 1 <= len(counted_kernels(report)) <= workload.forward, report
+    report = explain(with_backward(fused), *with_cotangent(workload.function, args))
+    assert 1 <= len(counted_kernels(report)) <= workload.train, report
+
+
+def assert_step_is_right(backend, function, draws):
+    def cotangent(args):
+        result = jax.eval_shape(function, *args)
+        return random(result.shape, result.dtype, seed=99)
+
+    steps = [(cotangent(args), *args) for args in draws]
+    assert_steps_keep_promise(
+        jax.jit(with_backward(backend.fuse(function))), with_backward(function), steps
+    )
+
+
+@each_dtype
+@each_workload
+def test_values(backend, small_machine, name, dtype):
+    draws = [small(name, dtype, draw) for draw in range(3)]
+    assert_step_is_right(backend, CONTRACTIONS[name].function, draws)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize(("name", "most"), [("causal_attention", 32), ("linear_cross_entropy", 96)])
+def test_temporaries_with_backward(cpu, name, most, strict):
+    function = CONTRACTIONS[name].function
+    args = with_cotangent(function, full_size(name, "float32"))
+    assert temporary_bytes(with_backward(cpu.fuse(function, strict)), *args) <= most * MiB
+
+
+def test_attention_grows_linearly(cpu):
+    step = with_backward(cpu.fuse(causal_attention))
+    for length in (8192, 32768):
+        heads = shaped((1, 4, length, 64))
+        assert temporary_bytes(step, *[heads] * 4) <= 32 * MiB * length // 4096
+
+
+def attend(q, k, v, weigh):
+    return weigh(q @ k.mT / math.sqrt(q.shape[-1])) @ v
+
+
+def masked(visible, fill=-jnp.inf):
+    def weigh(scores):
+        i, j = (jnp.arange(n) for n in scores.shape[-2:])
+        return jax.nn.softmax(jnp.where(visible(i[:, None], j), scores, fill))
+
+    return lambda q, k, v: attend(q, k, v, weigh)
+
+
+def with_bias(q, k, v, slopes):
+    distance = abs(jnp.arange(q.shape[-2])[:, None] - jnp.arange(k.shape[-2]))
+    bias = -abs(slopes[..., None]) * distance / 16
+    return attend(q, k, v, lambda scores: jax.nn.softmax(scores + bias))
+
+
+def with_dropout(q, k, v):
+    def weigh(scores):
+        keep = jax.random.bits(jax.random.key(3), scores.shape, np.uint32) > 2**32 // 10
+        return jnp.where(keep, jax.nn.softmax(scores) / 0.9, 0)
+
+    return attend(q, k, v, weigh)
+
+
+def contrastive(images, texts):
+    logits, pairs = images @ texts.T / 4, jnp.arange(len(images))
+    loss = optax.softmax_cross_entropy_with_integer_labels
+    return loss(logits, pairs) + loss(logits.T, pairs)
+
+
+def by_heads(n, m):
+    return [(2, n, 16), (2, m, 16), (2, m, 24)]
+
+
+def by_positions(heads, shared):
+    return lambda n, m: [(2, n, heads, 16), (2, m, shared, 16), (2, m, shared, 16)]
+
+
+# Each with its shapes for n queries and m keys.
+VARIANTS = {
+    "jax.nn": (lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True), by_positions(2, 2)),
+    "flax": (nn.dot_product_attention, by_positions(2, 2)),
+    "grouped heads": (jax.nn.dot_product_attention, by_positions(4, 2)),
+    "bias": (with_bias, lambda n, m: [*by_heads(n, m), (2, n)]),
+    "dropout": (with_dropout, by_heads),
+    "sigmoid": (lambda *qkv: attend(*qkv, jax.nn.sigmoid), by_heads),
+    "window": (masked(lambda i, j: (j <= i) & (i - j < 40)), by_heads),
+    "blocks": (masked(lambda i, j: i // 48 == j // 48), by_heads),
+    "contrastive": (contrastive, lambda n, m: [(n, 16), (n, 16)]),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variant_is_right_at_lengths_that_no_tile_divides(backend, small_machine, name):
+    function, shapes = VARIANTS[name]
+    draws = [
+        [random(shape, seed=10 * draw + seed) for seed, shape in enumerate(shapes(131, 157))]
+        for draw in range(2)
+    ]
+    assert_step_is_right(backend, function, draws)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variant_has_linear_memory(backend, name):
+    function, shapes = VARIANTS[name]
+    length = 8191
+    args = with_cotangent(function, [shaped(shape) for shape in shapes(length, length)])
+    step = with_backward(backend.fuse(function))
+    assert max(kernel.bytes_moved for kernel in explain(step, *args).kernels) < length**2
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variant_has_linear_memory_by_default_and_with_the_gradient_inside(cpu, name):
+    function, shapes = VARIANTS[name]
+    length = 8192
+    args = with_cotangent(function, [shaped(shape) for shape in shapes(length, length)])
+    assert temporary_bytes(fuse(with_backward(function)), *args) < length**2
+
+
+@pytest.mark.parametrize("shared_by_heads", [True, False])
+def test_flax_with_a_mask_and_dropout(backend, shared_by_heads):
+    def function(q, k, v):
+        return nn.dot_product_attention(
+            q,
+            k,
+            v,
+            mask=nn.make_causal_mask(q[..., 0, 0]),
+            dropout_rng=jax.random.key(1),
+            dropout_rate=0.25,
+            broadcast_dropout=shared_by_heads,
+        )
+
+    step, args = with_backward(backend.fuse(function)), [shaped((2, 8191, 2, 16))] * 4
+    assert max(kernel.bytes_moved for kernel in explain(step, *args).kernels) < 8191**2
+    args = [random((2, 150, 2, 16), seed=seed) for seed in range(4)]
+    both = jax.jit(step)(*args), op_by_op(with_backward(function), *args)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), *both)
+
+
+def test_a_bias_from_memory(backend, small_machine):
+    def biased(q, k, v, bias):
+        return attend(q, k, v, lambda scores: jax.nn.softmax(scores + bias))
+
+    shapes = [*by_heads(131, 157), (131, 157)]
+    draws = [[random(s, seed=10 * draw + n) for n, s in enumerate(shapes)] for draw in range(2)]
+    assert_step_is_right(backend, biased, draws)
+    args = [shaped(shape) for shape in (*by_heads(4096, 4096), (4096, 4096))]
+    report = backend.explain(biased, *args)
+    assert report.bytes_moved < 1.1 * report.minimum_bytes
+
+
+def test_one_query_against_a_long_cache(backend):
+    def decode(q, k, v):
+        return attend(q, k, v, jax.nn.softmax)
+
+    backend.check(decode, *(random(s, seed=n) for n, s in enumerate(by_heads(1, 3001))))
+    report = backend.explain(decode, *map(shaped, [(8, 1, 64), (8, 2**17, 64), (8, 2**17, 64)]))
+    assert report.bytes_moved < 1.1 * report.minimum_bytes
+
+
+NEAREST = {
+    "expanded": lambda x, y: ((x * x).sum(1)[:, None] - 2 * x @ y.T + (y * y).sum(1)).argmin(1),
+    "direct": lambda x, y: jnp.square(x[:, None] - y).sum(-1).argmin(1),
+}
+
+
+@pytest.mark.parametrize("form", NEAREST)
+def test_nearest_neighbours(backend, form):
+    x, y = (np.round(2 * random((n, 20))) for n in (131, 700))  # whole numbers, so with ties
+    backend.check_exact(NEAREST[form], x, y)
+    report = backend.explain(NEAREST[form], shaped((16384, 32)), shaped((2**20, 32)))
+    assert report.bytes_moved < 3 * report.minimum_bytes  # the norms are a pass of their own
+
+
+def from_library(attention):
+    return lambda *qkv: attention(*(x[None].swapaxes(1, 2) for x in qkv))
+
+
+def flax_causal(q, k, v):
+    return nn.dot_product_attention(q, k, v, mask=nn.make_causal_mask(q[..., 0, 0]))
+
+
+# Each with the share of its scores that is visible.
+MASKED = {
+    "causal": (masked(lambda i, j: j <= i), 1 / 2),
+    "anticausal": (masked(lambda i, j: ~(j < i)), 1 / 2),
+    "window": (masked(lambda i, j: (j <= i) & (i - j < 256)), 1 / 16),
+    "blocks": (masked(lambda i, j: i // 512 == j // 512), 1 / 8),
+    "jax.nn": (from_library(partial(jax.nn.dot_product_attention, is_causal=True)), 1 / 2),
+    "flax": (from_library(flax_causal), 1 / 2),
+}
+
+
+def share_of_turns(kernel):
+    """Of the loops that have a limit, over all programs."""
+
+    def count(statements, at):
+        taken = total = 0
+        for loop in (s for s in statements if isinstance(s, ForLoop)):
+            points = [at | {loop.variable: turn} for turn in range(loop.variable.extent)]
+            if margins := loop.limit.margins:
+                taken += sum(all(m.evaluate(point) >= 0 for m in margins) for point in points)
+                total += len(points)
+            else:
+                taken, total = np.sum([(taken, total), *(count(loop.body, p) for p in points)], 0)
+        return taken, total
+
+    programs = np.ndindex(*(variable.extent for variable in kernel.grid))
+    counts = [count(kernel.body, dict(zip(kernel.grid, p, strict=True))) for p in programs]
+    taken, total = np.sum(counts, 0)
+    return taken / total if total else None
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_hidden_tiles_are_skipped(backend, monkeypatch, name):
+    function, share = MASKED[name]
+    kernels, legalize = [], Backend.legalize
+    monkeypatch.setattr(Backend, "legalize", lambda b, k: kernels.append(k) or legalize(b, k))
+    args = [shaped((4, 4096, 64))] * 3
+    report = explain(with_backward(backend.fuse(function)), *with_cotangent(function, args))
+    shares = [x for x in map(share_of_turns, kernels) if x is not None]
+    assert len(shares) == sum(k.scheduler == "chained_contraction" for k in report.kernels) > 1
+    assert max(shares) < share + 0.04
+
+
+def test_rows_that_are_wholly_hidden_give_nan_as_in_jax(backend, small_machine):
+    function = masked(lambda i, j: j < i - 70)
+    args = [random(shape, seed=n) for n, shape in enumerate(by_heads(131, 157))]
+    step, args = with_backward(function), (random((2, 131, 24)), *args)
+    assert np.isnan(op_by_op(step, *args)[0][:, :71]).all()
+    assert_keeps_promise(jax.jit(with_backward(backend.fuse(function)))(*args), step, *args)
+
+
+def test_a_finite_mask_leaves_hidden_rows_their_mean(backend, small_machine):
+    """Whether indices hide them, or data."""
+    lowest = np.finfo("float32").min
+
+    def padded(q, k, v):
+        def weigh(scores):
+            scores = jnp.where(q[..., :1] > 0, scores, lowest)
+            return jax.nn.softmax(jnp.where(jnp.tri(131, 157, dtype=bool), scores, lowest))
+
+        return attend(q, k, v, weigh)
+
+    args = [random(shape, seed=n) for n, shape in enumerate(by_heads(131, 157))]
+    for function in (masked(lambda i, j: j < i - 70, lowest), padded):
+        assert_step_is_right(backend, function, [args])
