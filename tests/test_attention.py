@@ -303,15 +303,15 @@ def test_rows_that_are_wholly_hidden_give_nan_as_in_jax(backend, small_machine):
 
 def test_a_finite_mask_leaves_hidden_rows_their_mean(backend, small_machine):
     """Whether indices hide them, or data."""
-    lowest = np.finfo("float32").min
+    low, causal = -1e30, lambda scores: jnp.where(jnp.tri(131, 157, dtype=bool), scores, -1e30)
 
-    def padded(q, k, v):
-        def weigh(scores):
-            scores = jnp.where(q[..., :1] > 0, scores, lowest)
-            return jax.nn.softmax(jnp.where(jnp.tri(131, 157, dtype=bool), scores, lowest))
+    def selected(q, k, v):
+        return attend(q, k, v, lambda s: jax.nn.softmax(causal(jnp.where(q[..., :1] > 0, s, low))))
 
-        return attend(q, k, v, weigh)
+    def added(q, k, v):
+        padding = jnp.where(abs(k[:, None, :, 0]) + jnp.arange(157) < 50, low, 0)
+        return attend(q, k, v, lambda s: jax.nn.softmax(causal(s) + padding))
 
     args = [random(shape, seed=n) for n, shape in enumerate(by_heads(131, 157))]
-    for function in (masked(lambda i, j: j < i - 70, lowest), padded):
+    for function in (masked(lambda i, j: j < i - 70, low), selected, added):
         assert_step_is_right(backend, function, [args])

@@ -50,7 +50,9 @@ def _hiding(body: Body) -> list[Index]:
     tests = {m for node in body.nodes if isinstance(node, Choose) for m in node.guard.margins}
     hiding, rows, fills = [], set[Leaf](), _finite_fills(body)
     for margin in (*tests, *(-1 - test for test in tests)):
-        values = _values(body, Predicate.all_of([-1 - margin]), fills)
+        hidden = Predicate.all_of([-1 - margin])
+        if _is_shifted(body, values := _values(body, hidden, fills)):
+            values = _values(body, hidden, ())
         is_static = all(isinstance(leaf, Var) for leaf in margin.leaves)
         if is_static and body.reduction.monoid.ignores([values[x] for x in body.results]):
             hiding.append(margin)
@@ -81,6 +83,14 @@ def _finite_fills(body: Body) -> set[Node]:
                     [node] if is_low and x in products and not isinstance(x, Constant) else []
                 )
     return fills
+
+
+def _is_shifted(body: Body, values: dict[Node, Known]) -> bool:
+    """Whether more than a row's maximum is added to a fill. That may be a second mask."""
+    sums = (x for x in body.nodes if isinstance(x, Compute) and x.operation in ("add", "sub"))
+    shifts = [x.operation for x in sums if values[x] == -math.inf]
+    is_exponent = all(values[result] != -math.inf for result in body.results)
+    return shifts not in ([], ["sub"] * is_exponent)
 
 
 def _is_product(tensor: TensorView) -> bool:
