@@ -12,6 +12,8 @@ from fusedsl.backends import registry
 
 # Prove of every kernel that it stays in bounds and does not race.
 os.environ.setdefault("FUSEDSL_PROVE", "1")
+# Tests of the disk cache give it a folder of their own. No other may use the user's.
+os.environ["FUSEDSL_CACHE"] = "off"
 # With no device, the CUDA plugin loads its compilers only if it is not asked to run anything.
 if shutil.which("nvidia-smi") is None:
     jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))

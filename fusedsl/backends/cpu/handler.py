@@ -9,12 +9,12 @@ references, and a worker touches buffers and scratch only after it has claimed a
 """
 
 import mmap
-import sys
 from dataclasses import dataclass
 from enum import IntEnum
 
 from fusedsl.backends.cpu import ffi
 from fusedsl.backends.cpu.ffi import XLA, Layout
+from fusedsl.backends.cpu.host import Host
 from fusedsl.kernel.scratch import ALIGNMENT
 
 HUGE_PAGES_FROM_BYTES = 4 << 20
@@ -72,11 +72,12 @@ define ptr @handler(ptr %frame) {{
 """
 
 
-def dispatcher_ir(is_x86: bool) -> str:
+def dispatcher_ir(cpu: Host) -> str:
     """The module that defines `@fusedsl_dispatch(frame, plan)`."""
     services = [_LIBC, ffi.entry_point(), ffi.fail(), ffi.pool_threads()]
     buffers = [_data_pointers(), _aligned(), _huge_pages()]
-    return "\n".join([*services, *buffers, _execute(), _share(is_x86), _work(is_x86)])
+    running = [_execute(cpu.is_linux), _share(cpu.is_x86), _work(cpu.is_x86)]
+    return "\n".join([*services, *buffers, *running])
 
 
 _LIBC = """
@@ -103,7 +104,7 @@ body:
 done:"""
 
 
-def _execute() -> str:
+def _execute(is_linux: bool) -> str:
     """Gather the buffers, find scratch memory and run the job."""
     job = {
         "next": "i64 0",
@@ -131,7 +132,7 @@ define internal ptr @execute(ptr %frame, ptr %plan) {{
   %aligned = call i1 @aligned(ptr %plan, ptr %results)
   br i1 %aligned, label %prepare, label %refuse
 prepare:
-  {"call void @huge_pages(ptr %frame, ptr %results)" if sys.platform == "linux" else ""}
+  {"call void @huge_pages(ptr %frame, ptr %results)" if is_linux else ""}
   {_OWN.load("%workers", "i64", "%plan", "Plan.workers")}
   {_OWN.load("%home", "i64", "%plan", "Plan.scratch_home")}
   %threads = call i64 @pool_threads(ptr %frame)

@@ -39,30 +39,43 @@ _SC_LEVEL2_CACHE_SIZE = 191
 
 @dataclass(frozen=True)
 class Host:
+    triple: str
     cpu_name: str
     features: frozenset[str]  # the enabled ones, by their LLVM names
-    vector_bytes: int
-    vector_registers: int
-    is_x86: bool
     cores: int  # those this process may run on
     l1_bytes: int  # data cache of one core
     l2_bytes: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_linux(self) -> bool:
+        return "linux" in self.triple
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and "avx512f" not in self.features else 32
 
 
 @functools.cache
 def host() -> Host:
     """This machine, or the older processor that the environment variable FUSEDSL_CPU names."""
-    cpu_name = llvm.get_host_cpu_name()
+    triple, cpu_name = llvm.get_process_triple(), llvm.get_host_cpu_name()
     features = frozenset(name for name, enabled in detected_features().items() if enabled)
+    if triple.startswith(("aarch64", "arm64")):  # all have these, and not every system says so
+        features |= {"fp-armv8", "neon"}
     if older := os.environ.get("FUSEDSL_CPU"):
         cpu_name, features = older, _features_of_older_cpu(older, features)
-    is_x86 = llvm.get_process_triple().startswith("x86_64")
     return Host(
+        triple=triple,
         cpu_name=cpu_name,
         features=features,
-        vector_bytes=64 if "avx512f" in features else 32 if "avx2" in features else 16,
-        vector_registers=16 if is_x86 and "avx512f" not in features else 32,
-        is_x86=is_x86,
         cores=_usable_cores(),
         l1_bytes=_cache_bytes(_SC_LEVEL1_DCACHE_SIZE) or 32 << 10,
         l2_bytes=_cache_bytes(_SC_LEVEL2_CACHE_SIZE) or 512 << 10,

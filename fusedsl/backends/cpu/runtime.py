@@ -14,7 +14,8 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from fusedsl.backends.cpu.handler import Plan, ScratchHome, dispatcher_ir, handler_ir
-from fusedsl.backends.cpu.host import Host, detected_features, host
+from fusedsl.backends.cpu.host import host
+from fusedsl.backends.cpu.objects import assembly_of, object_code
 from fusedsl.errors import FusionError
 from fusedsl.kernel.scratch import ALIGNMENT
 
@@ -71,8 +72,7 @@ def target_name(kernel: NativeKernel) -> str:
 def assembly(kernel: NativeKernel) -> str:
     """The machine code of `kernel`, for reading."""
     with _lock:
-        machine = _target_machine(host())
-        return machine.emit_assembly(_optimized(kernel.name, _source(kernel), machine))
+        return assembly_of(kernel.name, source_of(kernel), host())
 
 
 def _plan(kernel: NativeKernel) -> Plan:
@@ -87,12 +87,13 @@ def _plan(kernel: NativeKernel) -> Plan:
     return Plan(kernel.programs, workers, scratch_bytes, home, kernel.streamed)
 
 
-def _source(kernel: NativeKernel) -> str:
+def source_of(kernel: NativeKernel) -> str:
+    """The whole module: the kernel and its handler."""
     return kernel.ir + handler_ir(_plan(kernel))
 
 
 def _digest(kernel: NativeKernel) -> str:
-    compiled = f"{host().cpu_name} {sorted(host().features)} {_source(kernel)}"
+    compiled = f"{host().cpu_name} {sorted(host().features)} {source_of(kernel)}"
     return hashlib.sha256(compiled.encode()).hexdigest()[:16]
 
 
@@ -102,7 +103,7 @@ def _register(kernel: NativeKernel) -> str:
     with _lock:
         if digest not in _libraries:
             builder = llvm.JITLibraryBuilder().add_jit_library(_dispatcher().name)
-            _libraries[digest] = _load(kernel.name, _source(kernel), "handler", builder)
+            _libraries[digest] = _load(kernel.name, source_of(kernel), "handler", builder)
         if target not in _targets:
             handler = ctypes.c_void_p(_libraries[digest]["handler"])
             jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
@@ -112,7 +113,7 @@ def _register(kernel: NativeKernel) -> str:
 
 @functools.cache
 def _dispatcher() -> llvm.ResourceTracker:
-    source = dispatcher_ir(host().is_x86)
+    source = dispatcher_ir(host())
     return _load("fusedsl_dispatcher", source, "fusedsl_dispatch", llvm.JITLibraryBuilder())
 
 
@@ -120,8 +121,7 @@ def _load(
     name: str, source: str, symbol: str, builder: llvm.JITLibraryBuilder
 ) -> llvm.ResourceTracker:
     """Compile `source` and link it into this process, which supplies the C and math libraries."""
-    machine = _target_machine(host())
-    builder.add_object_img(machine.emit_object(_optimized(name, source, machine)))
+    builder.add_object_img(object_code(name, source, host()))
     builder.add_current_process().export_symbol(symbol)
     try:
         # The linker never takes a name twice, not even after a failure.
@@ -130,39 +130,9 @@ def _load(
         raise FusionError(f"{name} calls a function that this process lacks: {error}") from None
 
 
-def _optimized(name: str, source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    # The parser takes the alignment of loads and stores from the layout, so that comes first.
-    header = f'target datalayout = "{machine.target_data}" target triple = "{machine.triple}" '
-    try:
-        module = llvm.parse_assembly(header + source, llvm.create_context())
-        module.verify()
-    except RuntimeError as error:
-        raise FusionError(f"{name} is not valid LLVM IR: {error}") from None
-    # Kernels arrive vectorized and unrolled: these passes would only cost time.
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_vectorization = tuning.slp_vectorization = False
-    tuning.loop_interleaving = tuning.loop_unrolling = False
-    passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
-    return module
-
-
-@functools.cache
-def _target_machine(cpu: Host) -> llvm.TargetMachine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    # Absent features are named too: a virtual machine may hide some that the CPU's name implies.
-    flags = [f"-{name}" for name in detected_features() if name not in cpu.features]
-    flags += [f"+{name}" for name in sorted(cpu.features)]
-    if cpu.is_x86:
-        flags.append("-prefer-256-bit")
-    # The small code model reaches constants without spending a register on each address.
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu.cpu_name, ",".join(flags), reloc="pic", codemodel="small"
-    )
-
-
 @functools.cache
 def _linker() -> llvm.LLJIT:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     # JITLink keeps a library's sections together, as the small code model needs.
     return llvm.create_lljit_compiler(use_jit_link=True)
