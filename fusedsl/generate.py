@@ -21,6 +21,7 @@ from fusedsl.ir.nodes import OpaqueOp, ReductionOp
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.kernel.aliasing import with_alias
 from fusedsl.kernel.lower import Lowered, lower
+from fusedsl.passes.rescale import why_waiting
 from fusedsl.program import KernelCall, KernelReport, shielded
 from fusedsl.schedule.nests import Nests
 from fusedsl.schedule.planning import Part, clone, cut_out, plan
@@ -115,7 +116,8 @@ class Generator:
         kernel = backend.legalize(kernel)
         moved = sum(whole.traffic[tensor] for tensor in (*whole.inputs, *whole.outputs))
         moved += sum(buffer.nbytes for parts in lowered.unfinished.values() for buffer in parts)
-        report = KernelReport(label, scheduler, backend.name, moved, note)
+        notes = filter(None, [note, *why_waiting(stage.reduction for stage in whole.stages)])
+        report = KernelReport(label, scheduler, backend.name, moved, "; ".join(notes))
         return _Generated(fusion, lowered, shielded(backend.emit(kernel, label)), report)
 
 

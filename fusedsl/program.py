@@ -18,7 +18,7 @@ class KernelReport:
     scheduler: str
     backend: str
     bytes_moved: int
-    note: str = ""  # why it is not on the back end that was asked for
+    note: str = ""  # why it is on another back end than was asked for, or takes another pass
 
 
 @dataclass(frozen=True)

@@ -40,10 +40,14 @@ class Frame:
 
     def pivot(self, do: Arithmetic, extremum: Any) -> Any:
         """The nearest number that any key can be measured from without making a NaN."""
-        limits = np.finfo(extremum.dtype)
-        low = limits.tiny if self.relation == "div" else limits.min
-        above = do.compute("max", extremum, do.constant(low, extremum.dtype))
-        return do.compute("min", above, do.constant(limits.max, extremum.dtype))
+        low, high = (do.constant(x, extremum.dtype) for _, x, _ in self.beyond(extremum.dtype))
+        return do.compute("min", do.compute("max", extremum, low), high)
+
+    def beyond(self, dtype: DType) -> list[tuple[str, Any, float]]:
+        """Each end of the range of pivots: a comparison with it, and how far keys past it are."""
+        limits = np.finfo(dtype)
+        low = ("lt", limits.tiny, 0.0) if self.relation == "div" else ("lt", limits.min, -np.inf)
+        return [low, ("gt", limits.max, np.inf)]
 
 
 @dataclass(frozen=True)
@@ -98,10 +102,11 @@ class Rescaled(Monoid):
             for value, identity in zip(values[: self._first_sum], self.identity, strict=False)
         ]
         extremum, *carried = self._fold_guides(do, guides, axes)
-        values[0] = do.compute(self.frame.relation, guides[0], self.frame.pivot(do, extremum))
+        pivot = self.frame.pivot(do, extremum)
         zero, sums = do.constant(0, self.dtype), []
         for formula in self.terms:
-            term = do.compute("select", real, evaluate(formula, do, values, self.dtype), zero)
+            term = self._term(do, formula, [guides[0], *values[1:]], pivot, is_alone=not axes)
+            term = do.compute("select", real, term, zero)
             if dot := self.product:
                 weight = do.compute("select", real, operands[-1], do.constant(0, dot.dtype))
                 total = do.contract(do.convert(term, dot.dtype), weight, axes, dot.precision)
@@ -135,6 +140,22 @@ class Rescaled(Monoid):
     @property
     def _first_sum(self) -> int:
         return 1 + self.carried
+
+    def _term(
+        self, do: Algebra, formula: Formula, values: Sequence[Any], pivot: Any, is_alone: bool
+    ) -> Any:
+        def at(distance: Any) -> Any:
+            return evaluate(formula, do, [distance, *values[1:]], self.dtype)
+
+        frame, key = self.frame, values[0]
+        if not is_alone:
+            return at(do.compute(frame.relation, key, pivot))
+        # Such a key is its own pivot or out of range, so no exponential is left in the loop.
+        term = at(do.constant(frame.origin, self.dtype))
+        for comparison, limit, distance in frame.beyond(self.dtype):
+            is_beyond = do.compute(comparison, key, do.constant(limit, self.dtype))
+            term = do.compute("select", is_beyond, at(do.constant(distance, self.dtype)), term)
+        return term
 
     def _fold_guides(self, do: Algebra, guides: Sequence[Any], axes: Any) -> list[Any]:
         key, *carried = guides

@@ -41,6 +41,10 @@ class Layer(NamedTuple):
     def is_mask(self) -> bool:
         return self.operation in ("where", "unless")
 
+    @property
+    def is_weight(self) -> bool:
+        return not (self.is_factor or self.is_mask)
+
 
 @dataclass(frozen=True)
 class Chain:
@@ -94,15 +98,14 @@ def _source(space: Space, extremum: Placed, subject: Placed, relation: str) -> P
     expr = extremum.tensor.definition
     if not isinstance(expr, ReductionOp) or not is_extremum(extremum.tensor):
         return None
-    for node in _unscaled(space, subject) if relation == "sub" else [subject]:
-        kept = tuple(group for axis, group in enumerate(node.layout) if axis not in expr.axes)
-        if node.tensor.shape != expr.inputs[0].shape or kept != extremum.layout:
-            continue
-        if node.axes - extremum.axes == space.reduced:
-            source = Placed(expr.inputs[0], node.layout)
-            if source == node or (node == subject and node in space.operands(source)):
-                return source
-    return None
+    source = space.operand_of(expr, extremum.layout)
+    if source is None or subject in space.operands(source):
+        return source
+    return (
+        source
+        if source in (_unscaled(space, subject) if relation == "sub" else [subject])
+        else None
+    )
 
 
 def _unscaled(space: Space, node: Placed) -> Iterator[Placed]:
@@ -140,6 +143,8 @@ def take_apart(
     while step := _peeled(space, core, late):
         core = step[0]
         layers[:0] = step[1:]
+    if sum(layer.is_weight for layer in layers) > 1:
+        return Refusal("the product of its weights could overflow where its terms do not")
     key = _key(space, anchor, layers)
     if isinstance(key, Refusal):
         return key
@@ -197,7 +202,7 @@ def _key(space: Space, anchor: Anchor, layers: list[Layer]) -> Placed | Refusal:
 
 
 def _label(node: Placed) -> str | None:
-    return node.tensor.definition and node.tensor.definition.label
+    return node.tensor.definition.label if node.tensor.definition else None
 
 
 def _mask_of(space: Space, node: Placed) -> Layer | None:

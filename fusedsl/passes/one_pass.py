@@ -119,7 +119,7 @@ class _Hoisting(Mutator):
             hoisted = self._hoisted(inputs[0], expr.axes, passes)
         results = expr.outputs if hoisted is None else [hoisted]
         self._passes.update(dict.fromkeys(results, passes + (is_large and hoisted is None)))
-        if is_guarded or (is_large and expr.label in ("max", "min")):
+        if is_guarded or (is_large and expr.label in ("max", "min", "rescaled_sum")):
             self._from_extremum.update(results)
         return results
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusedsl.errors import Refusal
@@ -20,7 +21,7 @@ from fusedsl.ir.formulas import (
     renumbered,
     variables_in,
 )
-from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
+from fusedsl.ir.fusion import Fusion, FusionGuard, describe, located_at
 from fusedsl.ir.monoids import Plain
 from fusedsl.ir.mutator import Mutator
 from fusedsl.ir.nodes import ReductionOp
@@ -32,10 +33,17 @@ from fusedsl.ops.elementwise import apply, convert
 from fusedsl.ops.reductions import reduce
 from fusedsl.passes.chains import Anchor, Chain, Layer, find_anchor, is_extremum, take_apart
 from fusedsl.passes.one_pass import leaves_cache
-from fusedsl.passes.spaces import Placed, Space, over
+from fusedsl.passes.spaces import Placed, Space, flat, over
 
 if TYPE_CHECKING:
     from fusedsl.passes.deriving import Derivation
+
+
+@dataclass(eq=False, repr=False)
+class Waiting(ReductionOp):
+    """A sum that takes a pass of its own after its extremum's, since no other form was found."""
+
+    reason: str
 
 
 class _Candidate(NamedTuple):
@@ -53,21 +61,33 @@ class _Plan(NamedTuple):
 def rescale_sums(fusion: Fusion, cache_bytes: int) -> Fusion:
     candidates = list(_candidates(fusion.exprs(), cache_bytes))
     urgent = {candidate.extremum for candidate in candidates if candidate.is_urgent}
-    groups: dict[Hashable, list[_Plan]] = defaultdict(list)
-    for candidate in (c for c in candidates if c.extremum in urgent):
-        plan = _planned(candidate.chain)
-        if isinstance(plan, _Plan):
-            chain = plan.chain
-            alone = chain.expr if chain.weight else None
-            groups[chain.space, chain.key, plan.derivation.frame, alone].append(plan)
-    if not groups:
+    if not urgent:
         return fusion
     mutator, extrema = Mutator(), dict[Hashable, TensorView]()
+    groups: dict[Hashable, list[_Plan]] = defaultdict(list)
+    for expr, _, _, chain in (c for c in candidates if c.extremum in urgent):
+        plan = _planned(chain)
+        if isinstance(plan, Refusal):
+            with FusionGuard(fusion), located_at(expr.location):
+                waiting = Waiting(expr.inputs, expr.monoid, expr.axes, plan.reason)
+                mutator.register(expr.output, define(waiting)[0])
+        else:
+            alone = expr if _is_product(expr) else None
+            groups[plan.chain.space, plan.chain.key, plan.derivation.frame, alone].append(plan)
     for plans in groups.values():
         with FusionGuard(fusion), located_at(plans[0].chain.expr.location):
             for old, new in _Rewrite(plans, extrema).replacements():
                 mutator.register(old, new)
     return mutator(fusion)
+
+
+def why_waiting(exprs: Iterable[Expr | None]) -> list[str]:
+    """For the report."""
+    return [
+        f"the {expr.label} at {describe(expr.location)} waits for an extremum: {expr.reason}"
+        for expr in exprs
+        if isinstance(expr, Waiting)
+    ]
 
 
 def _candidates(exprs: Sequence[Expr], cache_bytes: int) -> Iterator[_Candidate]:
@@ -189,6 +209,8 @@ class _Rewrite:
         places = []
         for function in plan.derivation.basis:
             term = functools.reduce(self._inside, plan.chain.layers, renumbered(function, numbers))
+            if (room := _headroom(plan.chain)) > 1:
+                term = call("mul", term, number(1 / room))
             places.append(terms.setdefault(term, len(terms)))
         for place, repair in zip(places, plan.derivation.repairs, strict=True):
             repairs[place] = tuple((places[old], renumbered(x, numbers)) for old, x in repair)
@@ -219,14 +241,15 @@ class _Rewrite:
 
     def _extremum(self, operation: str) -> Placed:
         """Of the key, on the key's own axes. The user's, if it is the same."""
-        anchor, layout = self.first.anchor, self.key.layout
+        anchor, own = self.first.anchor, flat(self.key.layout)
         users = anchor.extremum.tensor.definition
         if self.key == anchor.source and users is not None and users.label == operation:
             return anchor.extremum
-        axes = tuple(k for k, group in enumerate(layout) if self.space.reduced.intersection(group))
-        if (name := (operation, self.key.tensor, axes)) not in self.extrema:
-            self.extrema[name] = reduce(operation, self.key.tensor, axes)
-        return Placed(self.extrema[name], tuple(g for k, g in enumerate(layout) if k not in axes))
+        key = self.space.spread(self.key, own)
+        axes = tuple(sorted(map(own.index, self.space.reduced)))
+        if (name := (operation, self.key.tensor, key.shape, axes)) not in self.extrema:
+            self.extrema[name] = reduce(operation, key, axes)
+        return over(self.extrema[name], [axis for axis in own if axis not in self.space.reduced])
 
     def _result(self, node: Placed) -> TensorView:
         return self.space.spread(node, self.kept)
@@ -254,7 +277,7 @@ class _Rewrite:
             elif layer.is_mask and is_scaled:
                 total = apply("select", self._has_terms(chain.layers[depth:]), total, sums[0])
                 is_scaled = False
-        return total
+        return apply("mul", total, _headroom(chain))
 
     def _variable(self, node: Placed, pivot: TensorView) -> TensorView:
         if not self.space.varies(node):
@@ -283,6 +306,16 @@ class _Rewrite:
         )
         found = reduce("or", shown, [axes.index(axis) for axis in self.space.reduced])
         return self._result(over(found, self.space.kept(axes)))
+
+
+def _headroom(chain: Chain) -> float:
+    """What terms are divided by, exactly, so that no sum of finite weights overflows.
+
+    Weights are often huge where keys are masked, as in `sum(softmax(x) * x)`, and no repair could
+    fade an infinity. A product gets none: its terms must be those of its sibling, to share them.
+    """
+    is_weighted = any(layer.is_weight for layer in chain.layers)
+    return 2.0 ** chain.space.terms.bit_length() if is_weighted and not chain.weight else 1.0
 
 
 def _carried(plan: _Plan) -> dict[int, Placed]:

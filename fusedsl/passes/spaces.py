@@ -10,7 +10,9 @@ from typing import TypeVar
 from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Broadcast, Reshape, Transpose
+from fusedsl.ops.creation import constant
 from fusedsl.ops.views import broadcast_in_dim, reshape
+from fusedsl.passes.simplify import literal_of
 
 Layout = tuple[tuple[int, ...], ...]  # for each axis of a tensor, the axes of a space that make it
 T = TypeVar("T")
@@ -78,6 +80,10 @@ class Space:
     def all_axes(self) -> range:
         return range(len(self.extents))
 
+    @property
+    def terms(self) -> int:
+        return math.prod(self.extents[axis] for axis in self.reduced)
+
     def kept(self, axes: Iterable[int]) -> list[int]:
         return sorted(set(axes) - self.reduced)
 
@@ -99,7 +105,16 @@ class Space:
                 case _:
                     break
             tensor = source
-        return Placed(tensor, layout)
+        return Placed(tensor, layout if literal_of(tensor) is None else ((),) * tensor.ndim)
+
+    def operand_of(self, expr: ReductionOp, result: Layout) -> Placed | None:
+        """Of another reduction with a `result` in this space, if it can run over the same axes."""
+        x, reduced = expr.inputs[0], tuple(sorted(self.reduced))
+        extents = [x.sizes[axis] for axis in expr.axes]
+        if math.prod(extents) != self.terms or not (groups := self._regrouped((reduced,), extents)):
+            return None
+        inner, outer = iter(groups), iter(result)
+        return self.place(x, tuple(next(inner if a in expr.axes else outer) for a in range(x.ndim)))
 
     def _regrouped(self, layout: Layout, shape: Sequence[int]) -> Layout | None:
         axes, groups = iter(flat(layout)), []
@@ -133,9 +148,10 @@ class Space:
 
     def spread(self, node: Placed, axes: Sequence[int]) -> TensorView:
         """`node` as a new tensor over `axes`, which include its own."""
-        own = flat(node.layout)
+        own, shape = flat(node.layout), tuple(self.extents[axis] for axis in axes)
+        if (literal := literal_of(node.tensor)) is not None:
+            return constant(literal.value, literal.dtype, shape)
         split = _reshaped(node.tensor, tuple(self.extents[axis] for axis in own))
-        shape = tuple(self.extents[axis] for axis in axes)
         return broadcast_in_dim(split, shape, [axes.index(axis) for axis in own])
 
     def arrange(self, node: Placed, layout: Layout) -> TensorView:
