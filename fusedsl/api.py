@@ -20,6 +20,7 @@ from fusedsl.ir.fusion import Fusion
 from fusedsl.options import Options
 from fusedsl.passes.pipeline import Pass
 from fusedsl.recompiles import RecompileWatch
+from fusedsl.segment.exchange import exchange_sums
 from fusedsl.segment.placement import left_to_xla
 from fusedsl.segment.saving import choose_saved
 from fusedsl.tracing import check_hashable, error_at_caller, name_of, trace_arrays
@@ -101,6 +102,9 @@ class KernelCompiler:
 
     def renamed(self, name: str) -> Self:
         return dataclasses.replace(self, name=name)
+
+    def exchange_sums(self, joint: Jaxpr, is_tangent: Sequence[bool]) -> Jaxpr:
+        return exchange_sums(joint, is_tangent, self.left_to_xla)
 
     def choose_saved(self, forward: Jaxpr, needed: Sequence[Var]) -> list[Var]:
         return choose_saved(forward, needed, self.left_to_xla(forward))

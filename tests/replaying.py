@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 
+from fusedsl.segment.exchange import exchange_sums
 from fusedsl.segment.saving import choose_saved
 from fusedsl_primitives import bind_on_mesh, call_fused, fusions_in, replay
 
@@ -16,6 +17,9 @@ class Replayer:
 
     def renamed(self, name):
         return dataclasses.replace(self, name=name)
+
+    def exchange_sums(self, joint, is_tangent):
+        return exchange_sums(joint, is_tangent, self.left_to_xla)
 
     def choose_saved(self, forward, needed):
         return choose_saved(forward, needed)

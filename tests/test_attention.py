@@ -293,12 +293,17 @@ def test_hidden_tiles_are_skipped(backend, monkeypatch, name):
     assert max(shares) < share + 0.04
 
 
+def assert_hides_as_jax_does(backend, function):
+    """In a row with one visible key the query's gradient cancels, exactly so only in JAX."""
+    args = [random(shape, seed=n) for n, shape in enumerate([(2, 131, 24), *by_heads(131, 157)])]
+    ours = jax.jit(with_backward(backend.fuse(function)))(*args)
+    assert_keeps_promise(ours, with_backward(function), *args, scale=1.0)
+    return ours[0]
+
+
 def test_rows_that_are_wholly_hidden_give_nan_as_in_jax(backend, small_machine):
-    function = masked(lambda i, j: j < i - 70)
-    args = [random(shape, seed=n) for n, shape in enumerate(by_heads(131, 157))]
-    step, args = with_backward(function), (random((2, 131, 24)), *args)
-    assert np.isnan(op_by_op(step, *args)[0][:, :71]).all()
-    assert_keeps_promise(jax.jit(with_backward(backend.fuse(function)))(*args), step, *args)
+    result = assert_hides_as_jax_does(backend, masked(lambda i, j: j < i - 70))
+    assert np.isnan(result[:, :71]).all()
 
 
 def test_a_finite_mask_leaves_hidden_rows_their_mean(backend, small_machine):
@@ -312,6 +317,5 @@ def test_a_finite_mask_leaves_hidden_rows_their_mean(backend, small_machine):
         padding = jnp.where(abs(k[:, None, :, 0]) + jnp.arange(157) < 50, low, 0)
         return attend(q, k, v, lambda s: jax.nn.softmax(causal(s) + padding))
 
-    args = [random(shape, seed=n) for n, shape in enumerate(by_heads(131, 157))]
     for function in (masked(lambda i, j: j < i - 70, low), selected, added):
-        assert_step_is_right(backend, function, [args])
+        assert_hides_as_jax_does(backend, function)

@@ -9,13 +9,16 @@ from jax import lax
 
 from fusedsl.errors import Refusal
 from fusedsl.frontend.rules import Imported, imports
-from fusedsl.ir.dtypes import BOOL, FLOATS, widened
-from fusedsl.ir.nodes import ReductionOp
+from fusedsl.ir.dtypes import BF16, BOOL, F16, F32, FLOATS, DType, widened
+from fusedsl.ir.nodes import ElementwiseOp, ReductionOp
 from fusedsl.ir.products import PRECISIONS, Dot
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ops.elementwise import convert
 from fusedsl.ops.reductions import reduce
 from fusedsl.ops.views import broadcast_in_dim
+
+# Those that round the factors to a half type and sum in float32, as kernels do.
+_ALGORITHMS = {lax.DotAlgorithmPreset.BF16_BF16_F32: BF16, lax.DotAlgorithmPreset.F16_F16_F32: F16}
 
 
 class Matrices(NamedTuple):
@@ -56,12 +59,18 @@ def _dot_general(
     preferred_element_type: Any,
     **_: Any,
 ) -> Imported:
+    if precision in _ALGORITHMS:
+        if preferred_element_type not in (F32, _ALGORITHMS[precision]):
+            return Refusal(f"it asks for the algorithm {precision} and another type of result")
+        left, right = (convert(x, _ALGORITHMS[precision]) for x in (left, right))
+        precision = lax.Precision.HIGHEST
     levels = precision if isinstance(precision, tuple) else (precision or lax.Precision.DEFAULT,)
     if not all(isinstance(level, lax.Precision) for level in levels):
         return Refusal(f"it asks for the algorithm {precision}")
     if preferred_element_type is None and left.dtype != right.dtype:
         return Refusal("its factors differ in type, and it names none for the result")
     dtype = left.dtype if preferred_element_type is None else np.dtype(preferred_element_type)
+    left, right = _narrowed(left, right.dtype), _narrowed(right, left.dtype)
     is_exact = left.dtype == right.dtype and widened(left.dtype) == widened(dtype)
     factors = left.dtype if is_exact and dtype in (left.dtype, widened(dtype)) else dtype
     a, b, axes = _side_by_side(convert(left, factors), convert(right, factors), dimension_numbers)
@@ -73,6 +82,14 @@ def _dot_general(
     return convert(
         reduce("add", convert(a, widened(dtype)) * convert(b, widened(dtype)), axes), dtype
     )
+
+
+def _narrowed(x: TensorView, dtype: DType) -> TensorView:
+    """`x` as it was before it was widened from `dtype`, for which a machine has faster products."""
+    match x.definition:
+        case ElementwiseOp(operation="convert", inputs=(source,)) if source.dtype == dtype:
+            return source if x.dtype == widened(dtype) else x
+    return x
 
 
 def _side_by_side(

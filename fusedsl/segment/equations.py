@@ -1,14 +1,16 @@
 """Kinds of equation, and their sizes, for the choices that are made on a jaxpr."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
+from fusedsl.frontend.importer import is_accepted
 from fusedsl.frontend.products import Matrices
 from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.products import is_worth_recomputing
-from fusedsl_primitives import called_jaxpr, is_elementwise, open_jaxpr
+from fusedsl_primitives import called_jaxpr, is_elementwise, open_jaxpr, variables
 
 _SYMBOLIC_EXTENT = 1024  # stands in for an extent that `jax.export` leaves open
 
@@ -41,6 +43,14 @@ def is_arithmetic(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _ELEMENTWISE_WITH_OWN_RULES or is_elementwise(eqn.primitive)
 
 
+def is_in_step(eqn: JaxprEqn) -> bool:
+    """Whether a kernel can feed it an operand tile by tile."""
+    if called_jaxpr(eqn) is not None:
+        return all(map(is_in_step, within(eqn)))
+    name = eqn.primitive.name
+    return name in ALIGNED or name in REDUCTIONS or name == "transpose" or is_arithmetic(eqn)
+
+
 def is_random(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name.startswith(_RANDOM_PREFIXES)
 
@@ -56,4 +66,17 @@ def is_large_product(eqn: JaxprEqn) -> bool:
         return False
     sizes, result = matrices(eqn), eqn.outvars[0].aval
     is_tiled = sizes.reuses_both and getattr(result, "dtype", None) in FLOATS
-    return is_tiled and is_worth_recomputing(sizes.rows, sizes.columns, sizes.terms)
+    is_large = is_tiled and is_worth_recomputing(sizes.rows, sizes.columns, sizes.terms)
+    return is_large and is_accepted(eqn)
+
+
+def made_in_tiles(eqns: Iterable[JaxprEqn]) -> set[Var]:
+    """The large products, and the arrays of their size that follow from them."""
+    tiled: set[Var] = set()
+    for eqn in eqns:
+        sizes = {elements(var.aval) for var in variables(eqn.invars) if var in tiled}
+        if is_large_product(eqn):
+            tiled.update(eqn.outvars)
+        elif sizes and is_in_step(eqn):
+            tiled.update(var for var in eqn.outvars if elements(var.aval) in sizes)
+    return tiled

@@ -13,7 +13,17 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from fusedsl.frontend.importer import has_rule, is_accepted
 from fusedsl.ir.operations import OPERATIONS
-from fusedsl.segment.equations import MOVES, SAME_BYTES, SLICES, VIEWS, elements, within
+from fusedsl.segment.equations import (
+    MOVES,
+    SAME_BYTES,
+    SLICES,
+    VIEWS,
+    elements,
+    is_arithmetic,
+    matrices,
+    within,
+)
+from fusedsl.segment.tiled import in_tiles
 from fusedsl_primitives import dependents, is_repeated, variables
 
 # XLA merges small operations into one function, and a whole loop of them too. A kernel is a call.
@@ -37,7 +47,8 @@ _CONTRACTIONS = frozenset({"conv_general_dilated", "dot_general"})
 def left_to_xla(jaxpr: Jaxpr) -> dict[int, str]:
     """The reason for each such equation, by its position."""
     graph = _Graph(jaxpr)
-    graph.leave([n for n in graph.fused if graph._name(n) == "dot_general"], LIBRARY)
+    graph.pinned |= in_tiles(jaxpr, graph.fused)
+    graph.leave(graph.for_libraries(), LIBRARY)
     graph.leave(graph.around_updates(), IN_PLACE)
     graph.leave(graph.far_from_large(), TOO_SMALL)
     graph.leave_views_for_xla()
@@ -63,7 +74,9 @@ class _Graph:
                 if var in self.producer:
                     self.flow.add_edge(self.producer[var], place)
         from_data = dependents(jaxpr, [True] * len(jaxpr.invars))
+        self.spreads = {n for n in self.flow if self._spreads_over_rows(n, from_data)}
         self.fused = {n for n, eqn in enumerate(self.eqns) if _has_kernel(eqn, from_data)}
+        self.fused |= self.spreads
         # A view moves bits unchanged, so it may run on either side.
         self.pinned = {
             n for n in self.fused if is_repeated(self.eqns[n]) and self._name(n) not in VIEWS
@@ -75,6 +88,23 @@ class _Graph:
             self.fused.remove(place)
             self.reasons[place] = reason
 
+    def for_libraries(self) -> list[int]:
+        """All products, but those of a vector and a matrix that then need never be stored."""
+        dots = {n for n in self.fused if self._name(n) == "dot_general"}
+
+        def spares_matrix(place: int) -> bool:
+            eqn, sizes = self.eqns[place], matrices(self.eqns[place])
+            matrix = max(eqn.invars, key=lambda atom: elements(atom.aval))
+            if sizes.reuses_both or sizes.terms == 1 or not isinstance(matrix, Var):
+                return False
+            if self._is_in_memory(matrix) or dots.intersection(self.readers[matrix]) != {place}:
+                return False
+            return elements(matrix.aval) >= SMALL and is_arithmetic(
+                self.eqns[self.producer[matrix]]
+            )
+
+        return [n for n in dots if not spares_matrix(n)]
+
     def around_updates(self) -> list[int]:
         """Updates of a window, and the slices of the same array.
 
@@ -84,7 +114,7 @@ class _Graph:
         rewritten: set[Var] = set()  # a kernel writes all of these anyway, and can update them too
         for place, eqn in enumerate(self.eqns):
             is_old = rewritten.isdisjoint(variables(eqn.invars[:1]))
-            if is_old and _updates_window(eqn):
+            if is_old and place not in self.spreads and _updates_window(eqn):
                 updates.append(place)
             elif place in self.fused and not (is_old and self._name(place) in SAME_BYTES):
                 rewritten.update(eqn.outvars)
@@ -140,6 +170,17 @@ class _Graph:
         if var in self.results or self.producer.get(var) not in self.fused:
             return True
         return not self.fused.issuperset(self.readers[var])
+
+    def _spreads_over_rows(self, place: int, from_data: set[Var]) -> bool:
+        """Such as `zeros.at[arange(n), labels].add(x)`, which is a comparison with an iota."""
+        eqn = self.eqns[place]
+        if not (self._name(place).startswith("scatter") and has_rule(eqn)):
+            return False
+        if not from_data.isdisjoint(variables(eqn.invars[:1])) or elements(eqn.invars[2].aval) < 2:
+            return False
+        tables = [self.producer[var] for var in variables(eqn.invars[1:2]) if var in self.producer]
+        columns = [x for n in tables if self._name(n) == "concatenate" for x in self.eqns[n].invars]
+        return sum(var not in from_data for var in variables(columns)) >= max(len(columns) - 1, 1)
 
     def _transposes_product(self, place: int) -> bool:
         """XLA swaps the factors instead. The gradient of every weight matrix is such a one."""

@@ -9,10 +9,10 @@ from collections.abc import Collection, Hashable, Sequence
 
 import jax
 import networkx as nx
-import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from fusedsl.frontend.importer import is_accepted
+from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.segment.equations import (
     REDUCTIONS,
@@ -21,6 +21,7 @@ from fusedsl.segment.equations import (
     is_arithmetic,
     is_large_product,
     is_random,
+    made_in_tiles,
     matrices,
 )
 from fusedsl.segment.roots import REPEAT_UP_TO
@@ -76,19 +77,12 @@ def _network(forward: Jaxpr, needed: Sequence[Var], left: Collection[int]) -> nx
 
 def _in_tiles(forward: Jaxpr, left: Collection[int]) -> set[int]:
     """Large products, and the draws of random numbers that go into arrays made from them."""
-    found: set[int] = set()
-    tiled: set[Var] = set()
-    for index, eqn in enumerate(forward.eqns):
-        if index not in left and is_large_product(eqn) and is_accepted(eqn):
-            found.add(index)
-            tiled.update(eqn.outvars)
-        elif _is_recomputable(eqn) and not tiled.isdisjoint(variables(eqn.invars)):
-            size = max(elements(var.aval) for var in variables(eqn.invars) if var in tiled)
-            tiled.update(var for var in eqn.outvars if elements(var.aval) == size)
-    for index, eqn in reversed(list(enumerate(forward.eqns))):
+    eqns = {index: eqn for index, eqn in enumerate(forward.eqns) if index not in left}
+    tiled, found = made_in_tiles(eqns.values()), set[int]()
+    for index, eqn in reversed(eqns.items()):
         if tiled.isdisjoint(eqn.outvars):
             continue
-        if is_random(eqn) and not eqn.effects and is_accepted(eqn):
+        if is_large_product(eqn) or (is_random(eqn) and not eqn.effects and is_accepted(eqn)):
             found.add(index)
         elif _is_recomputable(eqn):
             tiled.update(variables(eqn.invars))
@@ -116,7 +110,7 @@ def _tables(forward: Jaxpr) -> set[Var]:
 
 def _is_costly(eqn: JaxprEqn) -> bool:
     """Arithmetic on integers is mostly indices and masks, which a kernel has to see through."""
-    is_float = any(jax.dtypes.issubdtype(var.aval.dtype, np.inexact) for var in eqn.outvars)
+    is_float = any(getattr(var.aval, "dtype", None) in FLOATS for var in eqn.outvars)
     return is_float and _cost(eqn) > REPEAT_UP_TO
 
 

@@ -10,6 +10,7 @@ from fusedsl_primitives.partitioning import Partitionable
 from fusedsl_primitives.primitive import Compiler, call_fused, fusion_p, jaxpr_to_compile
 from fusedsl_primitives.queries import expected_site, fusions_in, is_elementwise
 from fusedsl_primitives.repeats import is_repeated
+from fusedsl_primitives.replacing import Replacement, with_replaced
 from fusedsl_primitives.sites import Site, bind_on_mesh, is_partial_sum
 from fusedsl_primitives.tracing import cached_by_jaxpr, transparent_jit
 from fusedsl_primitives.unrolling import body_of_loop, two_steps_at_a_time
@@ -19,6 +20,7 @@ __all__ = [
     "Factors",
     "Layout",
     "Partitionable",
+    "Replacement",
     "Site",
     "bind",
     "bind_on_mesh",
@@ -44,4 +46,5 @@ __all__ = [
     "two_steps_at_a_time",
     "user_location",
     "variables",
+    "with_replaced",
 ]

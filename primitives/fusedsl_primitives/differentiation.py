@@ -82,6 +82,7 @@ def _linearized(
 
     joint, consts, nonzero = linearize(jaxpr, active)
     joint, more_consts = open_custom_jvps(joint, dependents(joint, tangent_inputs(joint)))
+    joint = compiler.exchange_sums(joint, tangent_inputs(joint))
     return split(joint, tangent_inputs(joint), compiler), [*more_consts, *consts], nonzero
 
 

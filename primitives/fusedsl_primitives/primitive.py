@@ -34,6 +34,9 @@ class Compiler(Protocol):
     def renamed(self, name: str) -> Self:
         """The same compiler, for a derived fusion."""
 
+    def exchange_sums(self, joint: Jaxpr, is_tangent: Sequence[bool]) -> Jaxpr:
+        """The same JVP, in a form whose transpose is cheaper."""
+
     def choose_saved(self, forward: Jaxpr, needed: Sequence[Var]) -> Sequence[Var]:
         """The variables of `forward` to keep, from which `needed` will be computed again."""
 
