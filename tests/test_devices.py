@@ -188,6 +188,37 @@ def test_a_scanned_model_with_data_and_tensor_parallelism(kind):
 
 
 @needs_four
+@pytest.mark.parametrize(
+    ("spec", "kind"),
+    [
+        (P("a", "b"), AxisType.Auto),
+        (P(None, None, "a"), AxisType.Auto),
+        (P("a", "b"), AxisType.Explicit),
+    ],
+    ids=str,
+)
+def test_attention_by_heads_or_by_positions(spec, kind):
+    args = [put(normal(2, 2, 256, 16, seed=seed), spec, kind) for seed in range(3)]
+    with jax.set_mesh(mesh_of(kind)):
+        text = check(with_gradient, workloads.causal_attention, *args, strict=False)
+    assert not re.search(r"f32\[[\d,]*(128|256),(128|256)\]", text)
+
+
+@needs_four
+@pytest.mark.parametrize("terms", [4, 76])
+def test_a_product_over_a_sharded_axis_ends_in_a_sum_across_devices(terms):
+    args = put(X[:, :terms], P(None, ("a", "b"))), put(X.T[:terms], P(("a", "b")))
+    assert count("all-reduce", check(itself, lambda x, y: jnp.tanh(x @ y / 9), *args)) == 1
+
+
+@needs_four
+def test_a_loss_over_a_sharded_vocabulary():
+    hidden, embedding = put(normal(256, 16), P("a")), put(normal(1024, 16, seed=1), P("b"))
+    targets = put(workloads.labels(256, 1024), P("a"))
+    check(with_gradient, workloads.linear_cross_entropy, hidden, embedding, targets, strict=False)
+
+
+@needs_four
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_programs_on_random_shardings(seed):
     program, choose = RandomProgram(seed, "int32"), random.Random(seed)

@@ -8,7 +8,7 @@ from jax import lax
 
 from benchmarks.workloads import with_backward
 from checking import assert_keeps_promise, assert_same_bits, random, shaped
-from fusedsl import FusionError
+from fusedsl import Fusion, FusionError, FusionGuard, explain
 
 EINSUMS = [
     ("ik,kj->ij", {"i": 67, "j": 131, "k": 300}),
@@ -143,3 +143,21 @@ def test_a_plain_product_is_one_contraction(backend):
     assert backend.schedulers(jnp.matmul, shaped((2048, 512)), shaped((512, 2048))) == [
         "contraction"
     ]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_languages_matmul_and_its_gradient_are_contractions(backend, dtype):
+    with FusionGuard(Fusion()) as fusion:
+        fusion.output(fusion.input((None, None), dtype) @ fusion.input((None, None), dtype))
+    args = [exactly(*shape, dtype=dtype) for shape in [(67, 35), (67, 19), (19, 35)]]
+    step = jax.jit(with_backward(backend.fuse(fusion)))
+    assert {kernel.scheduler for kernel in explain(step, *args).kernels} == {"contraction"}
+    jax.tree.map(np.testing.assert_array_equal, step(*args), with_backward(jnp.matmul)(*args))
+
+
+def test_products_of_halves_are_rounded_where_the_code_says_so(backend):
+    def rounded(x, y):
+        return (x[:, None] * y).astype(jnp.float32).sum(-1)
+
+    x, y = (40 * exactly(n, 16) + 1 for n in (19, 33))
+    backend.check_exact(rounded, x.astype(jnp.bfloat16), y.astype(jnp.bfloat16))

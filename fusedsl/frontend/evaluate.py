@@ -21,6 +21,7 @@ from fusedsl.ir.nodes import (
     ViewOp,
 )
 from fusedsl.ir.operations import OPERATIONS
+from fusedsl.ir.products import Dot, multiply_matrices
 
 
 def as_function(fusion: Fusion) -> Callable[..., Any]:
@@ -72,6 +73,8 @@ def _apply(expr: Expr, operands: list[Any]) -> list[Any]:
             return [row.jax(*operands, *([dtype] if row.result == "given" else []))]
         case ViewOp(view=view):
             return [view.evaluate(*operands)]
+        case ReductionOp(monoid=Dot()):
+            return [multiply_matrices(expr, operands)]
         case ReductionOp(monoid=monoid, axes=axes):
             return monoid.evaluate(operands, axes)
         case ComplexOp():

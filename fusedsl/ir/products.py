@@ -109,6 +109,20 @@ def sides_of(product: Expr) -> tuple[int, int, int]:
     return rows, columns, terms
 
 
+def multiply_matrices(product: ReductionOp, operands: Sequence[Any]) -> Any:
+    """With JAX's own product: XLA might store the broadcast terms of a multiply and a sum."""
+    assert isinstance(product.monoid, Dot)
+    every = range(product.inputs[0].ndim)
+    left, right = map(_varying_axes, product.inputs)
+    right |= set(every) - left
+    factors = []
+    for operand, own in zip(operands, (left, right), strict=True):
+        factors += [operand[tuple(slice(None) if a in own else 0 for a in every)], sorted(own)]
+    kept = [axis for axis in every if axis not in product.axes]
+    dtype, precision = product.output.dtype, product.monoid.precision
+    return jnp.einsum(*factors, kept, precision=precision, preferred_element_type=dtype)
+
+
 def _varying_axes(factor: TensorView) -> set[int]:
     match factor.definition:
         case ViewOp(view=Broadcast(axes=axes)):

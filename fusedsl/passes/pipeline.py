@@ -7,6 +7,7 @@ from functools import partial
 from fusedsl.errors import FusionError
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.verifier import verify
+from fusedsl.passes.dots import use_dots
 from fusedsl.passes.in_place import update_in_place
 from fusedsl.passes.one_pass import hoist_factors, use_welford
 from fusedsl.passes.picks import reduce_picks
@@ -22,6 +23,7 @@ def optimize(fusion: Fusion, cache_bytes: int, own_passes: Sequence[Pass] = ()) 
     for own in own_passes:
         passes += [partial(_checked, own), simplify]
     passes += [
+        use_dots,
         reduce_picks,
         simplify,
         partial(use_welford, cache_bytes=cache_bytes),

@@ -16,6 +16,7 @@ from fusedsl.ir.folding import exact_reciprocal, fold, unchanged_operand
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.monoids import Plain
 from fusedsl.ir.nodes import ElementwiseOp, FullOp, IotaOp, Literal, OpaqueOp, ReductionOp, ViewOp
+from fusedsl.ir.products import Dot
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ir.views import Broadcast, Copy, Flip, Pad, Reshape, Slice, Transpose
 
@@ -158,8 +159,19 @@ class _Simplifier(StrictVisitor):
                 return [self._full(Literal.of(monoid.identity[0][0], x.dtype), shape)]
             if all(x.shape[axis] == 1 for axis in expr.axes):
                 return [self._view(ViewOp((x,), Reshape(shape)), shape)]
+        if isinstance(monoid, Dot) and all(x.shape[axis] == 1 for axis in expr.axes):
+            return [self._view(ViewOp((self._one_term(expr),), Reshape(shape)), shape)]
         long = _long_axes(x.shape)
         axes = tuple(long.index(axis) for axis in expr.axes if axis in long)
         operands = tuple(self._narrow(operand, long) for operand in expr.inputs)
-        results = self._make(ReductionOp(operands, monoid, axes))
+        results = self._make(replace(expr, inputs=operands, axes=axes))
         return [self._broadcast(Spread(result, _long_axes(shape)), shape) for result in results]
+
+    def _one_term(self, dot: ReductionOp) -> TensorView:
+        """As on a shard of the summed axis."""
+        [dtype] = dot.monoid.result_dtypes
+        factors = (
+            x if x.dtype == dtype else self._elementwise(ElementwiseOp((x,), "convert", dtype))
+            for x in dot.inputs
+        )
+        return self._elementwise(ElementwiseOp(tuple(factors), "mul", dtype))

@@ -8,6 +8,7 @@ from fusedsl.ir.base import Expr
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.monoids import Plain
 from fusedsl.ir.nodes import ElementwiseOp, FullOp, IotaOp, ReductionOp, ViewOp
+from fusedsl.ir.products import Dot
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import (
     Broadcast,
@@ -65,7 +66,9 @@ def _ties(expr: Expr) -> Iterator[tuple[object, object]]:
         for axis in _long_axes(operand):
             if axis in axes:
                 yield from ((_key(operand, axis), _key(t, axes[axis])) for t in expr.outputs)
-            elif not (isinstance(expr, ReductionOp) and isinstance(expr.monoid, Plain)):
+            elif isinstance(expr, ReductionOp) and isinstance(expr.monoid, Plain | Dot):
+                yield _key(operand, axis), _key(expr.inputs[0], axis)
+            else:
                 yield _key(operand, axis), _WHOLE
     if isinstance(expr, FullOp | IotaOp) or isinstance(getattr(expr, "view", None), Broadcast):
         return  # any shard of their new axes is as easy to make as the whole

@@ -114,15 +114,15 @@ def _untangled(fusion: Fusion) -> tuple[Fusion, list[int]]:
 
     def afresh(tensor: TensorView, copies: dict[TensorView, TensorView]) -> TensorView:
         if tensor not in copies and (expr := tensor.definition) is not None:
-            copies[tensor] = redefine(expr, [afresh(x, copies) for x in expr.inputs])[0]
+            behind = {} if _turns(expr) else copies
+            copies[tensor] = redefine(expr, [afresh(x, behind) for x in expr.inputs])[0]
         elif tensor not in copies:
             sources.append(position[tensor])
             copies[tensor] = add_input(cloner.fusion, tensor.type)
         return copies[tensor]
 
     def rule(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
-        turns = isinstance(expr, ViewOp) and isinstance(expr.view, Broadcast | Transpose)
-        if turns and not any(isinstance(e, ReductionOp) for e in exprs_behind([expr])):
+        if _turns(expr) and not any(isinstance(e, ReductionOp) for e in exprs_behind([expr])):
             operands = [afresh(expr.inputs[0], {})]
         return redefine(expr, operands)
 
@@ -132,3 +132,7 @@ def _untangled(fusion: Fusion) -> tuple[Fusion, list[int]]:
     live = [place for place, tensor in enumerate(copy.inputs) if tensor in read]
     copy.inputs = [copy.inputs[place] for place in live]
     return copy, [sources[place] for place in live]
+
+
+def _turns(expr: Expr) -> bool:
+    return isinstance(expr, ViewOp) and isinstance(expr.view, Broadcast | Transpose)

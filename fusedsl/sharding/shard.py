@@ -14,6 +14,7 @@ from fusedsl.ir.base import Expr, TensorType
 from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
 from fusedsl.ir.monoids import Plain
 from fusedsl.ir.nodes import FullOp, IotaOp, OpaqueOp, ReductionOp, ViewOp
+from fusedsl.ir.products import Dot
 from fusedsl.ir.tensor import TensorView, add_input, define, redefine
 from fusedsl.ir.views import Broadcast, DynamicSlice, Reshape, Slice
 from fusedsl.ops.creation import iota
@@ -53,10 +54,10 @@ class _Cutter:
             case ViewOp(view=Slice() as view):
                 stops = tuple(map(min, cast(tuple[int, ...], view.stops), operands[0].sizes))
                 expr = replace(expr, view=replace(view, stops=stops))
-            case ReductionOp(monoid=Plain() as monoid) if operands[0].size:
+            case ReductionOp(monoid=Plain() | Dot()) if operands[0].size:
                 over = tuple(self.factors[expr.inputs[0]][axis] for axis in expr.axes)
                 if any(self.layout.count(factor) > 1 for factor in over):
-                    return [self._across_devices(expr, monoid, operands[0], over)]
+                    return [convert(self._across_devices(expr, operands, over), expr.output.dtype)]
         return redefine(expr, operands)
 
     def _iota(self, expr: IotaOp, shape: tuple[int, ...]) -> TensorView:
@@ -72,13 +73,17 @@ class _Cutter:
         return convert(iota(shape, expr.axis, exact) + offset, expr.dtype)
 
     def _across_devices(
-        self, expr: ReductionOp, monoid: Plain, x: TensorView, over: Factors
+        self, expr: ReductionOp, operands: Sequence[TensorView], over: Factors
     ) -> TensorView:
-        layout, kept, operation = self.layout, self.factors[expr.output], monoid.operation
-        own = reduce(operation, convert(x, dtypes.widened(x.dtype)), expr.axes)
+        """In at least float32, if it is of floats."""
+        layout, kept, x = self.layout, self.factors[expr.output], operands[0]
+        if isinstance(expr.monoid, Plain):
+            operation = expr.monoid.operation
+            own = reduce(operation, convert(x, dtypes.widened(x.dtype)), expr.axes)
+        else:
+            operation, own = "add", redefine(expr, operands)[0]
         if operation == "add":
-            total = _exchange("psum", lambda own: layout.sum(own, over, kept), (own,), own.type)
-            return convert(total, monoid.dtype)
+            return _exchange("psum", lambda own: layout.sum(own, over, kept), (own,), own.type)
         shards = math.prod(map(layout.count, over))
 
         def collect(own: Any) -> Any:
@@ -91,7 +96,7 @@ class _Cutter:
             return slots.astype(bool) if is_bool else slots.view(own.dtype)
 
         everyones = _exchange("psum", collect, (own,), TensorType((shards, *own.shape), own.dtype))
-        return convert(reduce(operation, everyones, (0,)), monoid.dtype)
+        return reduce(operation, everyones, (0,))
 
 
 def _exchange(
