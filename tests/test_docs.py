@@ -1,4 +1,4 @@
-"""The pages on the language: their examples run, and say what is so."""
+"""The pages of the manual: their examples run, and say what is so."""
 
 import re
 import runpy
@@ -32,6 +32,10 @@ def test_the_language_page(run_examples):
 
 def test_the_page_on_passes(run_examples):
     assert "rsqrt" in str(run_examples("rewriting.md")["fusion"])
+
+
+def test_the_page_on_products(run_examples):
+    assert run_examples("contractions.md")["report"].kernels[0].scheduler == "chained_contraction"
 
 
 def test_the_page_on_saved_fusions(run_examples):
