@@ -46,6 +46,7 @@ def fuse(
     backend: str | None = None,
     strict: bool = False,
     interpret: bool = False,
+    autotune: bool = False,
     passes: Sequence[Pass] = (),
 ) -> Callable[..., Any]: ...
 @overload
@@ -55,6 +56,7 @@ def fuse(
     backend: str | None = None,
     strict: bool = False,
     interpret: bool = False,
+    autotune: bool = False,
     passes: Sequence[Pass] = (),
 ) -> Function: ...
 @overload
@@ -63,6 +65,7 @@ def fuse(
     backend: str | None = None,
     strict: bool = False,
     interpret: bool = False,
+    autotune: bool = False,
     passes: Sequence[Pass] = (),
 ) -> Callable[[Function], Function]: ...
 def fuse(
@@ -71,6 +74,7 @@ def fuse(
     backend: str | None = None,
     strict: bool = False,
     interpret: bool = False,
+    autotune: bool = False,
     passes: Sequence[Pass] = (),
     **unknown: Any,
 ) -> Any:
@@ -83,10 +87,16 @@ def fuse(
         backend: "cpu", "triton", "mosaic", or "xla" for no fusion. None picks by the platform.
         strict: raise `FusionError` for an operation that would be left to XLA.
         interpret: run the GPU back ends in Pallas's interpreter, on any machine.
+        autotune: time a few schedules for each kernel, once, and keep the fastest on disk.
         passes: functions from a Fusion to a Fusion, to run before the built-in ones.
     """
     options = _checked_options(
-        backend=backend, strict=strict, interpret=interpret, passes=passes, **unknown
+        backend=backend,
+        strict=strict,
+        interpret=interpret,
+        autotune=autotune,
+        passes=passes,
+        **unknown,
     )
     if fn_or_fusion is _NOT_GIVEN:
         return functools.partial(_fused, options=options)

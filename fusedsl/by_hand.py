@@ -15,12 +15,13 @@ import networkx as nx
 from jax.extend.core import Jaxpr
 
 from fusedsl.access.inlining import expand
+from fusedsl.autotune import generator_for
 from fusedsl.backends.registry import Backend
 from fusedsl.errors import FusionError
 from fusedsl.frontend.calling import as_arrays, frozen, in_order
 from fusedsl.frontend.evaluate import evaluate
 from fusedsl.frontend.specialize import specialize
-from fusedsl.generate import Generator, generate_kernels, with_calls
+from fusedsl.generate import generate_kernels, with_calls
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.tensor import TensorView
 from fusedsl.options import Options
@@ -129,19 +130,19 @@ def compile_by_hand(
     )
     if is_empty or not fusion.schedule:
         fusion = optimize(fusion, backend.target.fast_memory, options.passes)
-        return Program(generate_kernels(fusion, backend))
+        return Program(generate_kernels(fusion, generator_for(backend, fusion, options.autotune)))
     fusion, nests = restructured(fusion, nests_of(fusion))
     parts = _kernels_of(fusion, nests)
     if apart := [p for p in parts if _is_free(p, nests) and _is_better_apart(p, backend.target)]:
         nests.places.update(dict.fromkeys(stage.tensor for part in apart for stage in part.stages))
         parts = _kernels_of(fusion, nests)
-    generator, kernels = Generator(backend, fusion), {}
+    generator, kernels = generator_for(backend, fusion, options.autotune), {}
     for part in parts:
         is_automatic = _is_free(part, nests) and choose_tiling(part, backend.target)
         kernels[part] = (
             generator.automatic(part) if is_automatic else generator.by_hand(part, nests)
         )
-    return Program(generate_kernels(with_calls(fusion, list(kernels), kernels), backend, generator))
+    return Program(generate_kernels(with_calls(fusion, list(kernels), kernels), generator))
 
 
 def _is_free(part: Segment, nests: Nests) -> bool:

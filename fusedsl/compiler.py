@@ -4,6 +4,7 @@ from functools import partial
 
 from jax.extend.core import Jaxpr
 
+from fusedsl.autotune import generator_for
 from fusedsl.backends.registry import Backend, choose_backend
 from fusedsl.by_hand import WithFusion, compile_by_hand
 from fusedsl.errors import FusionError
@@ -44,7 +45,8 @@ def _compiled(jaxpr: Jaxpr, name: str, options: Options, site: Site, backend: Ba
 
 
 def _on_one_device(fusion: Fusion, backend: Backend, options: Options) -> Fusion:
-    return generate_kernels(optimize(fusion, backend.target.fast_memory, options.passes), backend)
+    fusion = optimize(fusion, backend.target.fast_memory, options.passes)
+    return generate_kernels(fusion, generator_for(backend, fusion, options.autotune))
 
 
 def _obstacle(options: Options, site: Site, backend: Backend | None) -> str | None:

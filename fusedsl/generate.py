@@ -30,6 +30,7 @@ from fusedsl.schedule.schedulers import choose_tiling
 from fusedsl.schedule.steps import apply_steps
 from fusedsl.schedule.target import Target
 from fusedsl.schedule.tiling import Tiling
+from fusedsl.schedule.variants import Variant
 from fusedsl.segment.roots import stored_as
 from fusedsl.segment.segment import Segment
 from fusedsl.segment.segmenter import segment
@@ -42,10 +43,8 @@ class _Generated(NamedTuple):
     report: KernelReport
 
 
-def generate_kernels(
-    fusion: Fusion, backend: Backend, generator: Generator | None = None
-) -> Fusion:
-    generator, target = generator or Generator(backend, fusion), backend.target
+def generate_kernels(fusion: Fusion, generator: Generator) -> Fusion:
+    target = generator.backend.target
     while True:
         parts, generator.fusion = segment_for(fusion, target), fusion
         segments = [part for part in parts if isinstance(part, Segment)]
@@ -77,19 +76,29 @@ class Generator:
         self.backend, self.fusion = backend, fusion
         self.known: dict[Hashable, _Generated] = {}  # so that equal segments compile once
 
+    @property
+    def next_label(self) -> str:
+        return f"fusedsl_{self.fusion.name}_{len(self.known)}"
+
     def automatic(self, whole: Segment) -> _Generated:
         part = cut_out(whole, self.fusion.name)
-        shape = _Shape(structure(part.fusion), part)
-        if (key := (shape, *self._aliases(whole))) not in self.known:
-            self.known[key] = self._emitted(whole, *_scheduled(shape, self.backend.target))
+        if (key := (structure(part.fusion), *self._aliases(whole))) not in self.known:
+            self.known[key] = self.varied(whole, part, self.variant_for(whole, part))
         return self.known[key]
+
+    def variant_for(self, whole: Segment, part: Part) -> Variant:
+        return Variant(self.backend.target)
+
+    def varied(self, whole: Segment, part: Part, variant: Variant) -> _Generated:
+        scheduled = _scheduled(_Shape(structure(part.fusion), part), variant)
+        return self._emitted(whole, *scheduled, replace(self.backend, target=variant.target))
 
     def by_hand(self, whole: Segment, nests: Nests) -> _Generated:
         cloner, target = clone(whole, self.fusion.name), self.backend.target
         own = {stage.tensor for stage in whole.stages}
         nests = replace(nests, places={t: place for t, place in nests.places.items() if t in own})
         lowered = lower(cloner.fusion, carried_over(nests, cloner.moved), target)
-        self.known[whole] = self._emitted(whole, cloner.fusion, "by hand", lowered)
+        self.known[whole] = self._emitted(whole, cloner.fusion, "by hand", lowered, self.backend)
         return self.known[whole]
 
     def _aliases(self, whole: Segment) -> list[tuple[int, int]]:
@@ -106,13 +115,13 @@ class Generator:
         ]
 
     def _emitted(
-        self, whole: Segment, fusion: Fusion, scheduler: str, lowered: Lowered
+        self, whole: Segment, fusion: Fusion, scheduler: str, lowered: Lowered, backend: Backend
     ) -> _Generated:
-        kernel, label = lowered.kernel, f"fusedsl_{self.fusion.name}_{len(self.known)}"
+        kernel, label = lowered.kernel, self.next_label
         for source, result in self._aliases(whole):
             if (written := lowered.results.get(fusion.outputs[result])) is not None:
-                kernel = with_alias(kernel, kernel.inputs[source], written, self.backend.target)
-        backend, note = self.backend.taking(kernel, label)
+                kernel = with_alias(kernel, kernel.inputs[source], written, backend.target)
+        backend, note = backend.taking(kernel, label)
         kernel = backend.legalize(kernel)
         moved = sum(whole.traffic[tensor] for tensor in (*whole.inputs, *whole.outputs))
         moved += sum(buffer.nbytes for parts in lowered.unfinished.values() for buffer in parts)
@@ -130,11 +139,11 @@ class _Shape:
 
 
 @functools.lru_cache(maxsize=1024)
-def _scheduled(shape: _Shape, target: Target) -> tuple[Fusion, str, Lowered]:
+def _scheduled(shape: _Shape, variant: Variant) -> tuple[Fusion, str, Lowered]:
     """Equal segments of different fusions are scheduled once too, and so get the same code."""
     fusion = shape.part.fusion
-    scheduler, steps = plan(shape.part, target)
-    return fusion, scheduler, lower(fusion, apply_steps(steps, fusion), target)
+    scheduler, steps = plan(shape.part, *variant)
+    return fusion, scheduler, lower(fusion, apply_steps(steps, fusion), variant.target)
 
 
 def with_calls(
@@ -148,14 +157,14 @@ def with_calls(
             operands = cloner.clones_of(part.inputs)
             last = part.stages[-1].tensor.definition
             with FusionGuard(cloner.fusion), located_at(last.location if last else None):
-                cloner.moved.update(zip(part.outputs, _call(kernels[part], operands), strict=True))
+                cloner.moved.update(zip(part.outputs, call(kernels[part], operands), strict=True))
         else:
             cloner.clones_of(part.outputs)
     cloner.fusion.aliases = dict(fusion.aliases)
     return cloner.finish(fusion.outputs)
 
 
-def _call(generated: _Generated, operands: Sequence[TensorView]) -> list[TensorView]:
+def call(generated: _Generated, operands: Sequence[TensorView]) -> list[TensorView]:
     lowered, report = generated.lowered, generated.report
     types = tuple(TensorType(buffer.shape, buffer.dtype) for buffer in lowered.kernel.outputs)
     made = define(KernelCall(tuple(operands), report.name, "", generated.launcher, types, report))

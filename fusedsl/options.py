@@ -15,13 +15,14 @@ class Options:
     backend: str | None = None
     strict: bool = False
     interpret: bool = False
+    autotune: bool = False
     passes: Sequence[Callable[..., Any]] = ()
 
     def __post_init__(self) -> None:
         if self.backend is not None and self.backend not in BACKENDS:
             choices = ", ".join(map(repr, BACKENDS))
             raise FusionError(f"backend must be None or one of {choices}, not {self.backend!r}")
-        for flag in ("strict", "interpret"):
+        for flag in ("strict", "interpret", "autotune"):
             if not isinstance(getattr(self, flag), bool):
                 raise FusionError(f"{flag} must be True or False, not {getattr(self, flag)!r}")
         if not isinstance(self.passes, list | tuple) or not all(map(callable, self.passes)):

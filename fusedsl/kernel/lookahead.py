@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fusedsl.ir.index import Index, Var, flatten
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.kernel.nodes import Buffer, Compute, ForLoop, Kernel, Prefetch, Statement
-from fusedsl.kernel.prefetch import AHEAD_BYTES, Stream, streams_in
+from fusedsl.kernel.prefetch import Stream, streams_in, worth_prefetching
 from fusedsl.schedule.target import LINE_BYTES, Target
 
 NEAR_BYTES = 16 << 10  # of one iteration's inputs, up to which they fit in the first-level cache
@@ -47,8 +47,7 @@ class _Footprint(NamedTuple):
 
 
 def look_ahead(kernel: Kernel, target: Target) -> Kernel:
-    large = {buffer for buffer in kernel.inputs if buffer.nbytes > target.fast_memory}
-    return replace(kernel, body=_rewritten(kernel.body, large, target))
+    return replace(kernel, body=_rewritten(kernel.body, worth_prefetching(kernel, target), target))
 
 
 def _rewritten(
@@ -90,7 +89,9 @@ def _requests(loop: ForLoop, large: set[Buffer], target: Target) -> dict[ForLoop
         [s for s in streams if s.load.buffer is b]
         for b in dict.fromkeys(s.load.buffer for s in streams)
     )
-    footprints = list(filter(None, (_footprint(readers, loop.variable) for readers in by_buffer)))
+    footprints = list(
+        filter(None, (_footprint(readers, loop.variable, target) for readers in by_buffer))
+    )
     nbytes = sum(footprint.lines for footprint in footprints) * LINE_BYTES
     if nbytes > target.fast_memory // 3:
         return {}
@@ -111,7 +112,7 @@ def _requests(loop: ForLoop, large: set[Buffer], target: Target) -> dict[ForLoop
     return requests
 
 
-def _footprint(readers: Sequence[Stream], variable: Var) -> _Footprint | None:
+def _footprint(readers: Sequence[Stream], variable: Var, target: Target) -> _Footprint | None:
     """Of a later iteration of the loop over `variable`."""
     load, loops = readers[0]
     buffer, inner = load.buffer, [*(loop.variable for loop in loops), *load.tile]
@@ -138,7 +139,7 @@ def _footprint(readers: Sequence[Stream], variable: Var) -> _Footprint | None:
         start, runs = start + first * stride, runs + min(abs(last - first), runs)
     else:  # they may be other parts of the row
         run = min(run + max(shifts), max(run, step))
-    ahead = -(-AHEAD_BYTES // (runs * run * buffer.dtype.itemsize))
+    ahead = -(-target.ahead_bytes // (runs * run * buffer.dtype.itemsize))
     return _Footprint(
         buffer, start + step * ahead, runs, stride, -(-run * buffer.dtype.itemsize // LINE_BYTES)
     )

@@ -25,7 +25,6 @@ from fusedsl.kernel.nodes import (
 )
 from fusedsl.schedule.target import Target
 
-AHEAD_BYTES = 4096
 STENCIL_REACH = 8  # rows, or elements of a row
 
 
@@ -35,7 +34,7 @@ class Stream(NamedTuple):
 
 
 def prefetch_inputs(kernel: Kernel, target: Target) -> Kernel:
-    large = {buffer for buffer in kernel.inputs if buffer.nbytes > target.fast_memory}
+    large = worth_prefetching(kernel, target)
     large -= {s.buffer for s in walk(kernel.body) if isinstance(s, Prefetch)}
     streams: dict[Buffer, list[Stream]] = defaultdict(list)
     for stream in streams_in(kernel.body, ()):
@@ -44,9 +43,13 @@ def prefetch_inputs(kernel: Kernel, target: Target) -> Kernel:
     prefetches = {}
     for readers in streams.values():
         for stream in readers:
-            if not _trails(stream, readers) and (ahead := _distance(stream)):
+            if not _trails(stream, readers) and (ahead := _distance(stream, target.ahead_bytes)):
                 prefetches[stream.load] = Prefetch(stream.load.buffer, stream.load.offset + ahead)
     return replace(kernel, body=_with_prefetches(kernel.body, prefetches))
+
+
+def worth_prefetching(kernel: Kernel, target: Target) -> set[Buffer]:
+    return {x for x in kernel.inputs if target.ahead_bytes and x.nbytes > target.fast_memory}
 
 
 def streams_in(statements: Sequence[Statement], loops: tuple[ForLoop, ...]) -> Iterator[Stream]:
@@ -77,14 +80,14 @@ def _trails(stream: Stream, readers: Sequence[Stream]) -> bool:
     )
 
 
-def _distance(stream: Stream) -> int:
+def _distance(stream: Stream, ahead_bytes: int) -> int:
     """In elements, along the innermost loop that is long enough to look ahead in."""
     load = stream.load
     touched = load.dtype.itemsize * math.prod(variable.extent for variable in load.tile)
     for depth, loop in reversed(list(enumerate(stream.loops))):
         step = load.offset.coefficient(loop.variable)
-        if step and (touched * loop.variable.extent > 2 * AHEAD_BYTES or not depth):
-            return step * -(-AHEAD_BYTES // touched)
+        if step and (touched * loop.variable.extent > 2 * ahead_bytes or not depth):
+            return step * -(-ahead_bytes // touched)
         touched *= loop.variable.extent if step else 1
     return 0
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax.extend.core import Jaxpr
 from fusedsl.arguments import separate
 from fusedsl.compiler import compile_jaxpr
 from fusedsl.errors import FusionError
+from fusedsl.options import Options
 from fusedsl.report.report import Report
 from fusedsl.tracing import name_of
 from fusedsl_primitives import expected_site, fusions_in, is_structural, jaxpr_to_compile, variables
@@ -26,7 +28,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     calls = [eqn.params for eqn in fusions_in(_trace(fn, (args, kwargs)))]
     fusions = [(jaxpr_to_compile(c["jaxpr"], c["compiler"])[0], c["compiler"]) for c in calls]
     programs = [
-        compile_jaxpr(jaxpr, compiler.name, compiler.options, site=expected_site(jaxpr))
+        compile_jaxpr(jaxpr, compiler.name, _untuned(compiler.options), site=expected_site(jaxpr))
         for jaxpr, compiler in fusions
     ]
     return Report(
@@ -37,6 +39,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         bytes_moved=sum(program.bytes_moved for program in programs),
         minimum_bytes=sum(_minimum_bytes(jaxpr) for jaxpr, _ in fusions),
     )
+
+
+def _untuned(options: Options) -> Options:
+    """Tuning would run kernels. It changes their schedules, and never what they compute."""
+    return replace(options, autotune=False)
 
 
 def _trace(fn: Callable[..., Any], arguments: Any) -> Any:

@@ -24,6 +24,11 @@ class Part(NamedTuple):
     fusion: Fusion
     stages: Sequence[TensorView]
 
+    def as_segment(self) -> Segment:
+        held = _held(self.fusion, self.stages)
+        in_order = sorted(self.stages, key=lambda tensor: tensor.position)
+        return Segment([expand(tensor, held) for tensor in in_order], self.fusion.outputs)
+
 
 class Plan(NamedTuple):
     scheduler: str
@@ -48,7 +53,13 @@ def clone(segment: Segment, name: str) -> Cloner:
     return cloner
 
 
-def plan(part: Part, target: Target) -> Plan:
+def plan(part: Part, target: Target, passed_over: int = 0) -> Plan:
+    planned = try_plan(part, target, passed_over)
+    assert isinstance(planned, Plan), f"a segment that was accepted has no schedule: {planned}"
+    return planned
+
+
+def try_plan(part: Part, target: Target, passed_over: int) -> Plan | Refusal:
     """With scratch memory, a costly value that two sweeps need is kept from one to the other."""
     held = _held(part.fusion, part.stages)
     # A contraction's tiles are kept or not when they are cut into vectors.
@@ -56,12 +67,11 @@ def plan(part: Part, target: Target) -> Plan:
     may_stage = target.has_scratch and not multiplies
     extra = worth_staging(part.fusion, held) if may_stage else set()
     for stages in ([[*part.stages, *extra]] if extra else []) + [part.stages]:
-        held, in_order = _held(part.fusion, stages), sorted(stages, key=lambda t: t.position)
-        segment = Segment([expand(tensor, held) for tensor in in_order], part.fusion.outputs)
-        tiling = choose_tiling(segment, target)
+        segment = Part(part.fusion, stages).as_segment()
+        tiling = choose_tiling(segment, target, passed_over)
         if not isinstance(tiling, Refusal):
             return Plan(tiling.scheduler, steps_of(tiling, segment, target.longest_chain))
-    raise AssertionError(f"a segment that was accepted has no schedule: {tiling}")
+    return tiling
 
 
 def _held(fusion: Fusion, stages: Sequence[TensorView]) -> set[TensorView]:

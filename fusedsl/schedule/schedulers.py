@@ -19,7 +19,8 @@ SCHEDULERS: dict[str, Callable[[Segment, Target], Tiling | Refusal]] = {
 }
 
 
-def choose_tiling(segment: Segment, target: Target) -> Tiling | Refusal:
+def choose_tiling(segment: Segment, target: Target, passed_over: int = 0) -> Tiling | Refusal:
+    """That of the first scheduler that accepts, after `passed_over` that did."""
     if (refusal := hazard(segment.stages)) is not None:
         return refusal
     if contraction.has_product(segment):  # the others would take it, one term at a time
@@ -27,7 +28,8 @@ def choose_tiling(segment: Segment, target: Target) -> Tiling | Refusal:
     reasons = []
     for name, scheduler in SCHEDULERS.items():
         tiling = scheduler(segment, target)
-        if not isinstance(tiling, Refusal):
+        if isinstance(tiling, Refusal):
+            reasons.append(f"{name}: {tiling.reason}")
+        elif (passed_over := passed_over - 1) < 0:
             return tiling
-        reasons.append(f"{name}: {tiling.reason}")
     return Refusal("; ".join(reasons))

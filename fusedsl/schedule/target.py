@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 
 LINE_BYTES = 64  # of the caches of a CPU
+WARPGROUP = 128  # threads of a GPU, which multiply matrices together
+TENSOR_ROWS = 64  # that a warpgroup multiplies at a time
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,10 @@ class Target:
     # Each serial loop of a reduction has its own accumulator, whose error grows with its length.
     longest_chain: int = 32
     streaming_bytes: int | None = None  # from this much traffic on, stores should skip the cache
+    ahead_bytes: int = 0  # how far ahead of their use inputs are asked for
     registers: int = 0  # the 32-bit elements that a program can hold in them
+    warpgroups: int = 0  # that may share the tile of a product
+    shared_memory: int = 0  # bytes that a program should spend on the factors of products
 
 
 def cpu_target(cores: int, vector_bytes: int, l2_bytes: int) -> Target:
@@ -38,6 +43,7 @@ def cpu_target(cores: int, vector_bytes: int, l2_bytes: int) -> Target:
         launch_bytes=512 << 10,
         longest_chain=16,
         streaming_bytes=16 << 20,
+        ahead_bytes=4096,
         registers=(16 if vector_bytes == 32 else 32) * lanes,
     )
 
@@ -54,6 +60,8 @@ GPU = Target(
     program_bytes=32 << 10,
     launch_bytes=4 << 20,
     registers=48 << 10,
+    warpgroups=2,
+    shared_memory=96 << 10,  # any card has room for one such program, and an H100 for two
 )
 
 
@@ -64,4 +72,5 @@ def with_one_warpgroup(gpu: Target) -> Target:
         tile_elements=min(gpu.tile_elements, 8 * 128),
         largest_tile=min(gpu.largest_tile, 64 * 128),
         registers=min(gpu.registers, 128 * 128),
+        warpgroups=1,
     )

@@ -1,0 +1,65 @@
+"""Races between programs that should compute the same thing, on made-up arguments."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fusedsl.ir.base import TensorType
+from fusedsl.ir.dtypes import BOOL, FLOATS
+
+Run = Callable[[], Sequence[jax.Array]]
+
+SAMPLE_SECONDS = 0.005  # short calls are repeated, so that the clock and the dispatch matter less
+FEWEST_ROUNDS, MOST_ROUNDS, SECONDS_EACH = 3, 15, 0.3
+_PERIOD = 100_003  # elements that are drawn; a prime, so that no two rows are alike
+
+
+def made_up(type_: TensorType, seed: int) -> np.ndarray:
+    """Floats are near one, where few functions overflow or are undefined."""
+    generator = np.random.default_rng(seed)
+    if type_.dtype in FLOATS:
+        drawn = generator.uniform(0.5, 1.0, _PERIOD)
+    else:
+        drawn = generator.integers(2 if type_.dtype == BOOL else 128, size=_PERIOD)
+    return np.resize(drawn.astype(type_.dtype), type_.shape)  # type: ignore[arg-type]
+
+
+def agree(results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> bool:
+    """Exactly, or as far as regrouped sums of floats can."""
+    return all(bool(_agrees(*pair)) for pair in zip(results, expected, strict=True))
+
+
+@jax.jit
+def _agrees(result: Any, expected: Any) -> Any:
+    if result.dtype not in FLOATS:
+        return jnp.array_equal(result, expected)
+    tolerance = float(jnp.finfo(result.dtype).eps) ** 0.5
+    typical = jnp.nan_to_num(abs(expected), posinf=0).mean()
+    return jnp.allclose(result, expected, tolerance, tolerance * typical, equal_nan=True)
+
+
+def race(runs: Mapping[str, Run], tick: Callable[[], None]) -> dict[str, float]:
+    """The seconds that each takes. They take turns, so that a busy spell slows them all."""
+    first = min(_seconds(next(iter(runs.values())), 1) for _ in range(2))
+    calls = max(1, int(SAMPLE_SECONDS / first))
+    rounds = min(max(int(SECONDS_EACH / (first * (calls + 1))), FEWEST_ROUNDS), MOST_ROUNDS)
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            samples[name].append(_seconds(run, calls))
+        tick()
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _seconds(run: Run, calls: int) -> float:
+    jax.block_until_ready(run())  # so that it does not inherit another's cache and heap
+    start = time.perf_counter()
+    for _ in range(calls - 1):
+        run()
+    jax.block_until_ready(run())
+    return (time.perf_counter() - start) / calls
