@@ -1,6 +1,7 @@
 """Time the reference workloads under fusedsl, under jax.jit, and as a copy of the same bytes."""
 
 import argparse
+import fnmatch
 import multiprocessing
 import os
 import sys
@@ -14,10 +15,9 @@ import jax
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from benchmarks.measure import Case, Failure, Row, measure
-from benchmarks.programs import FAMILY, PROGRAMS
-from benchmarks.report import describe_machine, print_rows, write_json
-from benchmarks.workloads import WORKLOADS
+from benchmarks.measure import FAMILIES, Case, Failure, Row, measure
+from benchmarks.report import REFERENCE, describe_machine, print_rows, write_json
+from fusedsl.backends.cpu.host import host
 from fusedsl.options import BACKENDS
 
 # By default glibc maps each large result afresh, and page faults are much of a call's time.
@@ -30,7 +30,6 @@ ALLOCATORS = {
         "MALLOC_TRIM_THRESHOLD_": "17179869184",
     },
 }
-FAMILIES = {name: w.family for name, w in WORKLOADS.items()} | dict.fromkeys(PROGRAMS, FAMILY)
 PASSES = {"forward": [False], "backward": [True], "both": [False, True]}
 GPU_MIB = 512  # ten times the second-level cache of an H100
 
@@ -39,8 +38,13 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     families = sorted(set(FAMILIES.values()))
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", help=f"run these instead of a family: {', '.join(FAMILIES)}")
-    add("--family", choices=[*families, "all"], default="layers", help="default: layers")
+    add("workloads", nargs="*", help="rows to run instead of a family; * matches any text")
+    add(
+        "--family",
+        choices=[*families, "reference", "all"],
+        default="layers",
+        help="default: layers",
+    )
     add("--dtype", choices=["float32", "bfloat16", "float16", "float64"], default="float32")
     add("--passes", choices=PASSES, default="both", help="backward includes the forward pass")
     add("--allocator", choices=[*ALLOCATORS, "both"], default="both", help="on a CPU only")
@@ -52,28 +56,39 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
         action=argparse.BooleanOptionalAction,
         help="also time torch.compile (default on a GPU, if the extra `bench` is installed)",
     )
+    add("--cores", type=int, help="use only so many of this machine's (Linux)")
+    add("--chart", type=Path, metavar="FILE", help="also draw them, as SVG or PNG")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     options = parser.parse_args(argv)
 
-    if unknown := [name for name in options.workloads if name not in FAMILIES]:
+    if unknown := [name for name in options.workloads if not fnmatch.filter(FAMILIES, name)]:
         parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join(FAMILIES)}")
+    if options.cores is not None and not 0 < options.cores <= host().cores:
+        parser.error(f"--cores must be from 1 to {host().cores}")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     if options.mib is not None and options.mib < 0:
         parser.error("--mib cannot be negative")
     if options.torch and not find_spec("torch"):
         parser.error("--torch needs PyTorch: pip install -e '.[bench]'")
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        parser.error(f"cannot write {options.json}")
+    if options.chart and not find_spec("matplotlib"):
+        parser.error("--chart needs Matplotlib: pip install -e '.[bench]'")
+    if options.chart and options.chart.suffix.lower() not in (".svg", ".png"):
+        parser.error(f"{options.chart} must end in .svg or .png")
+    for path in filter(None, [options.json, options.chart]):
+        if path.is_dir() or not path.parent.is_dir():
+            parser.error(f"cannot write {path}")
     if not chosen_cases(options, "default"):
         parser.error("none of these workloads has a backward pass")
     return options
 
 
 def chosen_cases(options: argparse.Namespace, allocator: str) -> list[Case]:
-    names = options.workloads or [
-        name for name, family in FAMILIES.items() if options.family in (family, "all")
-    ]
+    names = [name for pattern in options.workloads for name in fnmatch.filter(FAMILIES, pattern)]
+    wanted = {"reference": REFERENCE, "all": FAMILIES.values()}.get(
+        options.family, [options.family]
+    )
+    names = names or [name for name, family in FAMILIES.items() if family in wanted]
     extras = options.mib or 0, bool(options.torch)
     cases = [
         Case(name, backward, options.dtype, allocator, options.backend, options.rounds, *extras)
@@ -104,6 +119,9 @@ def measure_in_child(cases: Sequence[Case], variables: dict[str, str]) -> list[R
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse_options(argv)
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 120)
+    if options.cores:  # children inherit it
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.cores])  # type: ignore[attr-defined]
+        host.cache_clear()
     # This process, its child and PyTorch share the card's memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     device = jax.devices("cpu" if options.backend == "cpu" else None)[0]
@@ -126,6 +144,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         rows += measured
     if options.json:
         write_json(options.json, machine, rows)
+    if options.chart:
+        from benchmarks.chart import draw_chart
+
+        where = machine["cpu" if device.platform == "cpu" else "device"]
+        draw_chart(options.chart, f"{options.dtype}; {where}; jax {machine['jax']}", rows)
     return int(any(isinstance(row, Failure) for row in rows))
 
 

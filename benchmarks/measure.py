@@ -11,15 +11,23 @@ import jax
 
 from benchmarks.check import WrongResultError, check, check_program, cotangent_for
 from benchmarks.floor import floors
-from benchmarks.programs import FAMILY, PROGRAMS
+from benchmarks.library import LIBRARY
+from benchmarks.peak import at_peak, multiply_adds
+from benchmarks.programs import PROGRAMS
 from benchmarks.sizes import enlarged
+from benchmarks.sweep import SWEEP
 from benchmarks.workloads import WORKLOADS, with_backward
 from fusedsl import FusionError, explain, fuse
+
+RECIPES = PROGRAMS | SWEEP | LIBRARY  # these run as a user would run them, without `strict`
+FAMILIES = {name: row.family for rows in (WORKLOADS, RECIPES) for name, row in rows.items()}
 
 # A warm heap stops growing after about a dozen results.
 WARM_UPS = {"default": 1, "warm": 10}  # in turns, of two calls each
 # Waiting for a GPU takes as long as a short kernel, so one sample there is many calls.
 GPU_CALLS_PER_SAMPLE = 20
+SHORTEST_SAMPLE = 0.002  # seconds
+LONGEST_WARM_UP = 3  # seconds, in which the largest rows grow the heap as far as they will
 # Kernels that move less than this share of the largest one's bytes are outside the budget.
 COUNTED_SHARE = 0.05
 
@@ -41,17 +49,18 @@ class Case:
 
     @property
     def family(self) -> str:
-        return FAMILY if self.workload in PROGRAMS else WORKLOADS[self.workload].family
+        return (RECIPES.get(self.workload) or WORKLOADS[self.workload]).family
 
     @property
     def exists(self) -> bool:
         """A program brings its own backward pass, and some workloads have none."""
-        return not self.backward or self.budget is not None
+        recipe = RECIPES.get(self.workload)
+        return not self.backward or (recipe.has_backward if recipe else self.budget is not None)
 
     @property
     def budget(self) -> int | None:
         """The kernels allowed, if that is limited."""
-        if self.workload in PROGRAMS:
+        if self.workload in RECIPES:
             return None
         workload = WORKLOADS[self.workload]
         return workload.train if self.backward else workload.forward
@@ -100,7 +109,7 @@ Row = Measurement | Failure
 def measure(case: Case) -> Row:
     try:
         with jax.enable_x64(case.dtype == "float64"):
-            return _measure_program(case) if case.workload in PROGRAMS else _measure(case)
+            return _measure_program(case) if case.workload in RECIPES else _measure(case)
     except (FusionError, WrongResultError) as error:
         return Failure(case, type(error).__name__, str(error))
 
@@ -121,6 +130,8 @@ def _measure(case: Case) -> Measurement:
     results = jax.eval_shape(plain, *args)
     copies = floors(jax.tree.leaves(args), results)
     contenders = {"fused": lambda: fused(*args), "jit": lambda: plain(*args), **copies}
+    if jax.default_backend() == "cpu" and (count := multiply_adds(plain, args)):
+        contenders["peak"] = at_peak(count, case.dtype)
     if case.with_torch:
         from benchmarks.torch_runner import under_torch
 
@@ -130,7 +141,7 @@ def _measure(case: Case) -> Measurement:
         case,
         fused_ms=times["fused"],
         jit_ms=times["jit"],
-        floor_ms=min(times[name] for name in copies),
+        floor_ms=max(min(times[name] for name in copies), times.get("peak", 0)),
         kernels=sum(moved >= COUNTED_SHARE * max(traffic) for moved in traffic),
         fallbacks=len(report.fallbacks),
         least_bytes=sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((args, results))),
@@ -139,28 +150,37 @@ def _measure(case: Case) -> Measurement:
 
 
 def _measure_program(case: Case) -> Measurement:
-    program = PROGRAMS[case.workload](case.dtype)
-    args, plain = program.args, jax.jit(program.around(program.function))
-    fused = jax.jit(program.around(fuse(program.function, backend=case.backend)))
+    program = RECIPES[case.workload].make(case.dtype)
+    args, around = program.args, with_backward if case.backward else program.around
+    if case.backward:
+        args = (cotangent_for(jax.jit(program.function)(*args)), *args)
+    plain = jax.jit(around(program.function))
+    fused = jax.jit(around(fuse(program.function, backend=case.backend)))
     report = explain(fused, *args)
     check_program(fused(*args), plain(*args))
     contenders = {"fused": lambda: fused(*args), "jit": lambda: plain(*args)}
-    times = median_milliseconds(contenders, 0, case.rounds, program.calls)
+    times = median_milliseconds(contenders, WARM_UPS[case.allocator], case.rounds)
     kernels, fallbacks = len(report.kernels), len(report.fallbacks)
     return Measurement(case, times["fused"], times["jit"], None, kernels, fallbacks)
 
 
 def median_milliseconds(
-    contenders: Mapping[str, Callable[[], Any]], warm_ups: int, rounds: int, calls: int = 0
+    contenders: Mapping[str, Callable[[], Any]], warm_ups: int, rounds: int
 ) -> dict[str, float]:
     """Time all in turns, shuffled so that none always inherits the same one's cache."""
-    calls = calls or (1 if jax.default_backend() == "cpu" else GPU_CALLS_PER_SAMPLE)
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
     shuffler = random.Random(0)
-    for _ in range(warm_ups + rounds):
-        for name in shuffler.sample(list(contenders), len(contenders)):
-            samples[name].append(_seconds_per_call(contenders[name], calls))
-    return {name: 1e3 * statistics.median(times[warm_ups:]) for name, times in samples.items()}
+
+    def turn(calls: int) -> dict[str, float]:
+        order = shuffler.sample(list(contenders), len(contenders))
+        return {name: _seconds_per_call(contenders[name], calls) for name in order}
+
+    fewest = 1 if jax.default_backend() == "cpu" else GPU_CALLS_PER_SAMPLE
+    first = turn(fewest)
+    for _ in range(min(warm_ups - 1, int(LONGEST_WARM_UP / (2 * fewest * sum(first.values()))))):
+        turn(fewest)
+    calls = max(fewest, int(SHORTEST_SAMPLE / min(first.values())))
+    turns = [turn(calls) for _ in range(rounds)]
+    return {name: 1e3 * statistics.median(times[name] for times in turns) for name in contenders}
 
 
 def _seconds_per_call(function: Callable[[], Any], calls: int) -> float:

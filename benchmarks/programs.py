@@ -9,15 +9,19 @@ import numpy as np
 from benchmarks.workloads import layer_norm, normal, normals
 from examples import gray_scott
 
-FAMILY = "programs"
-
 
 @dataclass(frozen=True)
 class Program:
     function: Callable  # what gets the `fuse`
     args: tuple
     around: Callable[[Callable], Callable] = lambda function: function  # the code that calls it
-    calls: int = 1  # to a timed sample
+
+
+@dataclass(frozen=True)
+class Recipe:
+    family: str
+    make: Callable[[str], Program]  # from a dtype
+    has_backward: bool = False  # as a row of its own
 
 
 def distilgpt2(dtype: str) -> Program:
@@ -37,7 +41,9 @@ def stencil_in_scan(dtype: str) -> Program:
 
 
 def small_arrays(dtype: str) -> Program:
-    return Program(layer_norm, normals((10, 100), (100,), (100,))(dtype), calls=1000)
+    return Program(layer_norm, normals((10, 100), (100,), (100,))(dtype))
 
 
-PROGRAMS = {make.__name__: make for make in (distilgpt2, stencil_in_scan, small_arrays)}
+PROGRAMS = {
+    make.__name__: Recipe("programs", make) for make in (distilgpt2, stencil_in_scan, small_arrays)
+}

@@ -17,6 +17,8 @@ from rich.text import Text
 from benchmarks.measure import Failure, Measurement, Row
 from fusedsl.backends.cpu.host import host
 
+REFERENCE = ("layers", "indexing", "contractions")  # the families that are summed up together too
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -48,6 +50,9 @@ def summarize(rows: Sequence[Row]) -> list[Summary]:
     for row in rows:
         if isinstance(row, Measurement):
             groups.setdefault((row.case.family, row.case.allocator), []).append(row)
+    for allocator in dict.fromkeys(allocator for _, allocator in groups):
+        if all((family, allocator) in groups for family in REFERENCE):
+            groups["reference", allocator] = [r for f in REFERENCE for r in groups[f, allocator]]
     return [_summary(family, allocator, group) for (family, allocator), group in groups.items()]
 
 

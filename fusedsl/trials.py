@@ -22,6 +22,7 @@ _PERIOD = 100_003  # elements that are drawn; a prime, so that no two rows are a
 def made_up(type_: TensorType, seed: int) -> np.ndarray:
     """Floats are near one, where few functions overflow or are undefined."""
     generator = np.random.default_rng(seed)
+    drawn: np.ndarray
     if type_.dtype in FLOATS:
         drawn = generator.uniform(0.5, 1.0, _PERIOD)
     else:

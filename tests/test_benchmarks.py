@@ -13,6 +13,7 @@ from benchmarks import workloads
 from benchmarks.check import WrongResultError, check, check_program, cotangent_for
 from benchmarks.floor import floors
 from benchmarks.measure import Case, Failure, Measurement, measure
+from benchmarks.peak import at_peak, multiply_adds
 from benchmarks.report import summarize
 from benchmarks.sizes import enlarged
 from benchmarks.workloads import WORKLOADS, Workload, layer_norm, normal, normals, with_backward
@@ -84,6 +85,34 @@ def test_the_floor_writes_all_of_each_result():
         assert [bool(jnp.all(result == 7)) for result in copy()] == [True, True]
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU's peak is measured")
+def test_the_peak_does_as_many_multiply_adds_as_the_products():
+    args = shaped((384, 1024)), shaped((384, 512)), shaped((512, 1024))
+    count = multiply_adds(with_backward(jax.jit(jnp.matmul)), args)
+    assert count == 3 * 384 * 512 * 1024
+    [totals] = at_peak(count, "float32")()
+    assert np.sum(np.asarray(totals, float) - 1) == pytest.approx(count, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["softmax:13:4KB", "flax.BatchNorm", "flax.LSTMCell"])
+def test_rows_of_the_sweep_and_of_libraries_are_measured(name, monkeypatch):
+    def few(*shapes):
+        return normals(*((3, *shape[1:]) for shape in shapes))
+
+    monkeypatch.setattr("benchmarks.library.normals", few)
+    row = measure(Case(name, "flax" in name, "float32", "default", backend=None, rounds=1))
+    assert isinstance(row, Measurement), row
+
+
+def test_the_chart_names_each_row(tmp_path):
+    pytest.importorskip("matplotlib")
+    from benchmarks.chart import draw_chart
+
+    case = Case("softmax", True, "float32", "warm", backend=None, rounds=1)
+    draw_chart(tmp_path / "chart.svg", "a machine", [Measurement(case, 1.0, 2.0, 0.5, 1, 0)])
+    assert "softmax + backward" in (tmp_path / "chart.svg").read_text()
+
+
 def test_the_summary_is_a_geometric_mean_and_the_worst_row():
     def row(name, jit_ms):
         case = Case(name, False, "float32", "warm", backend=None, rounds=1)
@@ -113,7 +142,15 @@ def test_a_failed_row_fails_the_command(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "argv", [["softmin"], ["--rounds=0"], ["--mib=-1"], ["adamw", "--passes=backward"]]
+    "argv",
+    [
+        ["softmin"],
+        ["--rounds=0"],
+        ["--mib=-1"],
+        ["--cores=0"],
+        ["--chart=a.txt"],
+        ["adamw", "--passes=backward"],
+    ],
 )
 def test_bad_options_are_refused(argv):
     with pytest.raises(SystemExit, match="2"):

@@ -71,7 +71,8 @@ def try_plan(part: Part, target: Target, passed_over: int) -> Plan | Refusal:
         tiling = choose_tiling(segment, target, passed_over)
         if not isinstance(tiling, Refusal):
             return Plan(tiling.scheduler, steps_of(tiling, segment, target.longest_chain))
-    return tiling
+        refusal = tiling
+    return refusal
 
 
 def _held(fusion: Fusion, stages: Sequence[TensorView]) -> set[TensorView]:

@@ -230,7 +230,7 @@ class _Exchange:
             return atom.val if isinstance(atom, Literal) else values[atom]
 
         @cache
-        def rest(var: Any, layout: Layout) -> Any:
+        def rest(var: Var, layout: Layout) -> Any:
             """The tangent without its terms, or None if nothing is left."""
             if not self._varies(layout):
                 return None
@@ -249,10 +249,11 @@ class _Exchange:
             return bind(dot, *operands[:: -1 if self.side else 1])[0]
 
         dtype = self.dot.outvars[0].aval.dtype  # type: ignore[attr-defined]
+        moving: Any = self.dot.invars[self.side]
         result = product(read(self.primal.invars[self.side]))
         coefficients = [self._coefficient(row, values, result.ndim) for row in rows]
         total = sum(coefficients[1:], coefficients[0]).astype(result.dtype) * result
-        if (others := rest(self.dot.invars[self.side], own_layout(self.shape))) is not None:
+        if (others := rest(moving, own_layout(self.shape))) is not None:
             total += product(others)
         return total.astype(dtype)
 
