@@ -50,6 +50,9 @@ class Assembled:
     load_bits: list[int]  # for each instruction that reads global memory, a thread's share
     store_bits: list[int]
     has_bulk_loads: bool  # which the copy engine does, a whole tile at a time
+    # Its instructions for tensor cores, each with its factors' type, as in "wgmma.bf16".
+    tensor_instructions: set[str]
+    is_serialized: bool  # whether the assembler had to make each wgmma wait for the one before
 
     @property
     def loads_wide(self) -> bool:
@@ -69,6 +72,7 @@ class Compiled:
     card: Card
     hlo: str  # optimized
     ptx: list[str]  # of the generated kernels; a library's have none
+    shared_bytes: dict[str, int]  # of a program, for each kernel of Triton's
 
     def assembled(self) -> list[Assembled]:
         return [kernel for module in self.ptx for kernel in _assemble(module, self.card)]
@@ -104,6 +108,8 @@ _INSTRUCTION = re.compile(
     re.MULTILINE,
 )
 _ARRAY = re.compile(r"\b[a-z]+(?P<bits>\d*)\w*\[(?P<shape>[\d,]*)\]")
+_SHARED = re.compile(r"(fusedsl_\w+).* shared_memory: (\d+) bytes")
+_PRODUCT = re.compile(r"\b(wgmma|mma)\.\S*\.m\d+n\d+k\d+\S*?\.f\d\d\.(\w+)")
 _NO_LAUNCH = ("parameter", "constant", "tuple", "get-tuple-element")
 
 
@@ -131,7 +137,9 @@ def compile_for(card: Card, function: Callable[..., Any], *args: Any) -> Compile
         lowered = jax.jit(function, out_shardings=place).lower(*types)
         executable = lowered.compile({"xla_dump_to": str(folder), "xla_dump_emitter_re": "ptx"})
         modules = [path.read_text() for path in sorted(folder.glob("*.ptx"))]
-    return Compiled(card, executable.as_text() or "", [m for m in modules if ".entry" in m])
+        thunks = "".join(path.read_text() for path in folder.glob("*.thunk_sequence.txt"))
+    shared = {name: int(size) for name, size in _SHARED.findall(thunks)}
+    return Compiled(card, executable.as_text() or "", [m for m in modules if ".entry" in m], shared)
 
 
 def lowering_for(card: Card) -> Any:
@@ -200,6 +208,8 @@ def _assemble(module: str, card: Card) -> Iterator[Assembled]:
             load_bits=_access_bits("ld", code) + [8 * int(size, 0) for size in copied],
             store_bits=_access_bits("st", code),
             has_bulk_loads="cp.async.bulk" in code and "mbarrier::complete_tx" in code,
+            tensor_instructions=set(map(".".join, _PRODUCT.findall(code))),
+            is_serialized=bool(re.search(rf"instructions are serialized.*'{name}'", log)),
         )
 
 

@@ -14,7 +14,7 @@ import pytest
 from benchmarks import offline, traffic
 from benchmarks.offline import A100, H100, compile_for
 from benchmarks.traffic import Case
-from benchmarks.workloads import bias_gelu, layer_norm, softmax, with_backward
+from benchmarks.workloads import WORKLOADS, bias_gelu, layer_norm, softmax, with_backward
 from checking import shaped
 from elementwise_cases import cases, operands
 from fusedsl import fuse
@@ -44,11 +44,15 @@ def assert_no_spills(kernels):
     assert not [kernel for kernel in kernels if kernel.spilled_bytes]
 
 
-def narrow_kernels(compiled, kernels):
-    """Of those that carry the traffic. A second step reads a few columns of partial sums."""
+def heavy_launches(compiled):
+    """Those that carry the traffic. A second step reads a few columns of partial sums."""
     launches = compiled.launches()
     largest = max(launch.bytes_moved for launch in launches)
-    heavy = [launch.name for launch in launches if launch.bytes_moved >= 0.05 * largest]
+    return [launch.name for launch in launches if launch.bytes_moved >= 0.05 * largest]
+
+
+def narrow_kernels(compiled, kernels):
+    heavy = heavy_launches(compiled)
     return [k for k in kernels if not k.loads_wide and any(name in k.name for name in heavy)]
 
 
@@ -84,6 +88,87 @@ def test_mosaic_compiles_lean_and_wide(case):
     assert ours <= SEEN_FROM_MOSAIC
     assert_no_spills(kernels)
     assert not narrow_kernels(compiled, kernels)
+
+
+def multiplying(kernels):
+    """The tensor cores' instructions, and how many kernels have any."""
+    used = [kernel.tensor_instructions for kernel in kernels if kernel.tensor_instructions]
+    return set().union(*used), len(used)
+
+
+def assert_within_budget(case, compiled):
+    workload = WORKLOADS[case.name]
+    assert len(heavy_launches(compiled)) <= (workload.train if case.backward else workload.forward)
+
+
+def contraction_cases(dtype, backward):
+    return [case for case in traffic.cases(["contractions"], dtype) if case.backward == backward]
+
+
+LEAST_SHARED_BYTES = 99 << 10  # that a program can have, on any card since the A100
+# An A100 keeps the two factors that a loop does not change in registers. An H100 does not.
+SPILLS_ON_A100 = Case("causal_attention", "float32", backward=True)
+
+
+@pytest.mark.parametrize(
+    ("case", "card"),
+    [
+        pytest.param(case, card, id=f"{case}-{dtype}-{card.architecture}")
+        for card, backward in [(H100, False), (H100, True), (A100, True)]
+        for dtype in DTYPES
+        for case in contraction_cases(dtype, backward)
+    ],
+)
+def test_triton_multiplies_on_tensor_cores(case, card):
+    compiled = compile_for(card, *case.program(backend="triton", strict=True))
+    kernels = compiled.assembled()
+    assert_within_budget(case, compiled)
+    unit, factors = "wgmma" if card is H100 else "mma", "tf32" if case.dtype == F32 else "bf16"
+    assert multiplying(kernels) == ({f"{unit}.{factors}"}, 3 if case.backward else 1)
+    assert not any(kernel.is_serialized for kernel in kernels)
+    assert 0 < max(compiled.shared_bytes.values()) <= LEAST_SHARED_BYTES
+    assert all(kernel.loads_wide for kernel in kernels if kernel.tensor_instructions)
+    spilling = [kernel for kernel in kernels if kernel.spilled_bytes]
+    assert len(spilling) <= ((case, card) == (SPILLS_ON_A100, A100))
+
+
+@pytest.mark.parametrize("case", contraction_cases("float32", backward=True), ids=str)
+def test_the_highest_precision_keeps_off_tensor_cores(case):
+    with jax.default_matmul_precision("highest"):
+        compiled = compile_for(H100, *case.program(backend="triton", strict=True))
+    kernels = compiled.assembled()
+    assert_within_budget(case, compiled)
+    assert multiplying(kernels) == (set(), 0)
+    assert max(compiled.shared_bytes.values()) <= LEAST_SHARED_BYTES
+    assert_no_spills(kernels)
+
+
+def assert_pipelined_wgmma(kernels, factors, count):
+    assert multiplying(kernels) == ({f"wgmma.{factors}"}, count)
+    assert all(k.has_bulk_loads and not k.is_serialized for k in kernels if k.tensor_instructions)
+    assert_no_spills(kernels)
+
+
+@pytest.mark.parametrize("case", contraction_cases("bfloat16", backward=True), ids=str)
+def test_mosaic_multiplies_on_tensor_cores(case):
+    compiled = compile_for(H100, *case.program(backend="mosaic", strict=True))
+    assert_within_budget(case, compiled)
+    assert_pipelined_wgmma(compiled.assembled(), "bf16", 3)
+
+
+@pytest.mark.parametrize(("dtype", "factors"), [("float16", "f16"), ("float32", "tf32")])
+def test_mosaic_multiplies_ragged_matrices_of_other_types(dtype, factors):
+    layer = fuse(lambda x, w, bias: bias_gelu(x @ w.T, bias), backend="mosaic", strict=True)
+    args = (shaped(shape, dtype) for shape in [(1000, 528), (2000, 528), (2000,)])
+    assert_pipelined_wgmma(compile_for(H100, layer, *args).assembled(), factors, 1)
+
+
+@pytest.mark.parametrize("name", ["triton", "mosaic"])
+def test_no_sum_is_fused_into_a_matrix_product(name):
+    x, y = shaped((64, 32)), shaped((64, 64))
+    shifted = fuse(lambda x, y: x @ x.T + y, backend=name, strict=True)
+    [module] = compile_for(H100, shifted, x, y).ptx
+    assert "add.rn.f32" in module
 
 
 @pytest.mark.parametrize("length", [64, 8192, 32768, 262144])

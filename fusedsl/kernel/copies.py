@@ -4,28 +4,33 @@
 - A ragged tile goes through shared memory too, since the copy engine stops at the array's edge.
 - So does a private value whose readers are other threads than its writers.
 - A small tile that is no box moves one element at a time.
+- A product's factors stay in shared memory, and its results leave through it if they are halves.
 - Every other access goes straight between registers and global memory.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import fields, replace
 from itertools import count, product
 from typing import Any, cast
 
 from fusedsl.errors import Refusal
 from fusedsl.ir.dtypes import BOOL
-from fusedsl.ir.index import Data, Index
+from fusedsl.ir.index import Data, Index, flatten
 from fusedsl.ir.nodes import Literal
 from fusedsl.ir.predicate import ALWAYS, NEVER, Predicate
 from fusedsl.kernel import nodes
 from fusedsl.kernel.copy_nodes import (
     Barrier,
     Commit,
+    ComputedFactor,
     CopyIn,
     CopyOut,
     Drain,
+    FactorLoad,
+    SharedFactor,
+    Swizzled,
     Wait,
     WarpgroupKernel,
     WindowLoad,
@@ -39,15 +44,24 @@ from fusedsl.kernel.nodes import (
     Statement,
     Store,
     Tile,
+    TileVar,
     Value,
 )
 from fusedsl.kernel.rewiring import rewired
-from fusedsl.kernel.threads import place
+from fusedsl.kernel.threads import Fragment, Placements
 from fusedsl.kernel.tiles import in_order, is_in_registers, row_major, shape_of, size_of
-from fusedsl.kernel.windows import Window, copied_window, direct_window, uniform
+from fusedsl.kernel.windows import (
+    SWIZZLES,
+    Window,
+    copied_window,
+    direct_window,
+    swizzled_window,
+    uniform,
+)
 
 SHARED_BYTES = 200 << 10  # that a program can have
 RING_BYTES = 32 << 10  # so that several programs share a processor
+FACTOR_RING_BYTES = 72 << 10  # with a tile of results, still two programs to a processor
 MOST_SLOTS = 4
 MOST_SINGLE_ELEMENTS = 32
 
@@ -56,8 +70,8 @@ class _NoWindowError(Exception):
     pass
 
 
-def use_copies(kernel: Kernel) -> WarpgroupKernel | Refusal:
-    rewriter = _Rewriter(kernel)
+def use_copies(kernel: Kernel, placements: Placements) -> WarpgroupKernel | Refusal:
+    rewriter = _Rewriter(kernel, placements)
     try:
         body = list(rewriter.block(kernel.body, ALWAYS))
     except _NoWindowError as error:
@@ -67,7 +81,7 @@ def use_copies(kernel: Kernel) -> WarpgroupKernel | Refusal:
         return Refusal(f"it needs {needed:,} bytes of shared memory, and has {SHARED_BYTES:,}")
     parts = {part.name: getattr(kernel, part.name) for part in fields(kernel)}
     parts["body"] = [*rewriter.declared, *body]
-    return WarpgroupKernel(**parts, placements=rewriter.placements)
+    return WarpgroupKernel(**parts, placements=placements)
 
 
 def _elements(access: Load | Store) -> list[tuple[int, Index, Predicate]]:
@@ -84,19 +98,39 @@ def _elements(access: Load | Store) -> list[tuple[int, Index, Predicate]]:
     return [(n, *pair) for n, pair in enumerate(found) if pair[1] != NEVER]
 
 
-def _slot_of(shared: Buffer, slot: Index, tile: Tile) -> tuple[Index, Window]:
-    shape = (shared.size // size_of(tile), *shape_of(tile))
-    window = Window(shared, shape, (slot, *[Index()] * len(tile)), (1, *shape[1:]))
-    return slot * size_of(tile) + row_major(tile), window
+def _slot_of(shared: Buffer, slot: Index, axes: Sequence[TileVar]) -> tuple[Index, Window]:
+    shape = (shared.size // size_of(Tile(axes)), *(axis.extent for axis in axes))
+    window = Window(shared, shape, (slot, *[Index()] * len(axes)), (1, *shape[1:]))
+    return flatten([slot, *map(Index.of, axes)], shape), window
+
+
+def _factor(shared: Buffer, slot: Index, axes: Sequence[TileVar]) -> SharedFactor:
+    offset, window = _slot_of(shared, slot, axes)
+    return SharedFactor(shared.dtype, shared, offset, ALWAYS, window, tuple(axes))
+
+
+def _copied(load: Load, facts: Predicate) -> Window | None:
+    if isinstance(load, FactorLoad):
+        return swizzled_window(load, load.axes, facts, load.swizzle, load.real)
+    return copied_window(load, facts)
+
+
+def _beginnings(loop: nodes.ForLoop) -> Iterator[tuple[Index, Predicate]]:
+    """Each iteration that may be the loop's first, with the condition under which it is."""
+    starts = [*loop.starts(), Index()]
+    for n, start in enumerate(starts):
+        is_greatest = Predicate.all_of(start - other - (m < n) for m, other in enumerate(starts))
+        yield start, is_greatest
 
 
 class _Rewriter:
-    def __init__(self, kernel: Kernel) -> None:
-        self.placements = place(kernel)
+    def __init__(self, kernel: Kernel, placements: Placements) -> None:
+        self.placements = placements
         self.declared: list[Statement] = []
         self._numbers = count()
         self._new: dict[Value, Value] = {}
         self._exchanged: dict[Buffer, Buffer] = {}
+        self._outgoing: dict[Hashable, Buffer] = {}
         first: dict[Buffer, Any] = {}
         for access in nodes.walk(kernel.body):
             if isinstance(access, Load | Store) and is_in_registers(buffer := access.buffer):
@@ -123,23 +157,29 @@ class _Rewriter:
             case Load(buffer=buffer) if buffer in self._exchanged:
                 yield self._read(self._exchanged[buffer], Index(), statement.tile)
             case Store(buffer=buffer) if buffer in self._exchanged:
-                yield self._write(self._exchanged[buffer], statement)
+                yield self._write(self._exchanged[buffer], statement.value, statement.tile)
             case Load(buffer=Buffer(memory=Memory.GLOBAL)):
                 yield from self._load(statement, facts)
             case Store(buffer=Buffer(memory=Memory.GLOBAL)):
                 yield from self._store(statement, facts)
+            case ComputedFactor(operand=value, swizzle=swizzle):
+                like = Buffer("factor", value.dtype, ())
+                shared = self._shared(like, 1, shape_of(value.tile), swizzle)
+                yield self._write(shared, value, value.tile)
+                yield Commit()
+                yield _factor(shared, Index(), in_order(value.tile))
             case _:
                 yield statement
 
     def _load(self, load: Load, facts: Predicate) -> Iterator[Statement]:
-        if window := direct_window(load, facts):
+        if not isinstance(load, FactorLoad) and (window := direct_window(load, facts)):
             yield WindowLoad(load.dtype, load.buffer, load.offset, uniform(load.predicate), window)
-        elif window := copied_window(load, facts):
-            shared, barrier = self._shared(load.buffer, 1, window.extents), self._barrier(1, 1)
+        elif window := _copied(load, facts):
+            shared, barrier = self._ring(window, 1), self._barrier(1, 1)
             yield Commit()
             yield CopyIn(window, shared, Index(), ALWAYS, barrier)
             yield Wait(barrier, Index())
-            yield self._read(shared, Index(), load.tile)
+            yield self._arrived(load, shared, Index())
         else:
             tile: Value = nodes.Constant(load.dtype, Literal.of(0, load.dtype))
             yield tile
@@ -151,61 +191,84 @@ class _Rewriter:
 
     def _store(self, store: Store, facts: Predicate) -> Iterator[Statement]:
         buffer, when = store.buffer, uniform(store.predicate)
-        if window := direct_window(store, facts):
+        swizzled = self._swizzled(store, facts)
+        if not swizzled and (window := direct_window(store, facts)):
             yield WindowStore(buffer, store.offset, when, store.value, window=window)
-        elif window := copied_window(store, facts):
-            yield self._write(shared := self._shared(buffer, 1, window.extents), store)
+        elif window := swizzled or copied_window(store, facts):
+            if (key := (buffer.dtype, window.extents, window.swizzle)) not in self._outgoing:
+                self._outgoing[key] = self._ring(window, 1)  # free again after each drain
+            yield self._write(shared := self._outgoing[key], store.value, store.tile)
             yield Commit()
             yield CopyOut(window, shared, Index(), when)
             yield Drain()
         else:
             elements = _elements(store)
-            yield self._write(shared := self._shared(buffer, 1, shape_of(store.tile)), store)
+            shared = self._shared(buffer, 1, shape_of(store.tile))
+            yield self._write(shared, store.value, store.tile)
             for number, offset, predicate in elements:
                 yield (element := self._read(shared, Index.of(number), Tile()))
                 yield from self._store(Store(buffer, offset, predicate, element), facts)
 
+    def _swizzled(self, store: Store, facts: Predicate) -> Window | None:
+        """Straight from a product's registers, halves would fill no whole sector of memory."""
+        axes = in_order(store.tile)
+        if store.buffer.dtype.itemsize > 2 or [self.placements[v] for v in axes] != list(Fragment):
+            return None
+        return next(filter(None, (swizzled_window(store, axes, facts, n) for n in SWIZZLES)), None)
+
     def _loop(self, loop: nodes.ForLoop, facts: Predicate) -> Iterator[Statement]:
-        limit = rewired(loop, self._new).limit
-        facts &= limit
+        loop = rewired(loop, self._new)
+        facts &= loop.limit
         ahead = {
             load: window
             for load in loop.body
             if isinstance(load, Load) and load.buffer.memory is Memory.GLOBAL and not load.uses()
-            if (window := copied_window(load, facts))
+            if (window := _copied(load, facts))
         }
-        before, body = self._pipeline(loop, limit, ahead) if ahead else ([], [])
+        before, take, refill = self._pipeline(loop, ahead) if ahead else ([], [], [])
+        work = list(self.block(loop.body, facts))
+        is_read_late = any(isinstance(load, FactorLoad) for load in ahead)
         yield from before
-        yield nodes.ForLoop(loop.variable, [*body, *self.block(loop.body, facts)], limit)
+        yield replace(loop, body=take + (work + refill if is_read_late else refill + work))
 
     def _pipeline(
-        self, loop: nodes.ForLoop, limit: Predicate, ahead: dict[Load, Window]
-    ) -> tuple[list[Statement], list[Statement]]:
-        """What fills the ring before the loop, and what an iteration does to take its slot."""
+        self, loop: nodes.ForLoop, ahead: dict[Load, Window]
+    ) -> tuple[list[Statement], list[Statement], list[Statement]]:
+        """What fills the ring before the loop, and how an iteration takes and refills its slot."""
         variable, now = loop.variable, Index.of(loop.variable)
-        affordable = RING_BYTES // sum(window.nbytes for window in ahead.values())
+        room = FACTOR_RING_BYTES if any(w.swizzle for w in ahead.values()) else RING_BYTES
+        affordable = room // sum(window.nbytes for window in ahead.values())
         slots = min(max(affordable, 2), MOST_SLOTS, variable.extent)
         barrier = self._barrier(slots, copies=len(ahead))
-        rings = {load: self._shared(load.buffer, slots, w.extents) for load, w in ahead.items()}
+        rings = {load: self._ring(window, slots) for load, window in ahead.items()}
 
-        def fetch(iteration: Index) -> list[Statement]:
+        def fetch(iteration: Index, when: Predicate = ALWAYS) -> list[Statement]:
             at = {variable: iteration}
-            runs = limit.substitute(at) & Predicate.within(iteration, variable.extent)
+            runs = when & loop.limit.substitute(at) & Predicate.within(iteration, variable.extent)
             copies = (
                 CopyIn(window.substitute(at), rings[load], iteration % slots, runs, barrier)
                 for load, window in ahead.items()
             )
             return [] if runs == NEVER else list(copies)
 
-        reads = {load: self._read(ring, now % slots, load.tile) for load, ring in rings.items()}
+        reads = {load: self._arrived(load, ring, now % slots) for load, ring in rings.items()}
         self._new.update(reads.items())
-        first = [copy for iteration in range(slots) for copy in fetch(Index.of(iteration))]
+        first = [
+            copy
+            for start, when in _beginnings(loop)
+            for turn in range(slots)
+            for copy in fetch(start + turn, when)
+        ]
         refill = [Commit(), *later] if (later := fetch(now + slots)) else []
-        return [Commit(), *first], [Wait(barrier, now % slots), *reads.values(), *refill]
+        return [Commit(), *first], [Wait(barrier, now % slots), *reads.values()], refill
 
-    def _shared(self, like: Buffer, slots: int, extents: Sequence[int]) -> Buffer:
+    def _ring(self, window: Window, slots: int) -> Buffer:
+        return self._shared(window.buffer, slots, window.extents, window.swizzle)
+
+    def _shared(self, like: Buffer, slots: int, extents: Sequence[int], swizzle: int = 0) -> Buffer:
         shape = (slots, *(extent for extent in extents if extent > 1))
-        buffer = Buffer(f"{like.name}_s{next(self._numbers)}", like.dtype, shape, Memory.SHARED)
+        parts = f"{like.name}_s{next(self._numbers)}", like.dtype, shape, Memory.SHARED
+        buffer = Swizzled(*parts, swizzle=swizzle) if swizzle else Buffer(*parts)
         self.declared.append(nodes.Allocate(buffer))
         return buffer
 
@@ -213,10 +276,15 @@ class _Rewriter:
         self.declared.append(barrier := Barrier(f"b{next(self._numbers)}", slots, copies))
         return barrier
 
+    def _arrived(self, load: Load, shared: Buffer, slot: Index) -> Load:
+        if isinstance(load, FactorLoad):
+            return _factor(shared, slot, load.axes)
+        return self._read(shared, slot, load.tile)
+
     def _read(self, shared: Buffer, slot: Index, tile: Tile) -> Load:
-        offset, window = _slot_of(shared, slot, tile)
+        offset, window = _slot_of(shared, slot, in_order(tile))
         return WindowLoad(shared.dtype, shared, offset, ALWAYS, window)
 
-    def _write(self, shared: Buffer, store: Store) -> Store:
-        offset, window = _slot_of(shared, Index(), store.tile)
-        return WindowStore(shared, offset, ALWAYS, store.value, window=window)
+    def _write(self, shared: Buffer, value: Value, tile: Tile) -> Store:
+        offset, window = _slot_of(shared, Index(), in_order(tile))
+        return WindowStore(shared, offset, ALWAYS, value, window=window)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from fusedsl.ir.index import Index
 from fusedsl.ir.predicate import Predicate
-from fusedsl.kernel.nodes import Buffer, Kernel, Load, Statement, Store
+from fusedsl.kernel.nodes import Buffer, Contract, Kernel, Load, Statement, Store, TileVar, Value
 from fusedsl.kernel.threads import Placements
 from fusedsl.kernel.windows import Window
 
@@ -27,6 +27,52 @@ class WindowStore(Store):
     """Its predicate is the same in every lane, and where it holds `window` is inside its view."""
 
     window: Window = field(kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Swizzled(Buffer):
+    """Slots of matrices in shared memory, laid out for tensor cores."""
+
+    swizzle: int = field(kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class FactorLoad(Load):
+    """A matrix that only tensor cores read, which is zero where `real` fails."""
+
+    axes: tuple[TileVar, ...]  # in the order of memory
+    swizzle: int
+    real: Predicate
+
+
+@dataclass(frozen=True, eq=False)
+class ComputedFactor(Value):
+    """`operand`, moved from registers to where tensor cores can read it."""
+
+    operand: Value
+    swizzle: int
+
+    @property
+    def arguments(self) -> Sequence[Value]:
+        return (self.operand,)
+
+
+@dataclass(frozen=True, eq=False)
+class SharedFactor(WindowLoad):
+    """Names a slot of a `Swizzled` buffer. The products that use it read it when they run."""
+
+    axes: tuple[TileVar, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class TensorProduct(Contract):
+    """`total` plus a product, by tensor cores. `left` has its rows, and may lie in registers."""
+
+    total: Value
+
+    @property
+    def arguments(self) -> Sequence[Value]:
+        return self.left, self.right, self.total
 
 
 @dataclass(frozen=True, eq=False)

@@ -330,3 +330,7 @@ def walk(statements: Iterable[Statement]) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, Block):
             yield from walk(statement.body)
+
+
+def products_of(kernel: Kernel) -> list[Contract]:
+    return [statement for statement in walk(kernel.body) if isinstance(statement, Contract)]

@@ -55,6 +55,10 @@ def _text(statement: Statement, names: dict[Value, str]) -> str:
             return (
                 f"fold {operation}({names[operand]}) over {', '.join(sorted(v.name for v in axes))}"
             )
+        case copy_nodes.TensorProduct(left=left, right=right, total=total, axis=axis):
+            return f"{names[total]} + contract({names[left]}, {names[right]}) over {axis.name}"
+        case copy_nodes.SharedFactor(buffer=buffer, window=window):
+            return f"factor {buffer.name}[{window.starts[0]}]"
         case nodes.Contract(left=left, right=right, axis=axis):
             return f"contract({names[left]}, {names[right]}) over {axis.name}"
         case nodes.MultiplyAdd(arguments=arguments):

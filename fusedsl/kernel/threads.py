@@ -4,7 +4,8 @@ Each tile variable has the same place in every tile, so a broadcast never moves 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from enum import Enum
 from typing import NamedTuple
 
 from fusedsl.ir.index import Index
@@ -24,14 +25,21 @@ class Placement(NamedTuple):
     bits: range
 
 
-Placements = dict[TileVar, Placement]
+class Fragment(Enum):
+    """The places that tensor cores give to the two dimensions of a product."""
+
+    ROWS = 0
+    COLUMNS = 1  # two neighbours to a thread
+
+
+Placements = Mapping[TileVar, Placement | Fragment]
 
 
 def place(kernel: Kernel) -> Placements:
     statements = list(nodes.walk(kernel.body))
     tiles = {statement.tile for statement in statements}
     tiles |= {s.operand.tile | s.axes for s in statements if isinstance(s, nodes.Fold)}
-    placements: Placements = {}
+    placements: dict[TileVar, Placement] = {}
     for variable in sorted(Tile().union(*tiles), key=lambda v: (v.position, v.extent)):
         own = [tile for tile in tiles if variable in tile]
         vector = _vector(variable, statements, max(map(size_of, own)))

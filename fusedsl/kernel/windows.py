@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from fusedsl.access.relations import holds
 from fusedsl.ir.index import Coordinates, Index, Var, flatten, unflatten
-from fusedsl.ir.predicate import Predicate
+from fusedsl.ir.predicate import ALWAYS, Predicate
 from fusedsl.kernel.nodes import Buffer, Load, Store, TileVar, tile_of
 from fusedsl.kernel.tiles import in_order
 
@@ -18,6 +19,9 @@ COPY_ALIGNMENT = 16  # bytes, of each row's start and length
 COPY_QUANTUM = 128  # bytes, of the whole
 COPY_EXTENT = 256
 COPY_RANK = 5
+# Tensor cores read shared memory in blocks of 8 rows, whose bytes are permuted to spread the banks.
+BLOCK_ROWS = 8
+SWIZZLES = (128, 64, 32)  # the bytes that a block's rows may have
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Window:
     shape: tuple[int, ...]
     starts: Coordinates
     extents: tuple[int, ...]
+    swizzle: int = 0  # with which it lies in shared memory
 
     @property
     def nbytes(self) -> int:
@@ -58,24 +63,50 @@ def direct_window(access: Load | Store, facts: Predicate) -> Window | None:
     facts &= uniform(access.predicate)
     if isinstance(access, Store) and not holds(access.predicate, facts):
         return None
-    return next((window for window, inside in _windows_of(access) if holds(inside, facts)), None)
+    windows = _windows_of(access, in_order(access.tile))
+    return next((window for window, inside in windows if holds(inside, facts)), None)
 
 
 def copied_window(access: Load | Store, facts: Predicate) -> Window | None:
     """A window whose view's edges do the work of the mask."""
-    facts &= uniform(access.predicate)
-    for window, inside in _windows_of(access):
-        is_complete = holds(inside, facts & access.predicate)
-        is_exact = isinstance(access, Load) or holds(access.predicate, facts & inside)
-        if is_complete and is_exact and (copied := _for_copy_engine(window)):
-            return copied
+    return next((window for window, _ in _copied(access, in_order(access.tile), facts)), None)
+
+
+def swizzled_window(
+    access: Load | Store,
+    axes: Sequence[TileVar],
+    facts: Predicate,
+    swizzle: int,
+    real: Predicate = ALWAYS,
+) -> Window | None:
+    """A copied matrix of whole blocks, which has zeros wherever `real` fails."""
+    block = (BLOCK_ROWS, swizzle // access.buffer.dtype.itemsize)
+    for window, inside in _copied(access, axes, facts):
+        sides = zip(window.shape, window.starts, window.extents, strict=True)
+        units = [math.gcd(length, alignment(start), n) for length, start, n in sides if n > 1]
+        is_whole = len(units) == 2 and not any(map(operator.mod, units, block))
+        if is_whole and holds(real, facts & inside):
+            return replace(window, swizzle=swizzle)
     return None
 
 
-def _windows_of(access: Load | Store) -> Iterator[tuple[Window, Predicate]]:
+def _copied(
+    access: Load | Store, axes: Sequence[TileVar], facts: Predicate
+) -> Iterator[tuple[Window, Predicate]]:
+    facts &= uniform(access.predicate)
+    for window, inside in _windows_of(access, axes):
+        is_complete = holds(inside, facts & access.predicate)
+        is_exact = isinstance(access, Load) or holds(access.predicate, facts & inside)
+        if is_complete and is_exact and (copied := _for_copy_engine(window)):
+            yield copied, inside
+
+
+def _windows_of(
+    access: Load | Store, axes: Sequence[TileVar]
+) -> Iterator[tuple[Window, Predicate]]:
     """Boxes that match the access wherever they lie inside their view, each with where that is."""
     offset, size = access.offset, access.buffer.size
-    along = {offset.coefficient(variable): variable for variable in in_order(access.tile)}
+    along = {offset.coefficient(variable): variable for variable in axes}
     base = offset.substitute(dict.fromkeys(access.tile, Index()))
     is_linear = offset == sum((Index.of(v) * stride for stride, v in along.items()), base)
     is_in_order = len(along) == len(access.tile) and all(a > b for a, b in pairwise(along))

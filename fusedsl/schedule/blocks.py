@@ -10,8 +10,9 @@ from typing import NamedTuple
 from fusedsl.access.body import Body
 from fusedsl.errors import Refusal
 from fusedsl.ir.products import LONGEST_RECOMPUTED
+from fusedsl.schedule.footprint import dots_of, overflows, suits_tensor_cores
 from fusedsl.schedule.sizing import PARTIALS_SHARE, power_of_two_above
-from fusedsl.schedule.target import Target
+from fusedsl.schedule.target import TENSOR_ROWS, Target
 from fusedsl.schedule.tiling import Tile, Tiling
 from fusedsl.segment.axes import Axis
 from fusedsl.segment.segment import Segment
@@ -39,11 +40,10 @@ class _Limits(NamedTuple):
         return 2 * self.terms if axis.extent <= 2 * self.terms else self.terms
 
 
-def _limits(target: Target, roles: Roles) -> _Limits:
+def _limits(segment: Segment, target: Target, roles: Roles) -> _Limits:
     side = power_of_two_above(math.isqrt(target.fast_memory // 16) + 1) // 2
     if not target.has_scratch:
-        side *= 1 if roles.is_chain else 2
-        return _Limits(side, side, 32, 256)
+        return _limits_on_gpu(segment, roles, side)
     side, panel = min(side, 256), min(side, 128)  # a panel of terms fits the first-level cache
     # Tiles that overflow the cache are a price worth paying only to keep a product out of memory.
     whole = LONGEST_RECOMPUTED if roles.recomputed else 1024
@@ -52,12 +52,21 @@ def _limits(target: Target, roles: Roles) -> _Limits:
     return _Limits(2 * side, side, panel, whole)
 
 
+def _limits_on_gpu(segment: Segment, roles: Roles, side: int) -> _Limits:
+    dots = dots_of(segment).values()
+    # A turn reads whole cache lines. What is recomputed must not depend on its neighbours' types.
+    terms = _LINE_ON_GPU // (2 if roles.recomputed else max(dot.dtype.itemsize for dot in dots))
+    side *= 1 if roles.is_chain else 2
+    return _Limits(side, side, terms, 256)
+
+
 _SHORTEST_ON_GPU = 16  # side that tensor cores take
+_LINE_ON_GPU = 128  # bytes
 _SMALLEST_SIDE = 64  # that is worth having for the sake of more programs
 
 
 def sized(segment: Segment, roles: Roles, target: Target) -> Tiling | Refusal:
-    limits = _limits(target, roles)
+    limits = _limits(segment, target, roles)
     tiling = _tiling(segment, roles, target, limits)
     while _is_short_of_programs(segment, tiling, target) and limits.leading > _SMALLEST_SIDE:
         half = max(limits.leading // 2, _SMALLEST_SIDE)
@@ -65,11 +74,43 @@ def sized(segment: Segment, roles: Roles, target: Target) -> Tiling | Refusal:
             leading=half, other=min(limits.other, max(half, limits.other // 2))
         )
         tiling = _tiling(segment, roles, target, limits)
+    if not target.has_scratch:
+        tiling = _on_chip(segment, roles, target, limits)
     reason = _obstacle(segment, roles, tiling, target) if len(segment.stages) > 1 else None
     return Refusal(reason) if reason else tiling
 
 
-def _tiling(segment: Segment, roles: Roles, target: Target, limits: _Limits) -> Tiling:
+def _on_chip(segment: Segment, roles: Roles, target: Target, limits: _Limits) -> Tiling:
+    """The largest tiles that fit, with enough rows for a warpgroup's tensor cores if possible."""
+
+    def halves(side: int) -> list[int]:
+        return [side >> n for n in range(max(1, (side // _SHORTEST_ON_GPU).bit_length()))]
+
+    def rows(x: _Limits) -> int:
+        return x.leading if roles.is_chain else x.other
+
+    def merit(x: _Limits) -> tuple[int, ...]:
+        return min(rows(x), TENSOR_ROWS), x.leading * x.other, min(x.leading, x.other), x.leading
+
+    others = halves(limits.other)
+    rounds = all(suits_tensor_cores(x.dtype, x.precision) for x in dots_of(segment).values())
+    if roles.recomputed and not rounds:  # then a thread holds all the terms of its factors
+        others = halves(min(limits.other, TENSOR_ROWS // 2))
+    choices = (limits._replace(leading=a, other=b) for a in halves(limits.leading) for b in others)
+    for choice in sorted(choices, key=merit, reverse=True):
+        tiling = _tiling(segment, roles, target, choice, held=4 * limits.other)
+        warpgroups = min(-(-rows(choice) // TENSOR_ROWS), target.warpgroups)
+        if not overflows(segment, tiling, warpgroups, target):
+            break
+    return tiling
+
+
+def _tiling(
+    segment: Segment, roles: Roles, target: Target, limits: _Limits, held: int | None = None
+) -> Tiling:
+    """`held` is the longest side of a recomputed product that may have to fit in one tile."""
+    held = min(limits.whole, held or 4 * limits.other)
+
     def most(stage: Body, axis: Axis) -> int:
         is_looped = axis in roles.outer or axis in roles.streams
         is_kept = any(axis in segment.kept_by(other) for other in segment.stages)
@@ -80,7 +121,7 @@ def _tiling(segment: Segment, roles: Roles, target: Target, limits: _Limits) -> 
         if is_looped or is_summed:
             return limits.terms_of(axis)
         is_side = any(axis in segment.kept_by(product) for product in roles.recomputed)
-        return min(limits.whole, 4 * limits.other) if is_side and roles.is_chain else limits.whole
+        return held if is_side and roles.is_chain else limits.whole
 
     tiles: dict[Body, Tile] = {
         stage: {
@@ -162,7 +203,7 @@ def _obstacle(segment: Segment, roles: Roles, tiling: Tiling, target: Target) ->
             tiling.tiles[d.producer].get(a) != tiling.tiles[d.consumer].get(a) for a in d.aligned
         ):
             return "elements would move from one tile to another"
-    limits = _limits(target, roles)
+    limits = _limits(segment, target, roles)
     for stage in roles.recomputed:
         for axis in segment.reduced_by[stage] & roles.tiled:
             if tiling.tiles[stage][axis] != (_side(axis.extent, limits.terms_of(axis), target),):

@@ -130,6 +130,7 @@ def _roles(segment: Segment, products: Sequence[_Product], tiled: Axes, target: 
     if not is_chain:
         written = max((x for x in segment.transfers if x.is_write), key=touched_bytes)
         sides.sort(key=lambda axis: stride_in(written, axis) or math.inf)
-    if sides[0].extent < min(sides[1].extent, 2 * target.lanes):
+    wants_length = target.has_scratch or is_chain  # else it is the columns, which may be few
+    if wants_length and sides[0].extent < min(sides[1].extent, 2 * target.lanes):
         sides.reverse()
     return Roles(tiled, outer, streams, sides[0], is_chain, set(recomputed))

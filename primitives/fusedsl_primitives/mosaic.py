@@ -3,24 +3,31 @@
 import inspect
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import llvm, math, vector
 from jax._src.pallas.mosaic_gpu import primitives
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 Instruction = Callable[..., Any]  # from scalars in MLIR to one of the first's type
 
 _INTERPRETER = threading.Lock()  # its memory is the process's
+_INTERPRETS_WGMMA = hasattr(jaxpr_interpret.JaxprInterpreter, "_interpret_run_state_p")
 
 
 class DataRaceError(AssertionError):
     """The interpreter saw two accesses to one element that nothing orders."""
+
+
+class Factor(NamedTuple):
+    matrix: Any  # a reference to shared memory, or an array
+    is_transposed: bool
 
 
 def assembly(text: str, constraints: str) -> Instruction:
@@ -50,12 +57,24 @@ def load(ref: Any, layout: Any) -> jax.Array:
     return plgpu.load(ref, *whole, layout=layout, optimized=False)
 
 
-def store(ref: Any, block: jax.Array) -> None:
+def store(ref: Any, block: jax.Array, is_swizzled: bool) -> None:
     """From JAX 0.12 on, plain assignment refuses a tile that fills no whole cache line."""
     if hasattr(primitives, "store"):
-        primitives.store(ref, block, optimized=False)
+        primitives.store(ref, block, optimized=is_swizzled)
     else:
         ref[...] = block
+
+
+def multiply(total: jax.Array, left: Factor, right: Factor, interpreted: bool) -> jax.Array:
+    """`total + left @ right` by wgmma, which has finished reading when this returns.
+
+    Before JAX 0.12 the interpreter cannot start one from a value, so it reads the factors itself.
+    """
+    if interpreted and not _INTERPRETS_WGMMA:
+        a, b = (x[...].T if is_transposed else x[...] for x, is_transposed in (left, right))
+        return total + jax.lax.dot(a, b, preferred_element_type=total.dtype)
+    a, b = (x.transpose((1, 0)) if is_transposed else x for x, is_transposed in (left, right))
+    return pl.run_state(lambda sums: plgpu.wgmma(sums, a, b))(plgpu.ACC.init(total))
 
 
 def interpret(call: Callable[..., Any], results: Any, *operands: jax.Array) -> Any:

@@ -14,6 +14,8 @@ from fusedsl.kernel import nodes
 from fusedsl.kernel.copies import use_copies
 from fusedsl.kernel.copy_nodes import WarpgroupKernel
 from fusedsl.kernel.nodes import Kernel, Statement
+from fusedsl.kernel.tensor_cores import use_tensor_cores
+from fusedsl.kernel.threads import place
 from fusedsl.kernel.tiles import is_in_registers
 
 _IN_MEMORY = (BF16, F16, F32, I32, U32)
@@ -28,7 +30,8 @@ def legalize(kernel: Kernel, interpret: bool) -> WarpgroupKernel | Refusal:
         return Refusal("its offsets need 64 bits")
     if kernel.aliases:
         return Refusal("it updates an array in place")
-    legal = use_copies(kernel)
+    placed = use_tensor_cores(kernel) if nodes.products_of(kernel) else (kernel, place(kernel))
+    legal = placed if isinstance(placed, Refusal) else use_copies(*placed)
     if isinstance(legal, Refusal):
         return legal
     missing = (what for statement in nodes.walk(legal.body) for what in _missing(statement))

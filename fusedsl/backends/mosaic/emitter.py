@@ -23,10 +23,10 @@ from fusedsl.ir.dtypes import BOOL, I32, DType
 from fusedsl.ir.index import Index
 from fusedsl.ir.predicate import Predicate
 from fusedsl.kernel import copy_nodes, nodes
-from fusedsl.kernel.copy_nodes import Barrier, WarpgroupKernel
+from fusedsl.kernel.copy_nodes import Barrier, SharedFactor, Swizzled, WarpgroupKernel
 from fusedsl.kernel.nodes import Buffer, Memory, Statement, Tile, TileVar
 from fusedsl.kernel.tiles import in_order, shape_of
-from fusedsl.kernel.windows import Window
+from fusedsl.kernel.windows import BLOCK_ROWS, Window
 from fusedsl_primitives import mosaic
 
 Shape = tuple[int, ...]
@@ -90,6 +90,10 @@ def _scratch(kernel: WarpgroupKernel) -> dict[Buffer | Barrier, Any]:
     scratch: dict[Buffer | Barrier, Any] = {}
     for statement in kernel.body:
         match statement:
+            case nodes.Allocate(buffer=Swizzled(swizzle=swizzle, dtype=dtype) as buffer):
+                blocks = plgpu.TilingTransform((BLOCK_ROWS, swizzle // dtype.itemsize))
+                transforms = (blocks, plgpu.SwizzleTransform(swizzle))
+                scratch[buffer] = plgpu.SMEM(buffer.shape, dtype, transforms=transforms)
             case nodes.Allocate(buffer=Buffer(memory=Memory.SHARED) as buffer):
                 scratch[buffer] = plgpu.SMEM(buffer.shape, buffer.dtype)
             case Barrier(slots=slots, copies=copies):
@@ -144,7 +148,8 @@ class _MosaicEmitter(Emitter):
     def store(self, store: nodes.Store, block: jax.Array) -> None:
         assert isinstance(store, copy_nodes.WindowStore)
         ref = self._box(store.window)
-        self._when(store.predicate, lambda: mosaic.store(ref, block.reshape(ref.shape)))
+        block, is_swizzled = block.reshape(ref.shape), isinstance(store.buffer, Swizzled)
+        self._when(store.predicate, lambda: mosaic.store(ref, block, is_swizzled))
 
     def statement(self, statement: Statement) -> None:
         match statement:
@@ -156,10 +161,24 @@ class _MosaicEmitter(Emitter):
                 plgpu.commit_smem()
             case copy_nodes.Drain():
                 plgpu.wait_smem_to_gmem(0)
-            case Barrier():
+            case copy_nodes.TensorProduct():
+                self.values[statement] = self._multiply(statement)
+            case Barrier() | SharedFactor():
                 pass
             case _:
                 super().statement(statement)
+
+    def _multiply(self, product: copy_nodes.TensorProduct) -> jax.Array:
+        rows, columns = in_order(product.tile)
+        left = self._factor(product.left, (rows, product.axis))
+        right = self._factor(product.right, (product.axis, columns))
+        total = self.over(product.total, product.tile)
+        return self._placed(mosaic.multiply(total, left, right, self.interpret), product.tile)
+
+    def _factor(self, factor: nodes.Value, axes: tuple[TileVar, TileVar]) -> mosaic.Factor:
+        if isinstance(factor, SharedFactor):
+            return mosaic.Factor(self._box(factor.window), is_transposed=factor.axes != axes)
+        return mosaic.Factor(self.values[factor], is_transposed=False)
 
     def _copy(self, copy: copy_nodes.Copy) -> None:
         slot = self._position(copy.slot)

@@ -5,16 +5,23 @@ from typing import Any
 
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from fusedsl.kernel.threads import THREAD_BITS, Placement
+from fusedsl.kernel.threads import THREAD_BITS, Fragment, Placement
 
 _WARP_BITS = 2
 
 
 @functools.cache
-def layout_of(placements: tuple[Placement, ...]) -> Any:
+def layout_of(placements: tuple[Placement | Fragment, ...]) -> Any:
     """For a tile with one dimension for each placement."""
     if not placements:
         return plgpu.Layout.WG_SPLAT(())
+    if threads := [placement for placement in placements if isinstance(placement, Placement)]:
+        return _tiled(threads)
+    absent = [fragment.value for fragment in Fragment if fragment not in placements]
+    return plgpu.Layout.WGMMA.reduce(*absent) if absent else plgpu.Layout.WGMMA
+
+
+def _tiled(placements: list[Placement]) -> Any:
     rank = len(placements)
 
     def covered(bits: int) -> tuple[int, ...]:

@@ -12,11 +12,12 @@ from jax.experimental.pallas import triton as plt
 
 from fusedsl.backends.pallas import Emitter, index_type, resized
 from fusedsl.backends.triton.elementwise import apply
+from fusedsl.backends.triton.floats import sealed
 from fusedsl.backends.triton.folds import fold_axis
 from fusedsl.backends.triton.legalizing import TritonKernel
 from fusedsl.ir.dtypes import I64, DType
 from fusedsl.kernel import nodes
-from fusedsl.kernel.nodes import Buffer, Tile
+from fusedsl.kernel.nodes import Buffer, Statement, Tile, Value
 
 
 def launch(
@@ -30,7 +31,7 @@ def launch(
         body,
         out_shape=[jax.ShapeDtypeStruct((_length(b),), b.dtype) for b in kernel.outputs],
         grid=(kernel.programs,),
-        compiler_params=plt.CompilerParams(num_warps=kernel.warps),
+        compiler_params=plt.CompilerParams(num_warps=kernel.warps, num_stages=kernel.stages),
         input_output_aliases=kernel.alias_numbers,
         interpret=interpret,
         name=name,
@@ -52,8 +53,13 @@ def _length(buffer: Buffer) -> int:
 class _TritonEmitter(Emitter):
     def __init__(self, kernel: TritonKernel, refs: Sequence[Any], interpret: bool) -> None:
         super().__init__(kernel, pl.program_id(0))
-        self.interpret = interpret
+        self.interpret, self.sealed = interpret, kernel.sealed
         self.refs = dict(zip([*kernel.inputs, *kernel.outputs], refs, strict=True))
+
+    def statement(self, statement: Statement) -> None:
+        super().statement(statement)
+        if isinstance(statement, Value) and statement in self.sealed and not self.interpret:
+            self.values[statement] = sealed(self.values[statement])
 
     def apply(
         self, operation: str, operands: Sequence[jax.Array], dtype: DType, tile: Tile

@@ -81,6 +81,11 @@ def multiply_add(
     return _ptx("fma.rn", x, *(jnp.full_like(x, v) if isinstance(v, float) else v for v in (y, z)))
 
 
+def sealed(x: jax.Array) -> jax.Array:
+    """`x`, by a move that Triton cannot see through and the assembler drops."""
+    return _ptx("mov", x)
+
+
 def _ptx(instruction: str, *operands: jax.Array) -> jax.Array:
     first = operands[0]
     if not first.shape:  # inline assembly returns tensors only
