@@ -13,7 +13,9 @@ import pytest
 from benchmarks import workloads
 from benchmarks.workloads import WORKLOADS, causal_attention, with_backward
 from checking import (
+    FEW_ULP,
     assert_keeps_promise,
+    assert_same_bits,
     assert_steps_keep_promise,
     counted_kernels,
     op_by_op,
@@ -73,10 +75,15 @@ def test_budget(backend, name, dtype, arguments):
     assert 1 <= len(counted_kernels(report)) <= workload.train, report
 
 
-def assert_step_is_right(backend, function, draws):
+def assert_step_is_right(backend, function, draws, lone=()):
+    """`lone` are the positions that see one key. Their gradients have tests of their own."""
+
     def cotangent(args):
         result = jax.eval_shape(function, *args)
-        return random(result.shape, result.dtype, seed=99)
+        weights = random(result.shape, result.dtype, seed=99)
+        for position in lone:
+            weights[:, position] = 0
+        return weights
 
     steps = [(cotangent(args), *args) for args in draws]
     assert_steps_keep_promise(
@@ -167,7 +174,27 @@ def test_variant_is_right_at_lengths_that_no_tile_divides(backend, small_machine
         [random(shape, seed=10 * draw + seed) for seed, shape in enumerate(shapes(131, 157))]
         for draw in range(2)
     ]
-    assert_step_is_right(backend, function, draws)
+    assert_step_is_right(backend, function, draws, lone=[0] if name == "jax.nn" else [])
+
+
+def step_of_lone_queries(backend):
+    """Each query sees one key, so its gradient is a difference of two equal sums."""
+    args = [random(shape, seed=n) for n, shape in enumerate([(2, 131, 24), *by_heads(131, 131)])]
+    return args, jax.jit(with_backward(backend.fuse(masked(lambda i, j: i == j))))(*args)
+
+
+def test_a_lone_key_leaves_its_query_a_few_ulp_of_what_cancels(backend, small_machine):
+    (weights, _, k, v), results = step_of_lone_queries(backend)
+    result, of_q, _, of_v = jax.tree.leaves(results)
+    assert_same_bits((result, of_v), (v, weights))
+    terms = abs(weights * v).sum(-1, keepdims=True) * abs(k) / math.sqrt(k.shape[-1])
+    assert (abs(of_q) <= FEW_ULP * np.finfo(np.float32).eps * terms).all()
+
+
+@pytest.mark.xfail(strict=True, reason="exchanged sums round differently: see docs/numerics.md")
+def test_a_lone_key_leaves_its_query_no_gradient_as_in_jax(backend, small_machine):
+    _, results = step_of_lone_queries(backend)
+    assert not jax.tree.leaves(results)[1].any()
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -294,8 +321,8 @@ def test_hidden_tiles_are_skipped(backend, monkeypatch, name):
 
 
 def assert_hides_as_jax_does(backend, function):
-    """In a row with one visible key the query's gradient cancels, exactly so only in JAX."""
     args = [random(shape, seed=n) for n, shape in enumerate([(2, 131, 24), *by_heads(131, 157)])]
+    args[0][:, [0, 71]] = 0  # the gradients of queries that see one key have tests of their own
     ours = jax.jit(with_backward(backend.fuse(function)))(*args)
     assert_keeps_promise(ours, with_backward(function), *args, scale=1.0)
     return ours[0]
