@@ -202,14 +202,18 @@ class _Cutter:
         return buffer, row_major(tile)
 
     def _multiply(self, product: Contract, at: Point) -> Value:
+        """In two halves: one chain of roundings would be less exact than XLA's short sums."""
         builder, axis = self.builder, product.axis
         homes = [self.homes[factor] for factor in self.keeping.factors[product]]
-        total = self._accumulator(tile_of(at.values()), 0, product.dtype)
         panels = [(axis, self.panels.width)] if homes[0].along == axis else []
-        for box in boxes(builder, whole(Tile([axis])), [*panels, (axis, 1)]):
-            left, right = (self._read(home, at | {axis: box[axis][0]}) for home in homes)
-            builder.store(*total, builder.multiply_add(left, right, builder.load(*total)))
-        return builder.load(*total)
+        sums = []
+        for half in self.panels.halves(axis):
+            total = self._accumulator(tile_of(at.values()), 0, product.dtype)
+            for box in boxes(builder, half, [*panels, (axis, 1)]):
+                left, right = (self._read(home, at | {axis: box[axis][0]}) for home in homes)
+                builder.store(*total, builder.multiply_add(left, right, builder.load(*total)))
+            sums.append(builder.load(*total))
+        return builder.compute("add", *sums) if len(sums) == 2 else sums[0]
 
     def _fold(self, fold: Fold, home: Home) -> None:
         builder, operation, swept = self.builder, fold.operation, fold.tile | fold.axes
