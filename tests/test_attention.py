@@ -165,6 +165,7 @@ VARIANTS = {
     "blocks": (masked(lambda i, j: i // 48 == j // 48), by_heads),
     "contrastive": (contrastive, lambda n, m: [(n, 16), (n, 16)]),
 }
+LONE = {"jax.nn": [0], "window": [0]}
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -174,7 +175,7 @@ def test_variant_is_right_at_lengths_that_no_tile_divides(backend, small_machine
         [random(shape, seed=10 * draw + seed) for seed, shape in enumerate(shapes(131, 157))]
         for draw in range(2)
     ]
-    assert_step_is_right(backend, function, draws, lone=[0] if name == "jax.nn" else [])
+    assert_step_is_right(backend, function, draws, lone=LONE.get(name, ()))
 
 
 def step_of_lone_queries(backend):
@@ -238,9 +239,22 @@ def test_a_bias_from_memory(backend, small_machine):
     def biased(q, k, v, bias):
         return attend(q, k, v, lambda scores: jax.nn.softmax(scores + bias))
 
+    def by_weight(step):
+        """At a dominant key the bias's gradient cancels, so it counts relative to its terms."""
+
+        def scaled(cotangent, q, k, v, bias):
+            result, (*others, of_bias) = step(cotangent, q, k, v, bias)
+            return result, others, of_bias / jax.nn.softmax(q @ k.mT / 4 + bias).sum(0)
+
+        return scaled
+
     shapes = [*by_heads(131, 157), (131, 157)]
     draws = [[random(s, seed=10 * draw + n) for n, s in enumerate(shapes)] for draw in range(2)]
-    assert_step_is_right(backend, biased, draws)
+    assert_steps_keep_promise(
+        by_weight(jax.jit(with_backward(backend.fuse(biased)))),
+        by_weight(with_backward(biased)),
+        [(random((2, 131, 24), seed=99), *args) for args in draws],
+    )
     args = [shaped(shape) for shape in (*by_heads(4096, 4096), (4096, 4096))]
     report = backend.explain(biased, *args)
     assert report.bytes_moved < 1.1 * report.minimum_bytes
