@@ -1,19 +1,21 @@
 """Mosaic GPU: on a Hopper card if there is one, else in its interpreter, which looks for races."""
 
 import re
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 from benchmarks import workloads
-from benchmarks.workloads import with_backward
-from checking import Backend, assert_keeps_promise, random
+from benchmarks.workloads import causal_attention, dense_gelu, linear_cross_entropy, with_backward
+from checking import Backend, assert_keeps_promise, random, shaped
 from fusedsl import FusionError, explain
 from fusedsl.backends import registry
 from fusedsl.kernel import copies
 from fusedsl.kernel.printer import format_kernel
 from test_layers import LAYERS, assert_right, resized
+from test_products import exactly
 
 INTERPRETS = float(getattr(jax.devices()[0], "compute_capability", 0)) < 9
 
@@ -128,3 +130,119 @@ def test_what_it_declines_goes_to_triton_or_raises(mosaic, reason, monkeypatch):
     assert_keeps_promise(lenient(x), fn, x)
     with pytest.raises(FusionError, match=f"Mosaic GPU cannot take it: .*{re.escape(reason)}"):
         mosaic.fuse(fn)(x)
+
+
+@pytest.fixture
+def tensor_cores(mosaic, monkeypatch):
+    """Tiles of 64 by 64 and more, so that they suit tensor cores and small arrays have several."""
+    monkeypatch.setattr(registry, "GPU", replace(registry.GPU, fast_memory=64 << 10))
+    return mosaic
+
+
+def banded(q, k, v):
+    distance = jnp.arange(len(q))[:, None] - jnp.arange(len(k))
+    return jnp.where((distance >= 0) & (distance < 70), jnp.sign(q @ k.T), 0) @ v + 1
+
+
+def extremes(x, w):
+    return (y := x @ w + 1).max(0), y.min(1)
+
+
+# A function, and the type and shapes of its arguments.
+PRODUCTS = {
+    "a ring that wraps around": (lambda x, w: x @ w + 1, "bfloat16", (64, 416), (416, 64)),
+    "ragged on every side": (lambda x, w: x @ w + 1, "float16", (72, 48), (48, 80)),
+    "both transposed": (lambda x, w: x.T @ w.T + 1, "bfloat16", (48, 80), (32, 48)),
+    "terms that end in a batch": (
+        lambda x, w: x.mT @ w + 1,
+        "bfloat16",
+        (2, 136, 64),
+        (2, 136, 16),
+    ),
+    "a left factor in registers": (
+        lambda x, w: (2 * x - 1) @ w + 1,
+        "bfloat16",
+        (70, 32),
+        (32, 32),
+    ),
+    "a computed right factor": (lambda x, w: x @ abs(w) + 1, "bfloat16", (64, 64), (64, 32)),
+    "float32": (lambda x, w: abs(x) @ w.T + 1, "float32", (72, 104), (24, 104)),
+    "folded both ways": (extremes, "bfloat16", (64, 32), (32, 64)),
+    "a loop that starts late": (banded, "bfloat16", *[(320, 16)] * 3),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products(tensor_cores, name):
+    fn, dtype, *shapes = PRODUCTS[name]
+    tensor_cores.check_exact(fn, *(exactly(*s, seed=n, dtype=dtype) for n, s in enumerate(shapes)))
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (dense_gelu, [(128, 128), (128, 128), (128,)]),
+        (causal_attention, [(1, 1, 520, 16)] * 3),
+        (lambda x, w: linear_cross_entropy(x, w, jnp.arange(320) * 2), [(320, 16), (640, 16)]),
+    ],
+    ids=["dense_gelu", "causal_attention", "linear_cross_entropy"],
+)
+def test_contractions_with_backward(tensor_cores, fn, shapes):
+    """Smaller ones would have both gradients in one kernel, which it declines."""
+    args = [random(shape, "bfloat16", seed) for seed, shape in enumerate(shapes)]
+    result = jax.eval_shape(fn, *args)
+    args = random(result.shape, result.dtype, seed=9), *args
+    results = jax.jit(with_backward(tensor_cores.fuse(fn)))(*args)
+    assert_keeps_promise(results, with_backward(fn), *args)
+
+
+def test_factors_stay_in_their_ring_until_they_are_multiplied(tensor_cores, printed):
+    x, w = shaped((64, 1024), "bfloat16"), shaped((1024, 64), "bfloat16")
+    loop = [line for line in printed(jnp.matmul, x, w).splitlines() if line.startswith(" " * 4)]
+    steps = re.findall(r"\b(wait|factor|contract|commit|start)\b", "\n".join(loop))
+    assert steps == ["wait", "factor", "factor", "contract", "commit", "start", "start"]
+
+
+@pytest.mark.skipif(not INTERPRETS, reason="only the interpreter sees a race")
+def test_the_interpreter_catches_a_product_that_does_not_wait(tensor_cores, monkeypatch):
+    monkeypatch.setattr(copies, "Wait", lambda barrier, slot: copies.Commit())
+    x = random((64, 64), "bfloat16")
+    with pytest.raises(Exception, match=r"data race|RACE DETECTED"):
+        jax.block_until_ready(tensor_cores.fuse(lambda x, w: x @ w)(x, x))
+
+
+def highest(x, w):
+    return jnp.matmul(x, w.T, precision="highest") + 1
+
+
+def product(x, w):
+    return x @ w + 1
+
+
+DECLINED_PRODUCTS = {
+    "cannot multiply float32 at highest precision": (highest, "float32", (64, 32), (64, 32)),
+    "float32 factor is not contiguous along the axis": (product, "float32", (64, 32), (32, 64)),
+    "bfloat16[32, 70] is not read in whole, aligned": (product, "bfloat16", (64, 32), (32, 70)),
+    "take 64 rows at a time, and a tile has 32": (product, "bfloat16", (20, 32), (32, 64)),
+    "the rows of one tile in registers and the columns of another": (
+        lambda x, w: product(abs(x), abs(w)),
+        "bfloat16",
+        *[(64, 64)] * 2,
+    ),
+    "rows of bfloat16[64, 33] do not start at aligned pairs": (
+        lambda x, w: product(abs(x[:, 1:]), w),
+        "bfloat16",
+        *[(64, 33), (32, 64)],
+    ),
+}
+
+
+@pytest.mark.parametrize("reason", DECLINED_PRODUCTS)
+def test_products_that_it_declines(tensor_cores, reason, monkeypatch):
+    monkeypatch.setattr("fusedsl.compiler.left_to_xla", lambda *_: {})
+    fn, dtype, *shapes = DECLINED_PRODUCTS[reason]
+    args = [shaped(shape, dtype) for shape in shapes]
+    [kernel] = explain(tensor_cores.fuse(fn, strict=False), *args).kernels
+    assert kernel.backend == "triton"
+    with pytest.raises(FusionError, match=f"Mosaic GPU cannot take it: .*{re.escape(reason)}"):
+        tensor_cores.explain(fn, *args)

@@ -1,5 +1,7 @@
 """Every kind of node, in both IRs, comes out of compiling a real fusion, which then runs."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,8 +16,10 @@ from fusedsl.ir.base import Statement
 from fusedsl.ir.monoids import Monoid
 from fusedsl.ir.views import View
 from fusedsl.kernel import copy_nodes, nodes
+from fusedsl.kernel.copies import use_copies
 from fusedsl.kernel.printer import format_kernel
 from test_mosaic import INTERPRETS
+from test_products import exactly
 
 
 def concrete_kinds(base):
@@ -32,7 +36,7 @@ def concrete_kinds(base):
 
 @pytest.fixture
 def made(monkeypatch, small_machine):
-    """The kinds of all that joins a Fusion or reaches an emitter."""
+    """The kinds of all that joins a Fusion, or reaches Mosaic's last pass or an emitter."""
     kinds, join, emit = set(), Statement.join, registry.Backend.emit
 
     def joining(statement, *args, **kwargs):
@@ -44,6 +48,11 @@ def made(monkeypatch, small_machine):
         kinds.update(map(type, nodes.walk(kernel.body)))
         return emit(backend, kernel, name)
 
+    def copying(kernel, placements):
+        kinds.update(map(type, nodes.walk(kernel.body)))
+        return use_copies(kernel, placements)
+
+    monkeypatch.setattr("fusedsl.backends.mosaic.coverage.use_copies", copying)
     monkeypatch.setattr(Statement, "join", joining)
     monkeypatch.setattr(registry.Backend, "emit", emitting)
     return kinds
@@ -76,7 +85,7 @@ def run_language(cpu):
     np.testing.assert_allclose(results[0], expected[0] / 21, rtol=1e-6)
 
 
-def test_every_kind_is_produced(made, cpu):
+def test_every_kind_is_produced(made, cpu, monkeypatch):
     x = random((131, 131))
     cpu.check_exact(views, x, np.int32(5))
     cpu.check(reductions, x)
@@ -87,6 +96,10 @@ def test_every_kind_is_produced(made, cpu):
     mosaic.check_exact(lambda x: x.sum(0), random((83, 512), "int32"))
     mosaic.check_exact(lambda x: x - x.max(1, keepdims=True), random((7, 776)))
     mosaic.check_exact(lambda x: x + x, random((1024,)))
+
+    cpu.check(lambda x: jax.nn.softmax(x @ x.T) @ x, random((131, 16)))
+    monkeypatch.setattr(registry, "GPU", replace(registry.GPU, fast_memory=64 << 10))
+    mosaic.check_exact(lambda x: x @ abs(x) + 1, exactly(64, 64, dtype="bfloat16"))
 
     wanted = set().union(*map(concrete_kinds, (Statement, View, Monoid, nodes.Statement)))
     assert copy_nodes.Drain in wanted
