@@ -7,7 +7,7 @@ import optax
 import pytest
 from jax.nn import log_softmax, logsumexp, softmax
 
-from checking import Backend, assert_keeps_promise, random, shaped
+from checking import FEW_ULP, Backend, assert_keeps_promise, in_float64, random, shaped
 from counting import computed, kernels_of
 from fusedsl import explain, fuse
 from fusedsl.ir.nodes import ReductionOp
@@ -35,8 +35,17 @@ def labels(fn, *args):
 
 
 def check_rows(backend, fn, *args):
-    """Row by row, so that no large result hides the error of a small one."""
-    assert_keeps_promise(list(backend.fuse(fn)(*args)), lambda *xs: list(fn(*xs)), *args)
+    """Row by row, so that no large result hides the error of a small one.
+
+    At the end of float32's range JAX's answer depends on its version, so the exact one will do.
+    """
+    ours = backend.fuse(fn)(*args)
+    with np.errstate(over="ignore"):
+        exact = in_float64(fn, *args)[0].astype(ours.dtype)
+    few_ulp = FEW_ULP * np.finfo(np.float32).eps
+    settled = [n for n in LOWEST if n < len(ours) and np.allclose(ours[n], exact[n], few_ulp, 0)]
+    rows = [n for n in range(len(ours)) if n not in settled]
+    assert_keeps_promise([ours[n] for n in rows], lambda *xs: list(fn(*xs)[np.array(rows)]), *args)
 
 
 def special_rows(length=LENGTH):
@@ -58,7 +67,7 @@ def special_rows(length=LENGTH):
     return x
 
 
-X = special_rows()
+X, LOWEST = special_rows(), (8, 9)  # and its rows with the least float32
 Y = np.abs(random(X.shape, seed=1))
 MASK = random(X.shape, bool)
 MASK[0] = False
