@@ -11,18 +11,12 @@ import jax
 from jax.extend.core import Jaxpr, Var
 
 from fusedsl.arguments import ARRAY_TYPES, Skeleton, separate
-from fusedsl.by_hand import call_by_hand
-from fusedsl.compiler import compile_jaxpr
 from fusedsl.errors import FusionError
 from fusedsl.frontend.complex_ends import call_on_parts, has_complex_ends
 from fusedsl.frontend.evaluate import as_function
-from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.fusion import Fusion, Pass
 from fusedsl.options import Options
-from fusedsl.passes.pipeline import Pass
 from fusedsl.recompiles import RecompileWatch
-from fusedsl.segment.exchange import exchange_sums
-from fusedsl.segment.placement import left_to_xla
-from fusedsl.segment.saving import choose_saved
 from fusedsl.tracing import check_hashable, error_at_caller, name_of, trace_arrays
 from fusedsl_primitives import (
     Site,
@@ -105,7 +99,10 @@ def fuse(
 
 @dataclass(frozen=True)
 class KernelCompiler:
-    """What the fusion primitive carries: a `fusedsl_primitives.Compiler`."""
+    """What the fusion primitive carries: a `fusedsl_primitives.Compiler`.
+
+    The compiler's stages are imported when first used, to keep `import fusedsl` quick.
+    """
 
     name: str
     options: Options
@@ -114,17 +111,25 @@ class KernelCompiler:
         return dataclasses.replace(self, name=name)
 
     def exchange_sums(self, joint: Jaxpr, is_tangent: Sequence[bool]) -> Jaxpr:
+        from fusedsl.segment.exchange import exchange_sums
+
         return exchange_sums(joint, is_tangent, self.left_to_xla)
 
     def choose_saved(self, forward: Jaxpr, needed: Sequence[Var]) -> list[Var]:
+        from fusedsl.segment.saving import choose_saved
+
         return choose_saved(forward, needed, self.left_to_xla(forward))
 
     def left_to_xla(self, jaxpr: Jaxpr) -> Collection[int]:
+        from fusedsl.segment.placement import left_to_xla
+
         if self.options.backend == "xla":
             return range(len(jaxpr.eqns))
         return () if self.options.strict else left_to_xla(jaxpr)
 
     def run(self, jaxpr: Jaxpr, site: Site, *args: Any) -> Sequence[Any]:
+        from fusedsl.compiler import compile_jaxpr
+
         return compile_jaxpr(jaxpr, self.name, self.options, site=site)(*args)
 
 
@@ -150,6 +155,8 @@ def _fused(fn_or_fusion: Any, options: Options) -> Callable[..., Any]:
     if isinstance(fn_or_fusion, Fusion) and has_complex_ends(fn_or_fusion):
         return call_on_parts(fn_or_fusion, functools.partial(_fused, options=options))
     if isinstance(fn_or_fusion, Fusion) and (fn_or_fusion.schedule or fn_or_fusion.aliases):
+        from fusedsl.by_hand import call_by_hand
+
         return call_by_hand(fn_or_fusion, options, _fused)
     fn = as_function(fn_or_fusion) if isinstance(fn_or_fusion, Fusion) else fn_or_fusion
     if not callable(fn):

@@ -1,12 +1,22 @@
 """Gives Fusion the methods that are written in modules which it cannot import."""
 
-from typing import Any
+from importlib import import_module
+from typing import Any, NamedTuple
 
 from fusedsl.ir import copying, declarations, identity, loading, printing, removal, saving
 from fusedsl.ir.extent import shared_constant
 from fusedsl.ir.fusion import Fusion
-from fusedsl.scheduling import scheduled
-from fusedsl.segmenting import segment_fusion
+
+
+class _OnDemand(NamedTuple):
+    """A method that needs the whole compiler, which is slow to import."""
+
+    module: str
+    name: str
+
+    def __get__(self, fusion: Fusion | None, owner: type) -> Any:
+        return getattr(import_module(self.module), self.name).__get__(fusion, owner)
+
 
 _METHODS: dict[str, Any] = {
     "alias": declarations.alias,
@@ -25,8 +35,8 @@ _METHODS: dict[str, Any] = {
     "to_dot": printing.to_dot,
     "to_json": saving.to_json,
     "from_json": staticmethod(loading.from_json),
-    "segment": segment_fusion,
-    "scheduled": scheduled,
+    "segment": _OnDemand("fusedsl.segmenting", "segment_fusion"),
+    "scheduled": _OnDemand("fusedsl.scheduling", "scheduled"),
     "zero": property(lambda fusion: shared_constant(fusion, 0)),
     "one": property(lambda fusion: shared_constant(fusion, 1)),
     "true": property(lambda fusion: shared_constant(fusion, True)),

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import inspect
+import subprocess
+import sys
 import traceback
 
 import jax
@@ -273,3 +275,10 @@ def test_passes_are_refused_beside_a_schedule_by_hand():
     out.split(0, 4)
     with pytest.raises(FusionError, match="apply the passes first"):
         fuse(fusion, passes=[lambda fusion: fusion])
+
+
+def test_importing_leaves_the_slow_libraries_for_later():
+    slow = {"islpy", "llvmlite", "networkx", "rich", "sympy"}
+    code = "import sys, jax; old = set(sys.modules); import fusedsl; print(*set(sys.modules) - old)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "fusedsl.api" in loaded and slow.isdisjoint(loaded)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -206,3 +206,6 @@ def current_location() -> Location:
 
 def describe(location: Location) -> str:
     return f"{location[0]}:{location[1]}" if location else "an unknown line"
+
+
+Pass = Callable[[Fusion], Fusion | None]  # None if it works in place

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from fusedsl.errors import FusionError
-from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.fusion import Fusion, Pass
 from fusedsl.ir.verifier import verify
 from fusedsl.passes.dots import use_dots
 from fusedsl.passes.in_place import update_in_place
@@ -13,8 +13,6 @@ from fusedsl.passes.one_pass import hoist_factors, use_welford
 from fusedsl.passes.picks import reduce_picks
 from fusedsl.passes.rescale import rescale_sums
 from fusedsl.passes.simplify import simplify
-
-Pass = Callable[[Fusion], Fusion | None]  # None if it works in place
 
 
 def optimize(fusion: Fusion, cache_bytes: int, own_passes: Sequence[Pass] = ()) -> Fusion:

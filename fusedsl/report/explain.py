@@ -9,7 +9,6 @@ import jax
 from jax.extend.core import Jaxpr
 
 from fusedsl.arguments import separate
-from fusedsl.compiler import compile_jaxpr
 from fusedsl.errors import FusionError
 from fusedsl.options import Options
 from fusedsl.report.report import Report
@@ -23,6 +22,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     `fn` is a fused function or any JAX function that calls some. Where it takes an array, a
     `jax.ShapeDtypeStruct` will do. Results that `fn` does not use are dropped, as under `jax.jit`.
     """
+    from fusedsl.compiler import compile_jaxpr  # slow to import
+
     if not callable(fn):
         raise FusionError(f"explain takes a function and then its arguments, not {fn!r}")
     calls = [eqn.params for eqn in fusions_in(_trace(fn, (args, kwargs)))]

@@ -1,14 +1,15 @@
 """What `explain` returns, and how it prints."""
 
+from __future__ import annotations
+
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from rich import box
-from rich.console import Console, RenderableType
-from rich.table import Table
-from rich.text import Text
+if TYPE_CHECKING:  # rich is slow to import, and only printing needs it
+    from rich.console import RenderableType
+    from rich.table import Table
 
 _PLAIN_WIDTH = 120
 
@@ -47,6 +48,8 @@ class Report:
     minimum_bytes: int  # if each fusion read its inputs once and wrote its results once
 
     def __rich_console__(self, *_: Any) -> Iterator[RenderableType]:
+        from rich.text import Text
+
         if not self.fusions:
             yield Text(f"{self.function} calls no fused function, or uses none of their results.")
             return
@@ -65,12 +68,18 @@ class Report:
         yield Text(f"{self.bytes_moved:,} bytes moved; the minimum is {self.minimum_bytes:,}")
 
     def __repr__(self) -> str:
+        from rich.console import Console
+
         output = io.StringIO()
         Console(file=output, width=_PLAIN_WIDTH, color_system=None, force_jupyter=False).print(self)
         return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
 def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=box.SIMPLE_HEAD)
     for header in headers:
         table.add_column(header, overflow="fold")

@@ -14,7 +14,6 @@ from fusedsl.ir.domain import TensorDomain
 from fusedsl.ir.fusion import Fusion, ScheduleStep
 from fusedsl.ir.tensor import TensorView
 from fusedsl.schedule.nests import Nests
-from fusedsl.schedule.spreading import spread_steps
 from fusedsl.schedule.steps import Step, apply_steps
 
 
@@ -109,6 +108,8 @@ class Loops:
     def spread_transforms(self) -> Self:
         """Give its loops to every nest that has no transforms yet, as far as their axes match."""
         nests = nests_of(_add(self, "stage").fusion)
+        from fusedsl.schedule.spreading import spread_steps  # networkx is slow to import
+
         extend_schedule(self.fusion, spread_steps(self.fusion, nests, nests.named(self.name)))
         return self
 
