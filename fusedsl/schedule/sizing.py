@@ -87,6 +87,11 @@ def vectors(segment: Segment, target: Target, outer: Sequence[Axis]) -> dict[Bod
     return tiles
 
 
+def programs_for(cost: float, target: Target) -> int:
+    most = target.processors * PROGRAMS_PER_PROCESSOR if target.processors > 1 else 1
+    return max(1, min(int(cost / target.program_bytes), most))
+
+
 def cut_into_programs(
     segment: Segment,
     target: Target,
@@ -97,8 +102,7 @@ def cut_into_programs(
     """The span of a program along each independent axis. `fixed` has those already chosen."""
     spans = dict(fixed)
     programs = math.prod(-(-tile_count(axis, tile) // span) for axis, span in spans.items())
-    most = target.processors * PROGRAMS_PER_PROCESSOR if target.processors > 1 else 1
-    wanted = max(1, min(int((cost or segment.cost) / target.program_bytes), most))
+    wanted = programs_for(cost or segment.cost, target)
     free = [axis for axis in segment.independent if axis not in fixed]
     for axis in sorted(free, key=lambda axis: axis in segment.reduced):
         count = tile_count(axis, tile)

@@ -7,7 +7,7 @@ from fusedsl.access.body import Body
 from fusedsl.access.map_fusion import Window, window_read
 from fusedsl.errors import Refusal
 from fusedsl.ir.index import Coordinates, Index, Var, unflatten
-from fusedsl.schedule.sizing import checked, cut_into_programs, vectors
+from fusedsl.schedule.sizing import checked, cut_into_programs, programs_for, vectors
 from fusedsl.schedule.target import Target
 from fusedsl.schedule.tiling import Tile, Tiling, tile_count
 from fusedsl.segment.axes import Axis
@@ -38,7 +38,8 @@ def schedule(segment: Segment, target: Target) -> Tiling | Refusal:
 
     tiles = vectors(anchors, target, anchors.axes)
     tile = tiles[anchors.stages[0]]
-    sides = _choose_sides(anchors, windowed, tile, target)
+    programs = min(programs_for(segment.cost, target), 2 * target.processors)
+    sides = _choose_sides(anchors, windowed, tile, target, programs)
     sizes = _window_sizes(anchors, windowed, sides)
     if refusal := _too_costly(segment, sizes, sides, target):
         return Refusal(refusal)
@@ -80,8 +81,10 @@ def _points(stage: Body, anchors: Segment, sides: Sides, blocks: Mapping[Axis, V
     )
 
 
-def _choose_sides(anchors: Segment, windowed: Sequence[Body], tile: Tile, target: Target) -> Sides:
-    """Double the block along whichever axis saves the most work, while the windows fit."""
+def _choose_sides(
+    anchors: Segment, windowed: Sequence[Body], tile: Tile, target: Target, programs: int
+) -> Sides:
+    """Double the block where that saves the most, while windows fit and `programs` get a block."""
     units = {axis: math.prod(tile.get(axis, ())) for axis in anchors.axes}
     most = {axis: tile_count(axis, tile) * unit for axis, unit in units.items()}
     trial = {axis: min(max(unit, TRIAL_SIDE), most[axis]) for axis, unit in units.items()}
@@ -101,13 +104,15 @@ def _choose_sides(anchors: Segment, windowed: Sequence[Body], tile: Tile, target
     def work(sides: Sides) -> float:
         return sum(_work(s) * _computed(sizes, sides) for s, sizes in estimate(sides).items())
 
+    def suits(sides: Sides) -> bool:
+        count = math.prod(-(-axis.extent // side) for axis, side in sides.items())
+        fits = _live_bytes(estimate(sides), anchors) <= target.fast_memory // 4
+        return fits and count >= programs
+
     sides = units | {axis: min(SHORTEST_RUN, most[axis]) for axis in anchors.axes[-1:]}
     while True:
         larger = [sides | {axis: min(2 * sides[axis], most[axis])} for axis in sides]
-        fitting = [
-            s for s in larger if _live_bytes(estimate(s), anchors) <= target.fast_memory // 4
-        ]
-        best = min(fitting, key=work, default=sides)
+        best = min(filter(suits, larger), key=work, default=sides)
         if work(best) >= work(sides) * (1 - ENOUGH_GAIN):
             return sides
         sides = best
