@@ -18,6 +18,7 @@ from fusedsl.passes.simplify import simplify
 from fusedsl.program import Program
 from fusedsl.segment.placement import left_to_xla
 from fusedsl.sharding.partition import partition
+from fusedsl.siblings import share_launches
 from fusedsl_primitives import Site, cached_by_jaxpr
 
 
@@ -46,7 +47,8 @@ def _compiled(jaxpr: Jaxpr, name: str, options: Options, site: Site, backend: Ba
 
 def _on_one_device(fusion: Fusion, backend: Backend, options: Options) -> Fusion:
     fusion = optimize(fusion, backend.target.fast_memory, options.passes)
-    return generate_kernels(fusion, generator_for(backend, fusion, options.autotune))
+    fusion = generate_kernels(fusion, generator_for(backend, fusion, options.autotune))
+    return share_launches(fusion, backend)
 
 
 def _obstacle(options: Options, site: Site, backend: Backend | None) -> str | None:

@@ -21,6 +21,7 @@ from fusedsl.ir.nodes import OpaqueOp, ReductionOp
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.kernel.aliasing import with_alias
 from fusedsl.kernel.lower import Lowered, lower
+from fusedsl.kernel.nodes import Kernel
 from fusedsl.passes.rescale import why_waiting
 from fusedsl.program import KernelCall, KernelReport, shielded
 from fusedsl.schedule.nests import Nests
@@ -41,6 +42,7 @@ class _Generated(NamedTuple):
     lowered: Lowered
     launcher: Launcher
     report: KernelReport
+    kernel: Kernel  # as emitted
 
 
 def generate_kernels(fusion: Fusion, generator: Generator) -> Fusion:
@@ -127,7 +129,7 @@ class Generator:
         moved += sum(buffer.nbytes for parts in lowered.unfinished.values() for buffer in parts)
         notes = filter(None, [note, *why_waiting(stage.reduction for stage in whole.stages)])
         report = KernelReport(label, scheduler, backend.name, moved, "; ".join(notes))
-        return _Generated(fusion, lowered, shielded(backend.emit(kernel, label)), report)
+        return _Generated(fusion, lowered, shielded(backend.emit(kernel, label)), report, kernel)
 
 
 @dataclass(frozen=True)
@@ -167,7 +169,11 @@ def with_calls(
 def call(generated: _Generated, operands: Sequence[TensorView]) -> list[TensorView]:
     lowered, report = generated.lowered, generated.report
     types = tuple(TensorType(buffer.shape, buffer.dtype) for buffer in lowered.kernel.outputs)
-    made = define(KernelCall(tuple(operands), report.name, "", generated.launcher, types, report))
+    made = define(
+        KernelCall(
+            tuple(operands), report.name, "", generated.launcher, types, report, generated.kernel
+        )
+    )
     tensors = dict(zip(lowered.kernel.outputs, made, strict=True))
     results = {tensor: tensors[buffer] for tensor, buffer in lowered.results.items()}
     for expr, buffers in lowered.unfinished.items():

@@ -9,6 +9,7 @@ from jax import lax
 from fusedsl.frontend.evaluate import evaluate
 from fusedsl.ir.fusion import Fusion, describe
 from fusedsl.ir.nodes import OpaqueOp
+from fusedsl.kernel.nodes import Kernel
 from fusedsl_primitives import Layout
 
 
@@ -31,6 +32,7 @@ class Fallback:
 @dataclass(eq=False, repr=False)
 class KernelCall(OpaqueOp):
     report: KernelReport
+    kernel: Kernel | None = None  # as emitted; None if the call runs several
 
 
 @dataclass(eq=False, repr=False)

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -79,6 +79,14 @@ class Backend:
         native = emitter.emit(kernel, name, host.host())
         results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in kernel.outputs]
         return lambda *operands: runtime.launch(native, operands, results, kernel.alias_numbers)
+
+    def emit_together(self, members: Sequence[Kernel], name: str) -> Launcher:
+        """On a CPU. The inputs are those of each member in turn, and so are the outputs."""
+        from fusedsl.backends.cpu import host, runtime, together
+
+        native = together.emit_together(members, name, host.host())
+        results = [jax.ShapeDtypeStruct(b.shape, b.dtype) for one in members for b in one.outputs]
+        return lambda *operands: runtime.launch(native, operands, results)
 
 
 def choose_backend(options: Options, platform: str) -> Backend | None:

@@ -321,6 +321,10 @@ class Kernel:
         return {self.inputs.index(a): self.outputs.index(b) for a, b in self.aliases.items()}
 
     @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in (*self.inputs, *self.outputs))
+
+    @property
     def programs(self) -> int:
         return math.prod(variable.extent for variable in self.grid)
 

@@ -21,12 +21,14 @@ from fusedsl.schedule.target import LINE_BYTES, Target
 LEAST_BYTES = 16
 
 
-def stream_stores(kernel: Kernel, target: Target) -> Kernel:
-    """Only where the results would be gone from the cache before anything could read them."""
-    traffic = sum(buffer.nbytes for buffer in (*kernel.inputs, *kernel.outputs))
-    if target.streaming_bytes is None or traffic < target.streaming_bytes:
+def stream_stores(kernel: Kernel, target: Target, share: float = 1.0) -> Kernel:
+    """Only where the results would be gone from the cache before anything could read them.
+
+    `share` is this kernel's, of the traffic of all that run together.
+    """
+    if target.streaming_bytes is None or kernel.nbytes < (least := target.streaming_bytes * share):
         return kernel
-    large = {buffer for buffer in kernel.outputs if buffer.nbytes >= target.streaming_bytes // 4}
+    large = {buffer for buffer in kernel.outputs if buffer.nbytes >= least // 4}
     return replace(kernel, body=_marked(kernel.body, large - set(kernel.aliases.values())))
 
 

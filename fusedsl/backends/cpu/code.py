@@ -15,6 +15,8 @@ import numpy as np
 
 from fusedsl.ir.dtypes import BOOL, F64, FLOATS, HALVES, SIGNED, DType
 
+Definitions = dict[str, str]  # module-level text, by name
+
 
 @dataclass(eq=False)
 class Code:
@@ -22,7 +24,7 @@ class Code:
 
     features: frozenset[str]
     lines: list[str] = field(default_factory=list)
-    definitions: dict[str, str] = field(default_factory=dict)  # module-level text, by name
+    definitions: Definitions = field(default_factory=dict)
     _numbers: Iterator[int] = field(default_factory=count, repr=False)
 
     def fresh(self, hint: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusedsl.backends.cpu.arithmetic import multiply_add
-from fusedsl.backends.cpu.code import Code, Vec, constant
+from fusedsl.backends.cpu.code import Code, Definitions, Vec, constant
 from fusedsl.backends.cpu.elementwise import apply
 from fusedsl.backends.cpu.host import Host
 from fusedsl.backends.cpu.indices import (
@@ -29,24 +29,30 @@ from fusedsl.kernel.scratch import ALIGNMENT, place_in_scratch
 REGISTER_BYTES = 512
 
 
-def emit(kernel: Kernel, name: str, cpu: Host) -> NativeKernel:
-    emitter = _Emitter(cpu)
+def emit(kernel: Kernel, name: str, cpu: Host, shared: Definitions | None = None) -> NativeKernel:
+    """A kernel that is one of several in a module adds to the definitions that they have `shared`.
+
+    Its function is then called `@{name}.program`.
+    """
+    emitter = _Emitter(Code(cpu.features, definitions={} if shared is None else shared))
     stores = [s for s in nodes.walk(kernel.body) if isinstance(s, nodes.Store) and s.streaming]
     streamed = tuple(sorted({kernel.outputs.index(store.buffer) for store in stores}))
-    text = emitter.module(kernel)
+    text = emitter.functions(kernel, "" if shared is None else f"{name}.")
+    if shared is None:
+        text = "\n".join([*emitter.code.definitions.values(), text])
     return NativeKernel(name, text, kernel.programs, emitter.scratch_bytes, streamed)
 
 
 class _Emitter:
-    def __init__(self, cpu: Host) -> None:
-        self.code = Code(cpu.features)
+    def __init__(self, code: Code) -> None:
+        self.code = code
         self.vectors: dict[Value, dict[Chunk, Vec]] = {}
         self.indices = Indices(self.code, self._value_in)
         self.accesses = Accesses(self.indices)
         self.scratch_bytes = 0
         self.label = "entry"  # of the current basic block
 
-    def module(self, kernel: Kernel) -> str:
+    def functions(self, kernel: Kernel, prefix: str) -> str:
         buffers = [*kernel.inputs, *kernel.outputs]
         self.accesses.pointers.update({buffer: f"%b{n}" for n, buffer in enumerate(buffers)})
         for source, result in kernel.aliases.items():  # one pointer, or `noalias` would be false
@@ -68,13 +74,12 @@ class _Emitter:
         ]
         return "\n".join(
             [
-                *self.code.definitions.values(),
-                f"define internal void @body({signature}) alwaysinline {{\nentry:",
+                f"define internal void @{prefix}body({signature}) alwaysinline {{\nentry:",
                 *self.code.lines,
                 "ret void\n}",
-                "define internal void @program(ptr %buffers, ptr %scratch, i64 %id) {",
+                f"define internal void @{prefix}program(ptr %buffers, ptr %scratch, i64 %id) {{",
                 *unpack,
-                f"call void @body({signature})\nret void\n}}\n",
+                f"call void @{prefix}body({signature})\nret void\n}}\n",
             ]
         )
 

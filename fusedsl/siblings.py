@@ -1,0 +1,79 @@
+"""Independent kernels share one launch, such as an optimizer's over the leaves of a pytree.
+
+Threads then wake once, small kernels run side by side, and the results skip the cache if all of
+them together would overflow it.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Set
+from typing import cast
+
+from fusedsl.backends.registry import Backend
+from fusedsl.ir.base import Expr
+from fusedsl.ir.cloner import Cloner
+from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
+from fusedsl.ir.nodes import OpaqueOp
+from fusedsl.ir.tensor import TensorView, define
+from fusedsl.kernel.nodes import Kernel
+from fusedsl.kernel.streaming import stream_stores
+from fusedsl.program import KernelCall, KernelReport, shielded
+from fusedsl.segment.roots import stored_as, uses_in
+
+FEWEST = 4  # siblings that are worth compiling once more
+TEMPORARY_SHARE = 1 / 16  # of a kernel's traffic, at most: all siblings' results are live at once
+
+
+def share_launches(fusion: Fusion, backend: Backend) -> Fusion:
+    if backend.name != "cpu" or fusion.effects:  # the order below knows nothing of effects
+        return fusion
+    depths, results = _depths(fusion), set(map(stored_as, fusion.outputs))
+    levels = defaultdict(list)
+    for expr, depth in depths.items():
+        if isinstance(expr, KernelCall) and _may_share(expr, results):
+            levels[depth].append(expr)
+    families = [calls for _, calls in sorted(levels.items()) if len(calls) >= FEWEST]
+    if not families:
+        return fusion
+    cloner = Cloner(fusion.name, fusion.inputs)
+    uses = uses_in(expr for expr in depths if isinstance(expr, OpaqueOp))
+    read = {stored_as(tensor) for tensor in uses}
+    for calls in families:
+        _call_together(calls, cloner, backend, read)
+    cloner.fusion.aliases = dict(fusion.aliases)
+    return cloner.finish(fusion.outputs)
+
+
+def _depths(fusion: Fusion) -> Mapping[Expr, int]:
+    """The longest chain of calls up to each expression. No call needs another of equal depth."""
+    depths: dict[Expr, int] = {}
+    for expr in fusion.exprs():
+        before = max((depths[x.definition] for x in expr.inputs if x.definition), default=0)
+        depths[expr] = before + isinstance(expr, OpaqueOp)
+    return depths
+
+
+def _may_share(call: KernelCall, results: Set[TensorView]) -> bool:
+    """One that writes in place could overwrite what a sibling reads."""
+    if call.kernel is None or call.kernel.aliases:
+        return False
+    temporary = sum(tensor.nbytes for tensor in call.outputs if tensor not in results)
+    return temporary <= call.kernel.nbytes * TEMPORARY_SHARE
+
+
+def _call_together(
+    calls: Sequence[KernelCall], cloner: Cloner, backend: Backend, read: Set[TensorView]
+) -> None:
+    kernels = [cast(Kernel, call.kernel) for call in calls]
+    outputs = [tensor for call in calls for tensor in call.outputs]
+    if read.isdisjoint(outputs):
+        total = sum(kernel.nbytes for kernel in kernels)
+        marked = {k: stream_stores(k, backend.target, k.nbytes / total) for k in set(kernels)}
+        kernels = [marked[kernel] for kernel in kernels]
+    name, moved = f"{calls[0].report.name}_all", sum(call.report.bytes_moved for call in calls)
+    report = KernelReport(name, "siblings", backend.name, moved, f"{len(calls)} kernels in one")
+    launcher = shielded(backend.emit_together(kernels, name))
+    operands = cloner.clones_of([tensor for call in calls for tensor in call.inputs])
+    types = tuple(tensor.type for tensor in outputs)
+    with FusionGuard(cloner.fusion), located_at(calls[0].location):
+        made = define(KernelCall(tuple(operands), name, "", launcher, types, report))
+    cloner.moved.update(zip(outputs, made, strict=True))
