@@ -8,6 +8,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from benchmarks import workloads
+from fusedsl import explain, fuse
 from replaying import as_fusion, fusions_by_name
 
 ROWS, COLUMNS = 37, 53
@@ -131,3 +132,12 @@ def test_a_small_costly_table_is_made_once():
 
     assert saved(waves, *arrays(MATRIX)) == [COLUMNS]
     assert saved(waves, *arrays((2, COLUMNS))) == []
+
+
+def test_what_only_the_derivative_needs_is_not_left_to_xla_and_saved():
+    def normalized(x):
+        return x * lax.rsqrt(jnp.square(x).mean(1, keepdims=True))
+
+    report = explain(workloads.with_backward(fuse(normalized)), *arrays((512, 512), (512, 512)))
+    assert not report.fallbacks
+    assert report.bytes_moved < 5.1 * 4 * 512 * 512

@@ -64,15 +64,26 @@ def _network(forward: Jaxpr, needed: Sequence[Var], left: Collection[int]) -> nx
     for var in forward.invars:
         offer(var, _FORWARD)
     tables, in_tiles = _tables(forward), _in_tiles(forward, left)
+    once = _behind_results(forward).intersection(left)
     for index, eqn in enumerate(forward.eqns):
         repeatable = index in in_tiles or (_is_recomputable(eqn) and tables.isdisjoint(eqn.outvars))
-        repeatable &= index not in left or eqn.primitive.name in VIEWS
+        repeatable &= index not in once or eqn.primitive.name in VIEWS
         for var in eqn.outvars:
             offer(var, index if repeatable else _FORWARD)
         if repeatable:
             network.add_edge(index, _FORWARD, capacity=_operations(eqn))
             network.add_edges_from((index, operand) for operand in variables(eqn.invars))
     return network
+
+
+def _behind_results(forward: Jaxpr) -> set[int]:
+    """The other equations serve only the derivative, such as the `2 * x` of a square."""
+    needed, found = set(variables(forward.outvars)), set[int]()
+    for index, eqn in reversed(list(enumerate(forward.eqns))):
+        if eqn.effects or not needed.isdisjoint(eqn.outvars):
+            found.add(index)
+            needed.update(variables(eqn.invars))
+    return found
 
 
 def _in_tiles(forward: Jaxpr, left: Collection[int]) -> set[int]:
