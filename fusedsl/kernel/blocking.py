@@ -202,7 +202,7 @@ class _Cutter:
         return buffer, row_major(tile)
 
     def _multiply(self, product: Contract, at: Point) -> Value:
-        """In two halves: one chain of roundings would be less exact than XLA's short sums."""
+        """A short one in two halves: one chain of roundings would be less exact than XLA's."""
         builder, axis = self.builder, product.axis
         homes = [self.homes[factor] for factor in self.keeping.factors[product]]
         panels = [(axis, self.panels.width)] if homes[0].along == axis else []

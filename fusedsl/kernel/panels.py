@@ -12,7 +12,7 @@ from fusedsl.kernel.nodes import Buffer, Tile, TileVar
 from fusedsl.kernel.tiles import in_order, size_of
 
 MOST_ROWS = 12  # of a product's totals
-LEAST_HALVED = 16  # terms of a sum
+HALVED = range(16, 33)  # terms; in longer sums XLA is no more exact, and halving costs 6%
 
 Box = dict[TileVar, tuple[Index, int]]  # a start and a length along each dimension of a large tile
 Point = dict[TileVar, Index]  # in a large tile, for each element of a small one
@@ -45,9 +45,9 @@ class Panels:
         return max(1, min((self.registers - width - 2 * self.lanes) // width, MOST_ROWS))
 
     def halves(self, axis: TileVar) -> list[Box]:
-        """Each lies within a panel, or starts with one."""
+        """Of a short sum, and else all of it. Each lies within a panel, or starts with one."""
         extent, width = axis.extent, self.width
-        if extent < LEAST_HALVED:
+        if extent not in HALVED:
             return [{axis: (Index(), extent)}]
         middle = extent // 2 if extent <= width else max(extent // 2 // width, 1) * width
         return [{axis: (Index(), middle)}, {axis: (Index() + middle, extent - middle)}]

@@ -47,8 +47,9 @@ def _limits(segment: Segment, target: Target, roles: Roles) -> _Limits:
     side, panel = min(side, 256), min(side, 128)  # a panel of terms fits the first-level cache
     # Tiles that overflow the cache are a price worth paying only to keep a product out of memory.
     whole = LONGEST_RECOMPUTED if roles.recomputed else 1024
-    if roles.is_chain:
-        return _Limits(panel, panel, panel, whole)
+    if roles.is_chain:  # long factors take longer to pack, so each serves a longer tile
+        terms = (axis.extent for stage in roles.recomputed for axis in segment.reduced_by[stage])
+        return _Limits(side if max(terms, default=0) > panel else panel, panel, panel, whole)
     return _Limits(2 * side, side, panel, whole)
 
 

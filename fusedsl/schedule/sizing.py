@@ -8,7 +8,7 @@ from fusedsl.access.body import Body
 from fusedsl.errors import Refusal
 from fusedsl.ir.dtypes import widened
 from fusedsl.ir.monoids import Resumed
-from fusedsl.schedule.target import Target
+from fusedsl.schedule.target import PAGE_BYTES, Target
 from fusedsl.schedule.tiling import Lanes, Tile, Tiling, tile_count
 from fusedsl.segment.axes import Axis, stride_in, touched_bytes
 from fusedsl.segment.segment import Dependence, Segment
@@ -79,12 +79,23 @@ def vectors(segment: Segment, target: Target, outer: Sequence[Axis]) -> dict[Bod
         if unrollable := [axis for axis in reduced if tile_count(axis, tile) > 1]:
             axis = unrollable[-1]
             is_heavy = max(stage.operations for stage in stages) > HEAVY_BODY
-            copies = min(
-                target.tile_elements // target.lanes // (1 + is_heavy), tile_count(axis, tile)
-            )
+            copies = _copies(segment, axis, tile, target) // (1 + is_heavy)
+            copies = max(1, min(copies, tile_count(axis, tile)))
             tile[axis] = (copies, *tile.get(axis, ()))
         tiles.update(dict.fromkeys(stages, tile))
     return tiles
+
+
+def _copies(segment: Segment, axis: Axis, tile: Tile, target: Target) -> int:
+    """Rows in different pages are fetched at once. Within one page they confuse the prefetcher."""
+    heaviest = max(segment.transfers, key=touched_bytes)
+    usual, stride = target.tile_elements // target.lanes, stride_in(heaviest, axis)
+    if axis in tile or stride <= target.lanes or touched_bytes(heaviest) <= target.fast_memory:
+        return usual
+    apart = stride * heaviest.tensor.dtype.itemsize
+    return (
+        2 * usual if apart >= PAGE_BYTES // 2 else usual // 2 if apart < PAGE_BYTES // 4 else usual
+    )
 
 
 def programs_for(cost: float, target: Target) -> int:

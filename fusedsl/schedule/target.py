@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 LINE_BYTES = 64  # of the caches of a CPU
+PAGE_BYTES = 4096
 WARPGROUP = 128  # threads of a GPU, which multiply matrices together
 TENSOR_ROWS = 64  # that a warpgroup multiplies at a time
 

@@ -24,7 +24,7 @@ RECOMPUTE_UP_TO = 2.5  # times its own bytes
 REPEAT_UP_TO = 4  # operations
 LONGEST_SCALAR = 32  # operations, which take less time to repeat than a kernel to start
 STAGE_FROM = 12  # operations, which take longer than a store and a load in cache
-WINDOW_FROM = 40  # the same for a window, whose loads straddle lines of the second-level cache
+WINDOW_FROM = 30  # the same for a window, whose loads straddle lines of the second-level cache
 
 
 Path = tuple[Expr, ...]  # views that shift an index, so that nothing is shared across two paths
