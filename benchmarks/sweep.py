@@ -30,7 +30,7 @@ def _points() -> Iterator[tuple[str, Callable[[str], Program]]]:
         for label, total in TOTALS.items():
             for length in LENGTHS_AT_LARGEST if total == GB else LENGTHS:
                 if 4 * length <= total:
-                    name = f"{function.__name__}:{length}:{label}"
+                    name = f"{function.__name__}/{length}/{label}"
                     yield name, partial(_of_rows, function, length, total)
 
 

@@ -56,7 +56,7 @@ class _Tuner(Generator):
 
     def _tuned(self, part: Part, choices: Mapping[str, Variant], key: str) -> str:
         possible = {name: variant for name, variant in choices.items() if try_plan(part, *variant)}
-        console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
         columns = TextColumn("{task.description}", markup=False), MofNCompleteColumn()
         # Drawn only between timings: a refreshing thread would take a core from the kernels.
         with Progress(*columns, console=console, transient=True, auto_refresh=False) as bar:

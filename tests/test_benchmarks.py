@@ -94,7 +94,7 @@ def test_the_peak_does_as_many_multiply_adds_as_the_products():
     assert np.sum(np.asarray(totals, float) - 1) == pytest.approx(count, rel=0.01)
 
 
-@pytest.mark.parametrize("name", ["softmax:13:4KB", "flax.BatchNorm", "flax.LSTMCell"])
+@pytest.mark.parametrize("name", ["softmax/13/4KB", "flax.BatchNorm", "flax.LSTMCell"])
 def test_rows_of_the_sweep_and_of_libraries_are_measured(name, monkeypatch):
     def few(*shapes):
         return normals(*((3, *shape[1:]) for shape in shapes))
