@@ -177,7 +177,10 @@ def main() -> None:
     if options.text and not options.text.is_file():
         parser.error(f"there is no file {options.text}")
 
-    text = options.text.read_text("utf-8") if options.text else "\n".join(topics.values())
+    try:
+        text = options.text.read_text("utf-8-sig") if options.text else "\n".join(topics.values())
+    except UnicodeDecodeError as error:
+        parser.error(f"{options.text} is not UTF-8: {error}")
     weights, tokens = download(text, config)
     if len(tokens) <= options.length:
         parser.error(f"the text has {len(tokens)} tokens, and needs more than {options.length}")
