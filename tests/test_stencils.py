@@ -44,6 +44,14 @@ def test_a_costly_producer_is_staged_in_cache(cpu):
         assert X.size <= count <= 1.3 * X.size
 
 
+def test_a_small_producer_leaves_work_for_every_processor(cpu):
+    def fn(u, x):
+        return five_points(jnp.tanh(jnp.tanh(u))) * x
+
+    kernels = kernels_of(cpu, fn, shaped((66, 130)), shaped((512, 64, 128)))
+    assert max(kernel.programs for kernel in kernels) >= 2
+
+
 def test_a_costly_producer_is_cut_off_where_there_is_no_scratch(triton):
     kernels = kernels_of(triton, lambda x: five_points(jnp.tanh(jnp.tanh(jnp.tanh(x)))), X)
     assert len(kernels) == 2 and computed(kernels, "tanh") == 3 * X.size
