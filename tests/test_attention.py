@@ -349,7 +349,7 @@ def test_rows_that_are_wholly_hidden_give_nan_as_in_jax(backend, small_machine):
 
 def test_a_finite_mask_leaves_hidden_rows_their_mean(backend, small_machine):
     """Whether indices hide them, or data."""
-    low, causal = -1e30, lambda scores: jnp.where(jnp.tri(131, 157, dtype=bool), scores, -1e30)
+    low = -1e30
 
     def selected(q, k, v):
         return attend(q, k, v, lambda s: jax.nn.softmax(causal(jnp.where(q[..., :1] > 0, s, low))))
@@ -360,3 +360,64 @@ def test_a_finite_mask_leaves_hidden_rows_their_mean(backend, small_machine):
 
     for function in (masked(lambda i, j: j < i - 70, low), selected, added):
         assert_hides_as_jax_does(backend, function)
+
+
+def causal(scores):
+    return jnp.where(jnp.tri(131, 157, dtype=bool), scores, -1e30)
+
+
+def unpadded(k):
+    """A mask from data, which hides all that a causal one leaves of the early rows."""
+    return abs(k[:, None, :, 0]) + jnp.arange(157) > 50
+
+
+def by_hand(scores, visible):
+    largest = jnp.where(visible, scores, -jnp.inf).max(-1, keepdims=True)
+    weights = jnp.where(visible, jnp.exp(scores - jax.lax.stop_gradient(largest)), 0)
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def softmax_where(visible, scores):
+    return jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+
+
+SECOND_MASKS = {
+    "from data": lambda s, visible: softmax_where(visible, s),
+    "from indices": lambda s, _: softmax_where(abs(jnp.arange(157) - 20) > 30, s),
+    "of the weights": by_hand,
+    "none, but scaled away": lambda s, _: jax.nn.softmax(math.prod([1e-5] * 6, start=s)),
+}
+
+
+@pytest.mark.parametrize("name", SECOND_MASKS)
+def test_a_finite_fill_counts_where_it_is_not_the_lowest(cpu, small_machine, name):
+    def function(q, k, v):
+        return attend(q, k, v, lambda scores: SECOND_MASKS[name](causal(scores), unpadded(k)))
+
+    assert_hides_as_jax_does(cpu, function)
+
+
+def test_a_finite_fill_can_be_the_maximum(cpu, small_machine):
+    def largest(q, k):
+        return jnp.where(unpadded(k), causal(q @ k.mT), -jnp.inf).max(-1)
+
+    cpu.check_exact(largest, *(np.round(random(shape)) for shape in by_heads(131, 157)[:2]))
+
+
+softmax = jax.nn.softmax
+CROSSWISE = {
+    "down the columns": lambda s, q, k: softmax(s, 1) @ k,
+    "transposed": lambda s, q, k: softmax(s).mT @ q,
+    "both ways": lambda s, q, k: (softmax(s) * softmax(s, 1)) @ k,
+    "summed over heads": lambda s, q, k: jnp.einsum("hij,hjd->id", softmax(s), k),
+}
+
+
+@pytest.mark.parametrize("name", CROSSWISE)
+def test_a_product_that_does_not_sum_along_the_softmax(cpu, small_machine, name):
+    def function(q, k):
+        return CROSSWISE[name](q @ k.mT / 4, q, k)
+
+    shapes = by_heads(70, 90)[:2]
+    draws = [[random(s, seed=10 * draw + n) for n, s in enumerate(shapes)] for draw in range(3)]
+    assert_step_is_right(cpu, function, draws)

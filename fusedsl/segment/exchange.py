@@ -26,7 +26,7 @@ from fusedsl.segment.equations import (
     made_in_tiles,
 )
 from fusedsl.segment.strides import Layout, axes_of, laid_out, layout_behind, own_layout
-from fusedsl_primitives import Replacement, bind, dependents, variables, with_replaced
+from fusedsl_primitives import Replacement, bind, called_jaxpr, dependents, variables, with_replaced
 
 _MOST_TERMS = 4  # or sums of sums could multiply them without end
 _DEEPEST = 32  # equations that are looked through
@@ -120,6 +120,11 @@ def _is_float(atom: Any) -> bool:
     return atom.aval.dtype in FLOATS
 
 
+def _is_more_than_a_step(eqn: JaxprEqn) -> bool:
+    """Whether the operands of `eqn` may lie otherwise than its primitive's name tells."""
+    return eqn.primitive.name in REDUCTIONS or called_jaxpr(eqn) is not None
+
+
 class _Exchange:
     def __init__(self, graph: _Graph, dot: JaxprEqn, primal: JaxprEqn, side: int) -> None:
         self.graph, self.dot, self.primal, self.side = graph, dot, primal, side
@@ -148,7 +153,7 @@ class _Exchange:
 
     def _operands(self, eqn: JaxprEqn, layout: Layout) -> list[tuple[Any, Layout]]:
         """None of them, if `eqn` cannot be looked through."""
-        if not is_in_step(eqn) or len(eqn.outvars) != 1:
+        if not is_in_step(eqn) or len(eqn.outvars) != 1 or _is_more_than_a_step(eqn):
             return []
         pairs = [(atom, layout_behind(eqn, atom, layout)) for atom in eqn.invars]
         known = [(atom, behind) for atom, behind in pairs if behind is not None]
