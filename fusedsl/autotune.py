@@ -123,7 +123,13 @@ def _outside_any_trace(device: Any, function: Callable[[], Any]) -> Any:
     has_x64 = jax.enable_x64.value
 
     def run() -> Any:
-        with jax.enable_x64(has_x64), jax.default_device(device):
+        # Made-up arguments may give NaN where the user's do not.
+        with (
+            jax.enable_x64(has_x64),
+            jax.default_device(device),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+        ):
             return function()
 
     with ThreadPoolExecutor(1) as thread:

@@ -68,6 +68,19 @@ def test_with_a_real_clock_under_grad_and_jit(capsys, monkeypatch):
     assert len(lines) >= 2 and max(map(int, lines)) > 3
 
 
+def test_made_up_arguments_do_not_trip_the_check_for_nans(races):
+    jax.config.update("jax_debug_nans", True)  # the context manager holds for one thread only
+    try:
+        assert_keeps_promise(tuned(sum_of_roots)(X + 20), sum_of_roots, X + 20)
+    finally:
+        jax.config.update("jax_debug_nans", False)
+    assert races
+
+
+def sum_of_roots(x):
+    return jnp.sqrt(x - 9).sum(0)
+
+
 CASES = {
     "column sums, in two steps": (lambda x: x.sum(0), [(3001, 20)]),
     "a transpose": (workloads.transpose_add, [(131, 256), (256, 131)]),
