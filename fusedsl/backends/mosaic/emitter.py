@@ -91,8 +91,8 @@ def _scratch(kernel: WarpgroupKernel) -> dict[Buffer | Barrier, Any]:
     for statement in kernel.body:
         match statement:
             case nodes.Allocate(buffer=Swizzled(swizzle=swizzle, dtype=dtype) as buffer):
-                blocks = plgpu.TilingTransform((BLOCK_ROWS, swizzle // dtype.itemsize))
-                transforms = (blocks, plgpu.SwizzleTransform(swizzle))
+                blocks = plgpu.TilingTransform((BLOCK_ROWS, swizzle // dtype.itemsize))  # type: ignore[abstract]
+                transforms = (blocks, plgpu.SwizzleTransform(swizzle))  # type: ignore[abstract]
                 scratch[buffer] = plgpu.SMEM(buffer.shape, dtype, transforms=transforms)
             case nodes.Allocate(buffer=Buffer(memory=Memory.SHARED) as buffer):
                 scratch[buffer] = plgpu.SMEM(buffer.shape, buffer.dtype)
