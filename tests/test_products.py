@@ -115,18 +115,21 @@ def test_what_is_around_a_product_shares_its_kernel(backend, name):
     backend.check_exact(AROUND[name], x, w)
 
 
-def test_a_recomputed_product_has_the_same_bits(backend, small_machine):
+@pytest.mark.parametrize(
+    ("rows", "columns", "terms"), [(300, 500, 24), (300, 500, 100), (40, 900, 20), (16, 3000, 12)]
+)
+@pytest.mark.parametrize("is_small", [True, False])
+def test_a_recomputed_product_has_the_same_bits(backend, request, is_small, rows, columns, terms):
     """The gradient of a maximum finds its place by comparing the product with the saved value."""
 
     def best(x, y):
         return highest(x, y.T).max(1)
 
-    for terms in (24, 100):
-        x, y = random((300, terms)), random((500, terms), seed=1)
-        step = with_backward(backend.fuse(best))
-        args = (np.ones(300, "float32"), x, y)
-        _, (of_x, _) = jax.jit(step)(*args)
-        assert_same_bits(of_x, y[np.argmax(x.astype(float) @ y.T.astype(float), 1)])
+    if is_small:
+        request.getfixturevalue("small_machine")
+    x, y = random((rows, terms)), random((columns, terms), seed=1)
+    _, (of_x, _) = jax.jit(with_backward(backend.fuse(best)))(np.ones(rows, "float32"), x, y)
+    assert_same_bits(of_x, y[np.argmax(x.astype(float) @ y.T.astype(float), 1)])
 
 
 def test_gradients_of_a_chain(backend, small_machine):

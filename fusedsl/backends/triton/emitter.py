@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from fusedsl.backends.pallas import Emitter, index_type, resized
+from fusedsl.backends.triton import interpreted
 from fusedsl.backends.triton.elementwise import apply
 from fusedsl.backends.triton.floats import sealed
 from fusedsl.backends.triton.folds import fold_axis
@@ -68,6 +69,13 @@ class _TritonEmitter(Emitter):
 
     def fold(self, operation: str, block: jax.Array, axis: int) -> jax.Array:
         return fold_axis(operation, block, axis, self.interpret)
+
+    def contract(
+        self, product: nodes.Contract, factors: Sequence[jax.Array], summed: Sequence[int]
+    ) -> jax.Array:
+        if self.interpret:
+            return interpreted.contract(factors, summed, product.dtype)
+        return super().contract(product, factors, summed)
 
     def load(self, load: nodes.Load) -> jax.Array:
         offsets, mask = self._addressed(load)

@@ -1,9 +1,10 @@
 """The interpreter's stand-ins for the device's sums and elementary functions.
 
-Left alone it would use XLA:CPU's, and these are more than 4 ulp off in some version of JAX.
+Left alone it would use XLA:CPU's functions, which are more than 4 ulp off in some version of JAX.
 """
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from fusedsl.backends.triton.series import (
     polynomial,
     power_of_two,
 )
-from fusedsl.ir.dtypes import FLOATS
+from fusedsl.ir.dtypes import FLOATS, DType
 
 
 def add(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -35,6 +36,18 @@ def _entangled(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
     if x.dtype not in FLOATS:
         return x, y
     return lax.select(y == y, x, y), lax.select(x == x, y, x)
+
+
+def contract(factors: Sequence[jax.Array], summed: Sequence[int], dtype: DType) -> jax.Array:
+    """Term by term. XLA:CPU's order depends on the tile's shape, which differs between kernels."""
+    left, right = (
+        jnp.moveaxis(x, axis, 0).astype(dtype) for x, axis in zip(factors, summed, strict=True)
+    )
+
+    def add_term(k: jax.Array, total: jax.Array) -> jax.Array:
+        return total + pinned(left[k][:, None] * right[k])
+
+    return lax.fori_loop(0, len(left), add_term, jnp.zeros((left.shape[1], right.shape[1]), dtype))
 
 
 def exp(x: jax.Array) -> jax.Array:
