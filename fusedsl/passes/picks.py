@@ -34,14 +34,14 @@ class _ReducePicks(Mutator):
 
     def visit_Expr(self, expr: Expr) -> TensorView | None:
         sizes = {x.size for x in expr.inputs if x in self._tiled}
-        if is_recomputed(expr) or (sizes and _is_in_step(expr) and expr.output.size in sizes):
+        if is_recomputed(expr) or (sizes and is_in_step(expr) and expr.output.size in sizes):
             self._tiled.add(expr.output)
         elif sizes and isinstance(expr, ViewOp) and (pick := _Pick.of(expr, self._tiled)):
             return pick.from_(expr.inputs[0], ())
         return None
 
 
-def _is_in_step(expr: Expr) -> bool:
+def is_in_step(expr: Expr) -> bool:
     if isinstance(expr, ViewOp):
         return isinstance(expr.view, Broadcast | Reshape | Transpose)
     return isinstance(expr, ElementwiseOp)

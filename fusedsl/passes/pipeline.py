@@ -12,6 +12,7 @@ from fusedsl.passes.in_place import update_in_place
 from fusedsl.passes.one_pass import hoist_factors, use_welford
 from fusedsl.passes.picks import reduce_picks
 from fusedsl.passes.rescale import rescale_sums
+from fusedsl.passes.row_terms import match_row_terms
 from fusedsl.passes.simplify import simplify
 
 
@@ -22,6 +23,7 @@ def optimize(fusion: Fusion, cache_bytes: int, own_passes: Sequence[Pass] = ()) 
         passes += [partial(_checked, own), simplify]
     passes += [
         use_dots,
+        match_row_terms,
         reduce_picks,
         simplify,
         partial(use_welford, cache_bytes=cache_bytes),

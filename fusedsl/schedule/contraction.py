@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from fusedsl.access.body import Body
 from fusedsl.errors import Refusal
-from fusedsl.ir.products import is_worth_recomputing
+from fusedsl.ir.products import Dot, is_worth_recomputing
 from fusedsl.schedule.blocks import Roles, sized
 from fusedsl.schedule.target import Target
 from fusedsl.schedule.tiling import Tiling
@@ -30,7 +30,10 @@ class _Product(NamedTuple):
     terms: list[Axis]
 
     @property
-    def may_be_recomputed(self) -> bool:
+    def is_ordered(self) -> bool:
+        match self.stage.reduction and self.stage.reduction.monoid:
+            case Dot(is_ordered=True):
+                return True
         return is_worth_recomputing(*(math.prod(a.extent for a in axes) for axes in self[1:]))
 
 
@@ -114,7 +117,7 @@ def _roles(segment: Segment, products: Sequence[_Product], tiled: Axes, target: 
         for axis in dependence.aligned & segment.reduced_by[dependence.consumer]
     }
     # Wherever a product is recomputed, its terms are summed in the same order.
-    recomputed = {p.stage: p.terms for p in products if p.may_be_recomputed}
+    recomputed = {p.stage: p.terms for p in products if p.is_ordered}
     whole = segment.revisited.union(*recomputed.values())
     inside = [axis for axis in segment.axes if axis not in segment.independent]
     streams = [axis for axis in inside if axis in flowing and axis not in whole]
