@@ -108,7 +108,7 @@ _INSTRUCTION = re.compile(
     re.MULTILINE,
 )
 _ARRAY = re.compile(r"\b[a-z]+(?P<bits>\d*)\w*\[(?P<shape>[\d,]*)\]")
-_SHARED = re.compile(r"(fusedsl_\w+).* shared_memory: (\d+) bytes")
+_SHARED = re.compile(r"(fusedsl_\w+).* (?:shared_memory: |shmem_bytes=)(\d+)")
 _PRODUCT = re.compile(r"\b(wgmma|mma)\.\S*\.m\d+n\d+k\d+\S*?\.f\d\d\.(\w+)")
 _NO_LAUNCH = ("parameter", "constant", "tuple", "get-tuple-element")
 
