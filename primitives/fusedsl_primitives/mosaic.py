@@ -68,11 +68,13 @@ def store(ref: Any, block: jax.Array, is_swizzled: bool) -> None:
 def multiply(total: jax.Array, left: Factor, right: Factor, interpreted: bool) -> jax.Array:
     """`total + left @ right` by wgmma, which has finished reading when this returns.
 
-    Before JAX 0.12 the interpreter cannot start one from a value, so it reads the factors itself.
+    The interpreter sees no races in a wgmma, so there the factors are read in the plain way too.
+    Before JAX 0.12 it cannot start one from a value at all.
     """
-    if interpreted and not _INTERPRETS_WGMMA:
+    if interpreted:
         a, b = (x[...].T if is_transposed else x[...] for x, is_transposed in (left, right))
-        return total + jax.lax.dot(a, b, preferred_element_type=total.dtype)
+        if not _INTERPRETS_WGMMA:
+            return total + jax.lax.dot(a, b, preferred_element_type=total.dtype)
     a, b = (x.transpose((1, 0)) if is_transposed else x for x, is_transposed in (left, right))
     return pl.run_state(lambda sums: plgpu.wgmma(sums, a, b))(plgpu.ACC.init(total))
 
