@@ -45,7 +45,7 @@ def contract(factors: Sequence[jax.Array], summed: Sequence[int], dtype: DType) 
     )
 
     def add_term(k: jax.Array, total: jax.Array) -> jax.Array:
-        return total + pinned(left[k][:, None] * right[k])
+        return total + left[k][:, None] * right[k]  # which XLA makes an FMA, as on a device
 
     return lax.fori_loop(0, len(left), add_term, jnp.zeros((left.shape[1], right.shape[1]), dtype))
 
