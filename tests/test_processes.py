@@ -77,6 +77,13 @@ def cached(folder):
     }
 
 
+def save(path, strict):
+    layer = jax.jit(fuse(layer_norm, strict=strict == "True"))
+    exported = jax.export.export(layer, platforms=["cpu"])(*ARGS)
+    Path(path).write_bytes(exported.serialize())
+    return "custom_call @fusedsl_" in exported.mlir_module()
+
+
 def load(path, lower_first):
     if lower_first == "True":
         jax.jit(fuse(layer_norm, strict=True)).lower(*ARGS)
@@ -112,10 +119,9 @@ def test_a_sharded_program_is_compiled_afresh_beside_the_persistent_cache(tmp_pa
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_an_exported_function_loads_in_another_process(strict, tmp_path, cpu):
-    exported = jax.export.export(jax.jit(fuse(layer_norm, strict=strict)), platforms=["cpu"])(*ARGS)
-    assert ("custom_call @fusedsl_" in exported.mlir_module()) == strict
-    (tmp_path / "exported").write_bytes(exported.serialize())
+def test_an_exported_function_loads_in_another_process(strict, tmp_path):
+    """Neither is this process, which schedules for a fixed machine and not for its own."""
+    assert answers(start(__file__, "save", tmp_path / "exported", strict)) == [strict]
     assert answers(start(__file__, "load", tmp_path / "exported", strict)) == ["loaded"]
 
 
@@ -132,5 +138,5 @@ def test_exporting_symbolic_shapes_and_gradients():
 
 
 if __name__ == "__main__":
-    role = {"worker": worker, "cached": cached, "load": load}[sys.argv[1]]
+    role = {"worker": worker, "cached": cached, "save": save, "load": load}[sys.argv[1]]
     print("answer:" + json.dumps(role(*sys.argv[2:])))
