@@ -223,8 +223,8 @@ def test_rows_of_odd_length_move_128_bits_at_a_time(fn, shapes, dtype):
 
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
 def test_offsets_have_64_bits_past_two_billion_elements(dtype):
-    [module] = compile_for(H100, fuse(jnp.abs, strict=True), shaped((3 << 30,), dtype)).ptx[-1:]
-    assert "fusedsl" in module
+    compiled = compile_for(H100, fuse(jnp.abs, strict=True), shaped((3 << 30,), dtype))
+    [module] = (module for module in compiled.ptx if ".entry fusedsl" in module)
     assert not re.search(r"cvt\.s64\.s32|mul\.wide\.s32", module)  # which would wrap around
 
 
