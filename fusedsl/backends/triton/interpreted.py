@@ -12,7 +12,7 @@ from jax import lax
 
 from fusedsl.backends import polynomials
 from fusedsl.backends.polynomials import LOG_2, LOG_2_PIECES
-from fusedsl.backends.triton.floats import pinned, times_sign
+from fusedsl.backends.triton.floats import multiply_add, pinned, times_sign
 from fusedsl.backends.triton.series import (
     at_most,
     expm1_near_zero,
@@ -45,7 +45,7 @@ def contract(factors: Sequence[jax.Array], summed: Sequence[int], dtype: DType) 
     )
 
     def add_term(k: jax.Array, total: jax.Array) -> jax.Array:
-        return total + left[k][:, None] * right[k]  # which XLA makes an FMA, as on a device
+        return multiply_add(left[k][:, None], right[k], total, interpret=True)
 
     return lax.fori_loop(0, len(left), add_term, jnp.zeros((left.shape[1], right.shape[1]), dtype))
 
