@@ -332,7 +332,7 @@ def test_hidden_tiles_are_skipped(backend, monkeypatch, name):
 
 
 def assert_hides_as_jax_does(backend, function, known_miss=False):
-    """A known miss is of the last ulp in a gradient. Any other difference still fails."""
+    """In a known miss the result must still keep the promise, and gradients be close to JAX's."""
     args = [random(shape, seed=n) for n, shape in enumerate([(2, 131, 24), *by_heads(131, 157)])]
     step = with_backward(function)
     ours = jax.jit(with_backward(backend.fuse(function)))(*args)

@@ -50,8 +50,10 @@ def known_miss(request, why):
         request.applymarker(pytest.mark.xfail(reason=why, raises=AssertionError, strict=False))
 
 
-# Pallas cannot pass the `.minnctapersm 1` that stops this.
-TRADED = "the assembler spills up to 40 bytes, to fit one more program on a processor"
+def known_spill(request, kernels):
+    """Pallas cannot pass the `.minnctapersm 1` that stops it."""
+    assert sum(kernel.spilled_bytes for kernel in kernels) <= 40
+    known_miss(request, "the assembler spills, to fit one more program on a processor")
 
 
 def heavy_launches(compiled):
@@ -87,7 +89,7 @@ def test_triton_compiles_lean_and_wide(case, card, request):
     assert all(f".target {card.architecture}" in module for module in compiled.ptx)
     assert case.name in STENCILS or not narrow_kernels(compiled, kernels)
     if (case, card) == (Case("group_norm_silu", "bfloat16", backward=True), A100):
-        known_miss(request, TRADED)
+        known_spill(request, kernels)
     assert_no_spills(kernels)
 
 
@@ -157,7 +159,7 @@ def test_the_highest_precision_keeps_off_tensor_cores(case, request):
     assert multiplying(kernels) == (set(), 0)
     assert max(compiled.shared_bytes.values()) <= LEAST_SHARED_BYTES
     if case.name in ("causal_attention", "linear_cross_entropy"):
-        known_miss(request, TRADED)
+        known_spill(request, kernels)
     assert_no_spills(kernels)
 
 
