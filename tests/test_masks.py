@@ -3,9 +3,11 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from fusedsl import fuse
 from fusedsl.backends.cpu.emitter import emit
 from fusedsl.backends.cpu.host import OLDER_CPUS, host
 from fusedsl.ir.index import Index, Var
@@ -55,3 +57,20 @@ def test_a_load_of_two_registers_with_one_wholly_off(dtype, lanes, cpu, x64):
 @pytest.mark.parametrize("name", [None, "haswell", "sandybridge"])
 def test_idle_lanes_touch_nothing(name, dtype, lanes, stride, cpu, x64):
     check(name, dtype, lanes, stride)
+
+
+@pytest.mark.parametrize("width", [17, 65, 257])
+@pytest.mark.parametrize("narrow", ["bfloat16", "int8", "int16"])
+def test_the_last_element_of_a_row_is_stored_at_its_own_width(width, narrow, cpu):
+    def function(x):
+        y = x * 3 + 1
+        return y.astype(narrow), (y * y).max(0)
+
+    x = jnp.full((1024, width), 5, "float32" if narrow == "bfloat16" else "int32")
+    np.testing.assert_array_equal(jax.jit(fuse(function, strict=True))(x)[0], function(x)[0])
+
+
+def test_threads_that_share_a_bfloat16_softmax_leave_each_others_rows_alone(cpu):
+    softmax = jax.jit(fuse(jax.nn.softmax, strict=True))
+    x = jnp.asarray(np.random.default_rng(0).standard_normal((1024, 577)), "bfloat16")
+    assert not any((softmax(x) == 0).any() for _ in range(500))

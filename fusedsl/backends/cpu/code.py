@@ -13,7 +13,7 @@ from itertools import count
 
 import numpy as np
 
-from fusedsl.ir.dtypes import BOOL, F64, FLOATS, HALVES, SIGNED, DType
+from fusedsl.ir.dtypes import BOOL, F64, FLOATS, HALVES, SIGNED, U8, U16, DType
 
 Definitions = dict[str, str]  # module-level text, by name
 
@@ -179,8 +179,13 @@ def register_type(dtype: DType) -> str:
     return "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
 
 
+def stored_as(dtype: DType) -> DType:
+    """The type of memory that holds `dtype`: booleans are bytes there, and halves are bits."""
+    return U8 if dtype == BOOL else U16 if dtype in HALVES else dtype
+
+
 def memory_type(dtype: DType) -> str:
-    return f"i{8 * dtype.itemsize}" if dtype == BOOL or dtype in HALVES else register_type(dtype)
+    return register_type(stored_as(dtype))
 
 
 def vector_type(dtype: DType, lanes: int) -> str:

@@ -1,37 +1,121 @@
-"""Loads of the lanes that a mask allows. The other lanes are zero, and are never read."""
+"""Loads and stores of the lanes of a run that a mask allows. No other lane's memory is touched.
 
-import numpy as np
+LLVM 22 miscompiles x86's masked accesses where it knows the mask. With AVX it loads the whole of a
+register that is wholly off. With AVX-512 it stores a single lane of a truncation at the wide type.
+So an access is cut into registers here, and LLVM never learns the mask of one, not even by
+optimizing. A processor with no such instruction gets LLVM's expansion into scalar accesses.
+"""
 
-from fusedsl.backends.cpu.code import Vec, constant, memory_type, where
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fusedsl.backends.cpu.code import Vec, constant, vector_type
 from fusedsl.backends.cpu.indices import shuffled
 from fusedsl.ir.dtypes import F32, F64, I32, I64, DType
 
-AVX_BYTES = 32
-# By the size of an element: AVX's instruction, the type that it loads and that of its mask.
-_AVX_LOADS = {4: ("ps", F32, I32), 8: ("pd", F64, I64)}
+_SMALLEST_REGISTER_BYTES = 16
 
 
-def masked_load(dtype: DType, pointer: str, mask: Vec) -> str:
-    code, vector = mask.code, f"<{mask.lanes} x {memory_type(dtype)}>"
-    is_avx = "avx" in code.features and "avx512f" not in code.features
-    if is_avx and dtype.itemsize in _AVX_LOADS and mask.lanes * dtype.itemsize > AVX_BYTES:
-        return _by_registers(dtype.itemsize, pointer, mask).view(dtype).ref
-    arguments = f"ptr align {dtype.itemsize} {pointer}, {mask.typed}, {vector} zeroinitializer"
-    return code.assign(f"call {vector} @llvm.masked.load({arguments})")
+class _Avx(NamedTuple):
+    """AVX's masked moves of elements of one size. The signs of a vector of integers are the mask."""
+
+    suffix: str
+    element: DType
+    sign: DType
 
 
-def _by_registers(itemsize: int, pointer: str, mask: Vec) -> Vec:
-    """LLVM 22 must not split the load: it reads all of a part that it finds to be wholly off."""
-    code, each = mask.code, AVX_BYTES // itemsize
-    suffix, dtype, sign_type = _AVX_LOADS[itemsize]
-    zeros = constant(code, 0, sign_type, mask.lanes)
-    signs = where(mask, np.iinfo(sign_type).min, zeros)  # all ones would become a plain mask again
-    whole = constant(code, 0, dtype, mask.lanes)
-    for start in range(0, mask.lanes, each):
-        own = shuffled(signs, [min(start + n, mask.lanes) for n in range(each)], zeros)
-        at = code.assign(f"getelementptr i8, ptr {pointer}, i64 {start * itemsize}")
-        call = f"@llvm.x86.avx.maskload.{suffix}.256(ptr {at}, {own.typed})"
-        part = own.derive(f"call <{each} x {memory_type(dtype)}> {call}", dtype)
-        part = shuffled(part, [n % each for n in range(mask.lanes)])
-        whole = shuffled(whole, [n + mask.lanes * (n >= start) for n in range(mask.lanes)], part)
+_AVX = {4: _Avx("ps", F32, I32), 8: _Avx("pd", F64, I64)}
+
+
+class _Part(NamedTuple):
+    """The lanes of an access that one instruction moves."""
+
+    start: int
+    pointer: str
+    mask: Vec  # as the instruction takes it: booleans, or signs for AVX
+
+
+def masked_load(dtype: DType, pointer: str, mask: Vec) -> Vec:
+    """Load elements of `dtype`, which is a type of memory. The lanes that are off are zero."""
+    first, *others = _parts(dtype, pointer, mask)
+    whole = _lanes_from(_load_part(dtype, first), 0, mask.lanes)
+    for part in others:
+        placed = _lanes_from(_load_part(dtype, part), -part.start, mask.lanes)
+        picks = [lane + mask.lanes * (lane >= part.start) for lane in range(mask.lanes)]
+        whole = shuffled(whole, picks, placed)
     return whole
+
+
+def masked_store(value: Vec, pointer: str, mask: Vec) -> None:
+    """Store the lanes of `value`, which has a type of memory, that are on in `mask`."""
+    for part in _parts(value.dtype, pointer, mask):
+        _store_part(_lanes_from(value, part.start, part.mask.lanes), part)
+
+
+def _parts(dtype: DType, pointer: str, mask: Vec) -> Iterator[_Part]:
+    code, size = mask.code, dtype.itemsize
+    most = _register_bytes(code.features, size) // size
+    if not most or mask.lanes == 1:
+        yield _Part(0, pointer, mask)
+        return
+    for start in range(0, mask.lanes, most):
+        count = min(most, mask.lanes - start)
+        lanes = max(1 << (count - 1).bit_length(), _SMALLEST_REGISTER_BYTES // size)
+        own = _lanes_from(mask, start, lanes)
+        if "avx512f" in code.features:
+            own = _opaque(own, "k")
+        else:
+            own = _opaque(own.cast("sext", _AVX[size].sign), "x")
+        yield _Part(start, code.assign(f"getelementptr i8, ptr {pointer}, i64 {start * size}"), own)
+
+
+def _register_bytes(features: frozenset[str], itemsize: int) -> int:
+    """The most that one masked instruction moves of such elements, or 0 if there is none."""
+    if itemsize not in _AVX:
+        return 64 if "avx512bw" in features else 0
+    return 64 if "avx512f" in features else 32 if "avx" in features else 0
+
+
+def _opaque(vector: Vec, register_class: str) -> Vec:
+    """Pass `vector` through empty assembly, which costs nothing and may leave a loop."""
+    assembly = f'asm "", "={register_class},0"({vector.typed})'
+    return vector.derive(f"call {vector.type} {assembly} nounwind willreturn memory(none)")
+
+
+def _lanes_from(vector: Vec, start: int, lanes: int) -> Vec:
+    """Take `lanes` lanes from `start` on. Those outside `vector` are zero."""
+    if (start, lanes) == (0, vector.lanes):
+        return vector
+    picks = [n if 0 <= n < vector.lanes else vector.lanes for n in range(start, start + lanes)]
+    return shuffled(vector, picks, constant(vector.code, 0, vector.dtype, vector.lanes))
+
+
+def _load_part(dtype: DType, part: _Part) -> Vec:
+    mask = part.mask
+    if avx := _avx_for(mask):
+        call = f"{_avx_intrinsic('maskload', avx, mask)}(ptr {part.pointer}, {mask.typed})"
+        loaded = mask.derive(f"call {vector_type(avx.element, mask.lanes)} {call}", avx.element)
+        return loaded.view(dtype)
+    vector, source = vector_type(dtype, mask.lanes), f"ptr align {dtype.itemsize} {part.pointer}"
+    arguments = f"{source}, {mask.typed}, {vector} zeroinitializer"
+    return mask.derive(f"call {vector} @llvm.masked.load({arguments})", dtype)
+
+
+def _store_part(value: Vec, part: _Part) -> None:
+    mask, emit = part.mask, value.code.emit
+    if avx := _avx_for(mask):
+        arguments = f"ptr {part.pointer}, {mask.typed}, {value.view(avx.element).typed}"
+        emit(f"call void {_avx_intrinsic('maskstore', avx, mask)}({arguments})")
+    else:
+        target = f"ptr align {value.dtype.itemsize} {part.pointer}"
+        emit(f"call void @llvm.masked.store({value.typed}, {target}, {mask.typed})")
+
+
+def _avx_for(mask: Vec) -> _Avx | None:
+    """AVX's instructions, if `mask` is made of signs and not of booleans."""
+    return _AVX.get(mask.dtype.itemsize)
+
+
+def _avx_intrinsic(name: str, avx: _Avx, mask: Vec) -> str:
+    is_wide = mask.lanes * avx.element.itemsize > _SMALLEST_REGISTER_BYTES
+    return f"@llvm.x86.avx.{name}.{avx.suffix}{'.256' * is_wide}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from fusedsl.backends.cpu.code import Vec, constant, memory_type
+from fusedsl.backends.cpu.code import Vec, constant, memory_type, stored_as
 from fusedsl.backends.cpu.elementwise import from_memory, to_memory
 from fusedsl.backends.cpu.indices import (
     Address,
@@ -17,7 +17,7 @@ from fusedsl.backends.cpu.indices import (
     literal_vector,
     shuffled,
 )
-from fusedsl.backends.cpu.masked import masked_load
+from fusedsl.backends.cpu.masked import masked_load, masked_store
 from fusedsl.ir.dtypes import BOOL, I32
 from fusedsl.ir.index import Data, Index
 from fusedsl.ir.predicate import ALWAYS
@@ -137,7 +137,7 @@ class Accesses:
 
     def _load_run(self, buffer: Buffer, pointer: str, lanes: int, mask: Vec | bool) -> str:
         if isinstance(mask, Vec):
-            return masked_load(buffer.dtype, pointer, mask)
+            return masked_load(stored_as(buffer.dtype), pointer, mask).ref
         vector, align = f"<{lanes} x {memory_type(buffer.dtype)}>", f"align {buffer.dtype.itemsize}"
         return self.code.assign(f"load {vector}, ptr {pointer}, {align}")
 
@@ -158,15 +158,15 @@ class Accesses:
     ) -> None:
         dtype, emit = store.buffer.dtype, self.code.emit
         pointer = self._pointer(store.buffer, address, chunk)
-        data = f"<{value.lanes} x {memory_type(dtype)}> {to_memory(value)}"
+        data = Vec(self.code, stored_as(dtype), value.lanes, to_memory(value))
+        plain = f"store {data.typed}, ptr {pointer}"
         if isinstance(mask, Vec):
-            target = f"ptr align {dtype.itemsize} {pointer}"
-            emit(f"call void @llvm.masked.store({data}, {target}, {mask.typed})")
+            masked_store(data, pointer, mask)
         elif store.streaming:
             _check_aligned(store, address.uniform)
-            emit(f"store {data}, ptr {pointer}, align {store.streaming}, !nontemporal !{{i32 1}}")
+            emit(f"{plain}, align {store.streaming}, !nontemporal !{{i32 1}}")
         else:
-            emit(f"store {data}, ptr {pointer}, align {dtype.itemsize}")
+            emit(f"{plain}, align {dtype.itemsize}")
 
     def prefetch(self, prefetch: Prefetch, chunk: Chunk) -> None:
         pointer = self._pointer(prefetch.buffer, address_of(prefetch.offset, chunk), chunk)
