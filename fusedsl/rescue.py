@@ -11,7 +11,6 @@ from typing import Any, TypeGuard
 from fusedsl.backends.registry import Backend
 from fusedsl.errors import Refusal
 from fusedsl.faults import Faults
-from fusedsl.frontend.fences import fenced
 from fusedsl.frontend.unfused import unfused
 from fusedsl.generate import Generator, StandIn, generate_kernels
 from fusedsl.ir.base import Expr
@@ -21,6 +20,7 @@ from fusedsl.ir.nodes import FullOp, OpaqueOp, OverwriteOp, ViewOp
 from fusedsl.ir.tensor import TensorView, define, redefine
 from fusedsl.ir.views import Broadcast, Update
 from fusedsl.program import Program
+from fusedsl_primitives import fence
 
 
 @dataclass(frozen=True)
@@ -72,12 +72,12 @@ def _in_xla(fusion: Fusion) -> Callable[..., list[Any]]:
 
 
 def _with_fence(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
-    """For every update, since the passes make reshapes of their own."""
+    """Fence the box and the starts of an update, which XLA must not compute while it writes."""
     if not (isinstance(expr, OverwriteOp | ViewOp) and isinstance(expr.view, Update)):
         return redefine(expr, operands)
-    x, box, *starts = operands
-    [stored] = define(OpaqueOp((box,), "fence", None, lambda box: [fenced(box)], (box.type,)))
-    return redefine(expr, [x, stored, *starts])
+    x, *others = operands
+    stored = define(OpaqueOp(tuple(others), "fence", None, fence, tuple(y.type for y in others)))
+    return redefine(expr, [x, *stored])
 
 
 def _is_free(expr: Expr | None) -> TypeGuard[ViewOp]:

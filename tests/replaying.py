@@ -7,7 +7,8 @@ import numpy as np
 
 from fusedsl.segment.exchange import exchange_sums
 from fusedsl.segment.saving import choose_saved
-from fusedsl_primitives import bind_on_mesh, call_fused, fused_calls, replay
+from fusedsl_primitives import call_fused, fused_calls, replay
+from fusedsl_primitives.sites import bind_on_mesh
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,6 @@ from fusedsl.frontend import (  # noqa: F401  (they fill the table)
     scatters,
     windows,
 )
-from fusedsl.frontend.fences import binder_for
 from fusedsl.frontend.parameters import parameters_for
 from fusedsl.frontend.rules import RULES, Imported
 from fusedsl.ir import dtypes
@@ -29,6 +28,7 @@ from fusedsl.ir.nodes import OpaqueOp
 from fusedsl.ir.tensor import TensorView, add_input, define
 from fusedsl.ops.creation import constant
 from fusedsl_primitives import (
+    binder_for,
     is_offloaded,
     is_partial_sum,
     is_structural,

@@ -2,6 +2,7 @@
 
 from fusedsl_primitives import batching, checkpoint, differentiation  # noqa: F401  (their rules)
 from fusedsl_primitives.control_flow import is_structural
+from fusedsl_primitives.fences import binder_for, fence
 from fusedsl_primitives.inlining import called_jaxpr, flatten
 from fusedsl_primitives.jaxprs import bind, dependents, open_jaxpr, replay, variables
 from fusedsl_primitives.layouts import Factors, Layout
@@ -12,7 +13,7 @@ from fusedsl_primitives.queries import expected_site, is_any_order, is_elementwi
 from fusedsl_primitives.repeats import is_repeated
 from fusedsl_primitives.replacing import Replacement, with_replaced
 from fusedsl_primitives.settings import plain_settings
-from fusedsl_primitives.sites import Site, bind_on_mesh, is_offloaded, is_partial_sum
+from fusedsl_primitives.sites import Site, is_offloaded, is_partial_sum
 from fusedsl_primitives.tracing import cached_by_jaxpr, transparent_jit
 from fusedsl_primitives.tracking import FusedCall, Origin, fused_calls
 from fusedsl_primitives.unrolling import body_of_loop, two_steps_at_a_time
@@ -27,7 +28,7 @@ __all__ = [
     "Replacement",
     "Site",
     "bind",
-    "bind_on_mesh",
+    "binder_for",
     "body_of_loop",
     "cached_by_jaxpr",
     "call_fused",
@@ -35,6 +36,7 @@ __all__ = [
     "caller_location",
     "dependents",
     "expected_site",
+    "fence",
     "flatten",
     "fused_calls",
     "fusion_p",

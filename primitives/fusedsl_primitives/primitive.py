@@ -18,6 +18,7 @@ from jax.experimental import jet
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun, new_jaxpr_eqn
 
 from fusedsl_primitives.control_flow import map_bodies
+from fusedsl_primitives.fences import run_between_fences
 from fusedsl_primitives.inlining import flatten_to_operands, inline
 from fusedsl_primitives.jaxprs import assemble, close, keep, replay, substitute, variables
 from fusedsl_primitives.references import call_without_refs, uses_refs
@@ -133,7 +134,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Jaxpr, compiler: Co
                 traced = jax.make_jaxpr(program)(*plain)
                 allow_export(traced.jaxpr, "fusedsl_")
                 program = jaxpr_as_fun(traced)
-            return retyped(program(*plain), jaxpr.out_avals)
+            return retyped(run_between_fences(program, *plain), jaxpr.out_avals)
 
     platforms = ctx.platforms or ctx.module_context.platforms
     rules = {name: mlir.lower_fun(partial(run, site_of(ctx, name))) for name in platforms}

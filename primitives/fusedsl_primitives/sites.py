@@ -19,7 +19,7 @@ from jax._src.lax import lax, slicing
 from jax._src.lax import windowed_reductions as windows
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 
-from fusedsl_primitives.jaxprs import bind
+from fusedsl_primitives.jaxprs import bind, open_jaxpr
 
 _LOWER_COMBINERS = frozenset(
     rule.__code__
@@ -61,6 +61,17 @@ def _is_inside_combiner(ctx: mlir.LoweringRuleContext) -> bool:
         return False
     frames = (frame for frame, _ in walk_stack(inspect.currentframe()))
     return any(frame.f_code in _LOWER_COMBINERS for frame in frames)
+
+
+def jaxpr_being_lowered() -> Jaxpr | None:
+    """Return the whole program around the current lowering rule, or None if JAX does not show it.
+
+    A rule is told nothing of its neighbours, so this too comes from Python's stack.
+    """
+    for frame, _ in walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "lower_jaxpr_to_module":
+            return open_jaxpr(frame.f_locals.get("jaxpr"))[0]
+    return None
 
 
 def site_on(platform: str, mesh: Mapping[str, int], manual_axes: Collection[str]) -> Site:
