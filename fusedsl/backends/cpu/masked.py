@@ -17,7 +17,7 @@ _SMALLEST_REGISTER_BYTES = 16
 
 
 class _Avx(NamedTuple):
-    """AVX's masked moves of elements of one size. The signs of a vector of integers are the mask."""
+    """AVX's masked moves of elements of one size. Their mask is the signs of some integers."""
 
     suffix: str
     element: DType
@@ -63,7 +63,7 @@ def _parts(dtype: DType, pointer: str, mask: Vec) -> Iterator[_Part]:
         lanes = max(1 << (count - 1).bit_length(), _SMALLEST_REGISTER_BYTES // size)
         own = _lanes_from(mask, start, lanes)
         if "avx512f" in code.features:
-            own = _opaque(own, "k")
+            own = _opaque_booleans(own)
         else:
             own = _opaque(own.cast("sext", _AVX[size].sign), "x")
         yield _Part(start, code.assign(f"getelementptr i8, ptr {pointer}, i64 {start * size}"), own)
@@ -74,6 +74,12 @@ def _register_bytes(features: frozenset[str], itemsize: int) -> int:
     if itemsize not in _AVX:
         return 64 if "avx512bw" in features else 0
     return 64 if "avx512f" in features else 32 if "avx" in features else 0
+
+
+def _opaque_booleans(mask: Vec) -> Vec:
+    """Hide `mask` in a mask register. LLVM ends the process if asked for one of under 8 lanes."""
+    padded = _lanes_from(mask, 0, max(mask.lanes, 8))
+    return _lanes_from(_opaque(padded, "k"), 0, mask.lanes)
 
 
 def _opaque(vector: Vec, register_class: str) -> Vec:
