@@ -1,6 +1,7 @@
 """The JAX primitive behind `fuse`, and all that depends on JAX's internals or its version."""
 
 from fusedsl_primitives import batching, checkpoint, differentiation  # noqa: F401  (their rules)
+from fusedsl_primitives.cards import Card, find_card
 from fusedsl_primitives.control_flow import is_structural
 from fusedsl_primitives.fences import binder_for, fence
 from fusedsl_primitives.inlining import called_jaxpr, flatten
@@ -19,6 +20,7 @@ from fusedsl_primitives.tracking import FusedCall, Origin, fused_calls
 from fusedsl_primitives.unrolling import body_of_loop, two_steps_at_a_time
 
 __all__ = [
+    "Card",
     "Compiler",
     "Factors",
     "FusedCall",
@@ -37,6 +39,7 @@ __all__ = [
     "dependents",
     "expected_site",
     "fence",
+    "find_card",
     "flatten",
     "fused_calls",
     "fusion_p",

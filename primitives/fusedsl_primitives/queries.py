@@ -9,6 +9,7 @@ from jax._src.interpreters import batching
 from jax._src.lax import lax as jax_lax
 from jax.extend.core import Jaxpr, Primitive
 
+from fusedsl_primitives.cards import find_card
 from fusedsl_primitives.sites import Site, is_on_mesh, site_on
 
 
@@ -32,9 +33,9 @@ def expected_site(jaxpr: Jaxpr) -> Site:
     avals: list[Any] = jaxpr.in_avals
     meshes = {aval.sharding.mesh for aval in avals if is_on_mesh(aval)}
     mesh = max(meshes, key=lambda mesh: (len(mesh.manual_axes), mesh.size), default=None)
-    if mesh is None:
-        return Site(_default_platform())
-    return site_on(_default_platform(), mesh.shape, mesh.manual_axes)
+    platform = _default_platform()
+    site = Site(platform) if mesh is None else site_on(platform, mesh.shape, mesh.manual_axes)
+    return site._replace(card=find_card(jax.devices(platform)))
 
 
 def _default_platform() -> str:

@@ -19,6 +19,7 @@ from jax._src.lax import lax, slicing
 from jax._src.lax import windowed_reductions as windows
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 
+from fusedsl_primitives.cards import Card, find_card
 from fusedsl_primitives.jaxprs import bind, open_jaxpr
 
 _LOWER_COMBINERS = frozenset(
@@ -36,6 +37,7 @@ class Site(NamedTuple):
     is_partitioned: bool = False  # XLA will cut the arrays into shards after lowering
     is_exported: bool = False
     obstacle: tuple[str, str] | None = None  # why no kernel can run here, and what to change
+    card: Card | None = None
 
 
 def site_of(ctx: mlir.LoweringRuleContext, platform: str) -> Site:
@@ -46,6 +48,7 @@ def site_of(ctx: mlir.LoweringRuleContext, platform: str) -> Site:
         site = site_on(platform, axes.mesh.shape, axes.manual_axes)
     else:
         site = Site(platform, is_partitioned=getattr(axes, "num_devices", 1) > 1)
+    site = site._replace(card=find_card(module.backend.devices() if module.backend else ()))
     if not module.lowering_parameters.for_export:
         return site
     obstacle = _SHARDED_EXPORT if site.is_partitioned else None
