@@ -12,6 +12,10 @@ import numpy as np
 
 from fusedsl import cache, fuse, switches
 from fusedsl.backends.cpu.host import host
+from fusedsl.backends.registry import Backend, choose_backend
+from fusedsl.errors import Refusal
+from fusedsl.options import Options
+from fusedsl_primitives import find_card
 
 PACKAGES = ("fusedsl", "jax", "jaxlib", "llvmlite", "islpy")
 
@@ -30,8 +34,13 @@ def main() -> int:
         return 0
     failures = 0
     for backend, device, interpret in _back_ends():
+        chosen = _chosen(backend, device, interpret)
+        if isinstance(chosen, Refusal):
+            print(f"{backend:>7}: leaves all to XLA: {chosen.reason}")
+            continue
         fault = _fault(backend, device, interpret)
         where = "only in the interpreter, for there is no GPU" if interpret else f"on {device}"
+        where += f" ({chosen.note})" if chosen.note else ""
         print(f"{backend:>7}: {f'FAILS {where}: {fault}' if fault else f'works {where}'}")
         failures += bool(fault)
     return failures
@@ -42,6 +51,12 @@ def _back_ends() -> Iterator[tuple[str, Any, bool]]:
     has_gpu = jax.default_backend() == "gpu"
     for backend in ("triton", "mosaic"):
         yield backend, jax.devices()[0] if has_gpu else cpu, not has_gpu
+
+
+def _chosen(backend: str, device: Any, interpret: bool) -> Backend | Refusal:
+    return choose_backend(
+        Options(backend, interpret=interpret), device.platform, find_card([device])
+    )
 
 
 def _fault(backend: str, device: Any, interpret: bool) -> str | None:

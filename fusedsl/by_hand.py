@@ -21,7 +21,7 @@ from fusedsl.errors import FusionError
 from fusedsl.frontend.calling import as_arrays, frozen, in_order
 from fusedsl.frontend.evaluate import evaluate
 from fusedsl.frontend.specialize import specialize
-from fusedsl.generate import generate_kernels, with_calls
+from fusedsl.generate import Rescuer, generate_kernels, kernel_or_stand_in, with_calls
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.tensor import TensorView
 from fusedsl.options import Options
@@ -117,7 +117,7 @@ def _riding(known: Fusion, options: Options, fused: Callable[..., Any]) -> Calla
 
 
 def compile_by_hand(
-    jaxpr: Jaxpr, name: str, options: WithFusion, site: Site, backend: Backend
+    jaxpr: Jaxpr, name: str, options: WithFusion, site: Site, backend: Backend, rescue: Rescuer
 ) -> Program | None:
     """None if the jaxpr has to be compiled instead."""
     fusion = None if site.is_partitioned else options.fusion_for(jaxpr, name)
@@ -130,7 +130,8 @@ def compile_by_hand(
     )
     if is_empty or not fusion.schedule:
         fusion = optimize(with_own_passes(fusion, options.passes), backend.target.fast_memory)
-        return Program(generate_kernels(fusion, generator_for(backend, fusion, options.autotune)))
+        generator = generator_for(backend, fusion, options.autotune)
+        return Program(generate_kernels(fusion, generator, rescue))
     steps = list(map(Step.from_data, fusion.schedule))
     fusion, nests = restructured(fusion, nests_of(fusion))
     parts = _kernels_of(fusion, nests)
@@ -138,12 +139,12 @@ def compile_by_hand(
         nests.places.update(dict.fromkeys(stage.tensor for part in apart for stage in part.stages))
         parts = _kernels_of(fusion, nests)
     generator, kernels = generator_for(backend, fusion, options.autotune), {}
+    by_hand = functools.partial(generator.by_hand, nests=nests, steps=steps)
     for part in parts:
         is_automatic = _is_free(part, nests) and choose_tiling(part, backend.target)
-        kernels[part] = (
-            generator.automatic(part) if is_automatic else generator.by_hand(part, nests, steps)
-        )
-    return Program(generate_kernels(with_calls(fusion, list(kernels), kernels), generator))
+        make = generator.automatic if is_automatic else by_hand
+        kernels[part] = kernel_or_stand_in(make, part, name, rescue)
+    return Program(generate_kernels(with_calls(fusion, list(kernels), kernels), generator, rescue))
 
 
 def _is_free(part: Segment, nests: Nests) -> bool:

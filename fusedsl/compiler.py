@@ -42,7 +42,7 @@ def as_it_runs(jaxpr: Jaxpr, name: str, options: Options, site: Site) -> Program
 def runnable(jaxpr: Jaxpr, name: str, options: Options, site: Site) -> Callable[..., list[Any]]:
     """The program, with its kernels built."""
     program = compile_jaxpr(jaxpr, name, options, site=site)
-    if not options.strict and not _builds(program, choose_backend(options, site.platform)):
+    if not options.strict and not _builds(program, _backend_for(options, site)):
         _FAILED_TO_BUILD.add((name, site.platform))
         program = as_it_runs(jaxpr, name, options, site)
     if switches.is_on(switches.CHECK) and program.kernel_calls and not site.is_exported:
@@ -57,10 +57,9 @@ def runnable(jaxpr: Jaxpr, name: str, options: Options, site: Site) -> Callable[
 def compile_jaxpr(
     jaxpr: Jaxpr, name: str, options: Options, site: Site, builds_at_once: bool = False
 ) -> Program:
-    backend = choose_backend(options, site.platform)
-    if (refusal := _obstacle(options, site, backend)) is not None:
-        return _checked(Program(import_whole(jaxpr, name, refusal)), options)
-    assert backend is not None
+    backend = _backend_for(options, site)
+    if isinstance(backend, Refusal):
+        return _checked(Program(import_whole(jaxpr, name, backend)), options)
     # The kernels of shards are made while XLA compiles, when it is too late to begin again.
     is_last_chance = builds_at_once or (site.is_partitioned and not options.strict)
     backend, faults = replace(backend, builds_at_once=is_last_chance), Faults(name, options.strict)
@@ -80,8 +79,9 @@ def _by_hand_or_not(
 ) -> Program:
     if not isinstance(options, WithFusion):
         return _compiled(jaxpr, name, options, site, backend)
+    rescue = Rescue(Faults(name, options.strict), backend, keeps_bits=False)
     with users_own(FusionError):
-        program = compile_by_hand(jaxpr, name, options, site, backend)
+        program = compile_by_hand(jaxpr, name, options, site, backend, rescue.if_declined)
     return program or options.noted(_compiled(jaxpr, name, options, site, backend))
 
 
@@ -127,23 +127,24 @@ def _has_repeats(jaxpr: Jaxpr) -> bool:
     return any(map(is_repeated, jaxpr.eqns))
 
 
-def _builds(program: Program, backend: Backend | None) -> bool:
+def _builds(program: Program, backend: Backend | Refusal) -> bool:
+    if isinstance(backend, Refusal):
+        return True
     try:
-        for call in program.launchers if backend else ():
-            backend.build(call.run, call.inputs)  # type: ignore[union-attr]
+        for call in program.launchers:
+            backend.build(call.run, call.inputs)
     except Exception:  # it will be met again, at the segment that it belongs to
         return False
     return True
 
 
-def _obstacle(options: Options, site: Site, backend: Backend | None) -> Refusal | None:
-    if options.backend == "xla":
-        return Refusal("fusion is off", "leave out backend='xla'")
-    if backend is None:
-        return Refusal(f"there is no back end for {site.platform}", "run on a CPU or NVIDIA's GPUs")
+def _backend_for(options: Options, site: Site) -> Backend | Refusal:
+    backend = choose_backend(options, site.platform, site.card)
+    if isinstance(backend, Refusal):
+        return backend
     if site.is_exported and not options.strict:
         return Refusal("what is exported should load anywhere", "strict=True exports the kernels")
-    return None if site.obstacle is None else Refusal(*site.obstacle)
+    return backend if site.obstacle is None else Refusal(*site.obstacle)
 
 
 def _checked(program: Program, options: Options) -> Program:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fusedsl.errors import FusionError, FusionWarning, InternalError, Refusal
+from fusedsl.errors import DeclinedError, FusionError, FusionWarning, InternalError, Refusal
 from fusedsl.limits import LimitError
 from fusedsl_primitives import caller_location
 
@@ -45,6 +45,8 @@ class Faults:
         if self.strict:
             message = f"{self.name} is strict, and fusedsl met an internal error: {_summary(error)}"
             raise InternalError(message) from error
+        if isinstance(error, DeclinedError):
+            return error.refusal
         if isinstance(error, LimitError):
             return Refusal(str(error), "fuse it in smaller parts")
         self.found.append(error)

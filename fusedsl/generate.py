@@ -54,12 +54,7 @@ def generate_kernels(fusion: Fusion, generator: Generator, rescue: Rescuer | Non
     target = generator.backend.target
 
     def made(whole: Segment) -> Generated | StandIn:
-        try:
-            return generator.automatic(whole)
-        except Exception as error:
-            if rescue is None:
-                raise
-            return rescue(cut_out(whole, fusion.name).fusion, error)
+        return kernel_or_stand_in(generator.automatic, whole, fusion.name, rescue)
 
     while True:
         parts, generator.fusion = segment_for(fusion, target), fusion
@@ -71,6 +66,17 @@ def generate_kernels(fusion: Fusion, generator: Generator, rescue: Rescuer | Non
         fusion = with_calls(fusion, parts, kernels)
         if not any(map(_is_unfinished, kernels.values())):
             return fusion
+
+
+def kernel_or_stand_in(
+    make: Callable[[Segment], Generated], whole: Segment, name: str, rescue: Rescuer | None
+) -> Generated | StandIn:
+    try:
+        return make(whole)
+    except Exception as error:
+        if rescue is None:
+            raise
+        return rescue(cut_out(whole, name).fusion, error)
 
 
 def _is_unfinished(kernel: Generated | StandIn) -> bool:

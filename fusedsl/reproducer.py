@@ -30,6 +30,7 @@ from fusedsl.ir.products import *
 from fusedsl.ir.tensor import define
 from fusedsl.ir.views import *
 from fusedsl.schedule.target import Target
+from fusedsl_primitives import Card
 """
 
 

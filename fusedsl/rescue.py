@@ -1,4 +1,4 @@
-"""What runs in place of a part of a Fusion that met an internal error.
+"""What runs in place of a part of a Fusion that met an internal error, or that was declined.
 
 That is XLA, except where the two halves of a gradient both compute some value. They compare it for
 equality, as in the gradient of `max`, and XLA rounds differently from the other half's kernels.
@@ -8,17 +8,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
+from jax import lax
+
 from fusedsl.backends.registry import Backend
-from fusedsl.errors import Refusal
+from fusedsl.errors import DeclinedError, Refusal
 from fusedsl.faults import Faults
 from fusedsl.frontend.unfused import unfused
 from fusedsl.generate import Generator, StandIn, generate_kernels
 from fusedsl.ir.base import Expr
 from fusedsl.ir.cloner import Cloner, extract, rewrite
+from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
-from fusedsl.ir.nodes import FullOp, OpaqueOp, OverwriteOp, ViewOp
+from fusedsl.ir.nodes import ElementwiseOp, FullOp, OpaqueOp, OverwriteOp, ViewOp
+from fusedsl.ir.products import is_recomputed
 from fusedsl.ir.tensor import TensorView, define, redefine
 from fusedsl.ir.views import Broadcast, Update
+from fusedsl.padding import Run, compile_padded
 from fusedsl.program import Program
 from fusedsl_primitives import fence
 
@@ -36,6 +41,12 @@ class Rescue:
         reason = f"{refusal.reason}. For a gradient's sake, it runs as one kernel an operation"
         return StandIn(fusion, Refusal(reason, refusal.remedy), self._one_by_one(fusion))
 
+    def if_declined(self, fusion: Fusion, error: Exception) -> StandIn:
+        """Stands in for a kernel that no back end takes, and raises any other error."""
+        if not isinstance(error, DeclinedError):
+            raise error
+        return self.stand_in(fusion, error)
+
     def of_all(self, fusion: Fusion, error: Exception) -> Fusion:
         """`fusion` as one call."""
         _, refusal, run = self.stand_in(fusion, error)
@@ -52,19 +63,38 @@ class Rescue:
         name = f"{fusion.name}_alone"
         generator = Generator(replace(self.backend, builds_at_once=True), fusion)
 
+        def compiled(alone: Fusion) -> Program:
+            return Program(generate_kernels(alone, generator))
+
         def called(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
             if isinstance(expr, OpaqueOp | FullOp) or _is_free(expr):
                 return redefine(expr, operands)
             pairs = zip(map(_stored, expr.inputs), map(_stored, operands), strict=True)
             stored = {old: new for old, new in pairs if not isinstance(old.definition, FullOp)}
             alone, types = extract(name, list(stored), expr.outputs), tuple(expr.result_types())
+            inputs: Sequence[TensorView] = list(stored.values())
             try:
-                run: Callable[..., list[Any]] = Program(generate_kernels(alone, generator))
-            except Exception:
+                run: Run = compiled(alone)
+            except Exception as error:
                 run = _in_xla(alone)
-            return define(OpaqueOp(tuple(stored.values()), expr.label, None, run, types))
+                if isinstance(error, DeclinedError) and _needs_same_bits(expr):
+                    try:
+                        run, inputs = compile_padded(expr, name, compiled), operands
+                    except DeclinedError:
+                        run = _apart(run)
+            return define(OpaqueOp(tuple(inputs), expr.label, None, run, types))
 
         return Program(rewrite(fusion, called))
+
+
+def _needs_same_bits(expr: Expr) -> bool:
+    """Tells whether `expr` rounds, and is of a kind that a backward pass computes again."""
+    return is_recomputed(expr) or (isinstance(expr, ElementwiseOp) and expr.dtype in FLOATS)
+
+
+def _apart(run: Run) -> Run:
+    """Keeps XLA from merging `run` with its readers, which would change how it is rounded."""
+    return lambda *operands: fence(*lax.optimization_barrier(run(*operands)))
 
 
 def _in_xla(fusion: Fusion) -> Callable[..., list[Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from fusedsl.backends.registry import choose_backend
-from fusedsl.errors import FusionError
+from fusedsl.errors import FusionError, Refusal
 from fusedsl.frontend.calling import frozen
 from fusedsl.frontend.complex_ends import has_complex_ends
 from fusedsl.frontend.specialize import specialize
@@ -36,7 +36,7 @@ def prepared(
     """The Fusion as the segmenter gets it for these arguments, and the machine to cut it for."""
     options = Options(backend=backend, interpret=backend in ("triton", "mosaic"))
     chosen = choose_backend(options, "cpu" if backend == "cpu" else jax.default_backend())
-    if chosen is None:
+    if isinstance(chosen, Refusal):
         raise FusionError("there are no kernels without a back end that makes them")
     if has_complex_ends(fusion):
         raise FusionError(f"{fusion.name} has complex inputs or outputs: use ops.view_as_real")

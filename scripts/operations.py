@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from fusedsl.backends.cpu import elementwise as cpu
+from fusedsl.backends.gpu import elementwise as gpu
 from fusedsl.backends.mosaic import elementwise as mosaic
 from fusedsl.backends.mosaic.coverage import TYPES as MOSAIC_TYPES
-from fusedsl.backends.triton import elementwise as triton
 from fusedsl.frontend import importer
 from fusedsl.ir.dtypes import ALL, BOOL, FLOATS, INTEGERS, SIGNED, DType
 from fusedsl.ir.operations import OPERATIONS, Operation
@@ -39,7 +39,7 @@ def page() -> str:
 def _elementwise_rows() -> Iterator[list[str]]:
     alike = defaultdict(list)
     for name, operation in OPERATIONS.items():
-        tables = (operation.accepts if name in x.RULES else () for x in (cpu, triton))
+        tables = (operation.accepts if name in x.RULES else () for x in (cpu, gpu))
         on_mosaic = [x for x in operation.accepts if _mosaic_takes(operation, x)]
         alike[tuple(map(_named, (*tables, on_mosaic)))].append(name)
     return ([_listed(names), *types] for types, names in alike.items())

@@ -1,8 +1,5 @@
 """What a card minds and an interpreter does not."""
 
-from types import SimpleNamespace
-
-import jax
 import jax.numpy as jnp
 import pytest
 
@@ -10,6 +7,7 @@ from checking import shaped
 from fusedsl import Fusion, FusionGuard, fuse
 from fusedsl.backends.mosaic.coverage import legalize
 from fusedsl.errors import Refusal
+from fusedsl_primitives import Card
 from kernels import kernels_of
 
 
@@ -29,13 +27,13 @@ def test_what_several_warps_load_is_not_overwritten(columns, is_aliased):
 
 @pytest.mark.parametrize(
     ("capability", "taken"),
-    [("8.0", [False, False]), ("9.0", [True, True]), ("10.0", [True, False])],
+    [("9.0", [True, True]), ("10.0", [True, False])],
 )
-def test_mosaic_multiplies_only_on_cards_with_wgmma(monkeypatch, capability, taken):
+def test_mosaic_multiplies_only_on_cards_with_wgmma(capability, taken):
     x = shaped((128, 128), "bfloat16")
     kernels = [
         kernels_of(fuse(fn, backend="mosaic", interpret=True, strict=True), x)[0]
         for fn in (lambda x: x + x, lambda x: jnp.dot(x, x))
     ]
-    monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(compute_capability=capability)])
-    assert [not isinstance(legalize(k, interpret=False), Refusal) for k in kernels] == taken
+    card = Card("a card", capability)
+    assert [not isinstance(legalize(kernel, card), Refusal) for kernel in kernels] == taken

@@ -11,7 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from elementwise_cases import Case, cases, check, operands
-from fusedsl.backends.triton.elementwise import RULES, apply
+from fusedsl.backends.gpu.elementwise import RULES
+from fusedsl.backends.triton.elementwise import apply
 from fusedsl.ir.dtypes import ALL, BF16, F16, F32, F64, FLOATS, I8, I32, I64, INTEGERS, U32
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl_primitives import bind, flatten, replay

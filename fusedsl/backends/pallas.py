@@ -13,6 +13,7 @@ from jax import lax
 
 from fusedsl.ir.dtypes import I32, I64, DType
 from fusedsl.ir.index import Atom, Data, Index, Var
+from fusedsl.ir.nodes import Literal
 from fusedsl.ir.predicate import Predicate
 from fusedsl.kernel import nodes
 from fusedsl.kernel.nodes import Buffer, Kernel, Statement, Tile, TileVar, Value, tile_of
@@ -70,6 +71,9 @@ class Emitter:
         numbers = ((summed[:1], summed[1:]), ((), ()))
         precision = lax.Precision[product.precision.upper()]
         return lax.dot_general(factors[0], factors[1], numbers, precision, product.dtype)
+
+    def constant(self, literal: Literal) -> jax.Array:
+        return lax.full((), literal.array)
 
     def iota(self, variable: TileVar) -> jax.Array:
         return lax.iota(I32, variable.extent)
@@ -138,7 +142,7 @@ class Emitter:
         tile = value.tile
         match value:
             case nodes.Constant(literal=literal):
-                return lax.full((), literal.array)
+                return self.constant(literal)
             case nodes.IndexValue(index=index):
                 return self.apply("convert", [self.index(index, tile)], value.dtype, tile)
             case nodes.Holds(predicate=predicate):

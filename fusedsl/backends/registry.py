@@ -8,8 +8,9 @@ from typing import Any, cast
 import jax
 
 from fusedsl import switches
+from fusedsl.backends.gpu.cards import H100, INSTALL_TRITON, has_triton, why_unserved
 from fusedsl.backends.triton.legalizing import TritonKernel, for_triton
-from fusedsl.errors import FusionError, Refusal
+from fusedsl.errors import DeclinedError, FusionError, Refusal
 from fusedsl.kernel.blocking import cut_into_vectors, has_large_tiles
 from fusedsl.kernel.copy_nodes import WarpgroupKernel
 from fusedsl.kernel.lookahead import look_ahead
@@ -21,12 +22,12 @@ from fusedsl.kernel.tiles import obstacle
 from fusedsl.kernel.unswitch import unswitch
 from fusedsl.options import Options
 from fusedsl.schedule.target import GPU, Target, cpu_target, with_one_warpgroup
-from fusedsl_primitives import plain_settings, transparent_jit
+from fusedsl_primitives import Card, plain_settings, transparent_jit
 
 Launcher = Callable[..., list[jax.Array]]  # from a kernel's inputs to its outputs
 
-# By platform, the default first.
-_CHOICES = {"cpu": ["cpu"], "cuda": ["triton", "mosaic"], "gpu": ["triton", "mosaic"]}
+_NVIDIA = ("cuda", "gpu")  # as platforms; a card tells whether a "gpu" is another maker's
+_NO_TRITON = "this JAX has no Triton back end, so Mosaic GPU takes its kernels"
 
 
 @dataclass(frozen=True)
@@ -36,21 +37,26 @@ class Backend:
     interpret: bool = False
     strict: bool = False
     builds_at_once: bool = False  # each kernel as it is made, so that its errors show there
+    card: Card = H100
+    note: str = ""  # why it is not the back end that was asked for
 
     def taking(self, kernel: Kernel, name: str) -> tuple["Backend", str]:
         """The back end that will emit `kernel`, and why, if it is not this one."""
         if self.name != "cpu" and (reason := obstacle(kernel)):
             raise FusionError(f"{name} cannot run on a GPU: {reason}")
         if self.name != "mosaic" or not isinstance(answer := self._for_mosaic(kernel), Refusal):
-            return self, ""
+            return self, self.note
+        reason = f"Mosaic GPU cannot take it: {answer.reason}"
         if self.strict:
-            raise FusionError(f"{name} is strict, and Mosaic GPU cannot take it: {answer.reason}")
-        return replace(self, name="triton"), f"Mosaic GPU cannot take it: {answer.reason}"
+            raise FusionError(f"{name} is strict, and {reason}")
+        if not has_triton():
+            raise DeclinedError(Refusal(reason, INSTALL_TRITON))
+        return replace(self, name="triton"), reason
 
     def _for_mosaic(self, kernel: Kernel) -> Kernel | Refusal:
         from fusedsl.backends.mosaic.coverage import legalize
 
-        return legalize(kernel, self.interpret)
+        return legalize(kernel, self.card)
 
     def legalize(self, kernel: Kernel) -> Kernel:
         if self.name == "mosaic":
@@ -113,19 +119,30 @@ def _traced_once(launch: Launcher, *arguments: Any) -> Launcher:
     return transparent_jit(functools.partial(launch, *arguments))
 
 
-def choose_backend(options: Options, platform: str) -> Backend | None:
-    """None leaves everything to XLA."""
-    default = "triton" if options.interpret else _CHOICES.get(platform, ["xla"])[0]
-    name = options.backend or default
-    if name == "xla":
-        return None
-    if not options.interpret and name not in _CHOICES.get(platform, []):
+def choose_backend(options: Options, platform: str, card: Card | None = None) -> Backend | Refusal:
+    """Returns the back end for a platform and its card, or why everything is left to XLA."""
+    if options.backend == "xla":
+        return Refusal("fusion is off", "leave out backend='xla'")
+    if options.interpret:  # the interpreters could do more, but take what an H100 takes
+        return _gpu_backend(options, H100)
+    if platform == "cpu" and options.backend in (None, "cpu"):
+        from fusedsl.backends.cpu.host import host
+
+        return Backend("cpu", cpu_target(host().cores, host().vector_bytes, host().l2_bytes))
+    if (name := options.backend) == "cpu" or (name and platform in ("cpu", "tpu")):
         advice = "; interpret=True runs it anywhere" if name != "cpu" else ""
         raise FusionError(f"backend={name!r} cannot compile for the platform {platform!r}{advice}")
+    if platform not in _NVIDIA:
+        return Refusal(f"there is no back end for {platform}", "run on a CPU or NVIDIA's GPUs")
+    return _gpu_backend(options, card or H100)
+
+
+def _gpu_backend(options: Options, card: Card) -> Backend | Refusal:
+    name = "triton" if has_triton() and options.backend != "mosaic" else "mosaic"
+    if (refusal := why_unserved(name, card)) is not None:
+        return refusal
     if name == "triton":
         return Backend(name, GPU, options.interpret)
-    if name == "mosaic":
-        return Backend(name, with_one_warpgroup(GPU), options.interpret, options.strict)
-    from fusedsl.backends.cpu.host import host
-
-    return Backend(name, cpu_target(host().cores, host().vector_bytes, host().l2_bytes))
+    note = _NO_TRITON if options.backend == "triton" else ""
+    target = with_one_warpgroup(GPU)
+    return Backend(name, target, options.interpret, options.strict, card=card, note=note)

@@ -101,7 +101,7 @@ def is_recomputed(expr: Expr) -> bool:
 def sides_of(product: Expr) -> tuple[int, int, int]:
     """The rows, columns and terms of each of its matrices."""
     assert isinstance(product, ReductionOp)
-    shape, (left, right) = product.inputs[0].sizes, map(_varying_axes, product.inputs)
+    shape, (left, right) = product.inputs[0].sizes, map(varying_axes, product.inputs)
     kept = set(range(len(shape))) - set(product.axes)
     rows, columns, terms = (
         math.prod(shape[axis] for axis in axes)
@@ -114,7 +114,7 @@ def multiply_matrices(product: ReductionOp, operands: Sequence[Any]) -> Any:
     """With JAX's own product: XLA might store the broadcast terms of a multiply and a sum."""
     assert isinstance(product.monoid, Dot)
     every = range(product.inputs[0].ndim)
-    left, right = map(_varying_axes, product.inputs)
+    left, right = map(varying_axes, product.inputs)
     right |= set(every) - left
     factors = []
     for operand, own in zip(operands, (left, right), strict=True):
@@ -124,7 +124,7 @@ def multiply_matrices(product: ReductionOp, operands: Sequence[Any]) -> Any:
     return jnp.einsum(*factors, kept, precision=precision, preferred_element_type=dtype)
 
 
-def _varying_axes(factor: TensorView) -> set[int]:
+def varying_axes(factor: TensorView) -> set[int]:
     match factor.definition:
         case ViewOp(view=Broadcast(axes=axes)):
             return set(axes)

@@ -36,7 +36,7 @@ class Timing:
 
 
 def time_kernels(kernels: Sequence[Kernel]) -> Timing:
-    backend = "cpu" if all(kernel.backend == "cpu" for kernel in kernels) else "triton"
+    backend = "cpu" if all(kernel.backend == "cpu" for kernel in kernels) else kernels[0].backend
     device = _device_for(kernels, backend)
     with jax.default_device(device), jax.debug_nans(False), jax.debug_infs(False):
         distinct = {kernel._call.run: kernel for kernel in kernels}

@@ -2,32 +2,32 @@
 
 from collections.abc import Iterator
 
-import jax
-
+from fusedsl.backends.gpu.folds import ON_BOOL
 from fusedsl.backends.mosaic import elementwise
 from fusedsl.backends.mosaic.emitter import FOLDS
 from fusedsl.backends.pallas import index_type
-from fusedsl.backends.triton.folds import ON_BOOL
 from fusedsl.errors import Refusal
 from fusedsl.ir.dtypes import BF16, BOOL, F16, F32, I32, U32
 from fusedsl.kernel import nodes
 from fusedsl.kernel.copies import use_copies
 from fusedsl.kernel.copy_nodes import WarpgroupKernel
-from fusedsl.kernel.nodes import Kernel, Statement
+from fusedsl.kernel.nodes import Kernel, Memory, Statement
 from fusedsl.kernel.tensor_cores import use_tensor_cores
 from fusedsl.kernel.threads import place
 from fusedsl.kernel.tiles import is_in_registers
+from fusedsl_primitives import Card
 
 _IN_MEMORY = (BF16, F16, F32, I32, U32)
 TYPES = (BOOL, *_IN_MEMORY)
+# What a program's buffers may take, which leaves room for barriers and Mosaic's own scratch.
+SHARED_BYTES = 200 << 10  # of 227 KiB
+SMALL_SHARED_BYTES = 92 << 10  # of the 99 KiB at compute capability 12
 
 
-def legalize(kernel: Kernel, interpret: bool) -> WarpgroupKernel | Refusal:
-    """The answer is the same in the interpreter, which could do more, as on an H100."""
-    capability = getattr(jax.devices()[0], "compute_capability", "9.0")
-    if not interpret and float(capability) < 9:
-        return Refusal(f"it needs compute capability 9.0, and this card has {capability}")
-    if not interpret and float(capability) >= 10 and nodes.products_of(kernel):
+def legalize(kernel: Kernel, card: Card) -> WarpgroupKernel | Refusal:
+    """Rewrites `kernel` for Mosaic GPU on `card`, or returns the reason why it cannot run there."""
+    capability = float(card.architecture)
+    if capability >= 10 and nodes.products_of(kernel):
         return Refusal(
             f"its products need wgmma, which compute capability {capability} has dropped"
         )
@@ -39,8 +39,16 @@ def legalize(kernel: Kernel, interpret: bool) -> WarpgroupKernel | Refusal:
     legal = placed if isinstance(placed, Refusal) else use_copies(*placed)
     if isinstance(legal, Refusal):
         return legal
+    room = SMALL_SHARED_BYTES if capability >= 12 else SHARED_BYTES
+    if (needed := _shared_bytes(legal)) > room:
+        return Refusal(f"it needs {needed:,} bytes of shared memory, and has {room:,}")
     missing = (what for statement in nodes.walk(legal.body) for what in _missing(statement))
     return Refusal(f"it has no {what}") if (what := next(missing, None)) else legal
+
+
+def _shared_bytes(kernel: Kernel) -> int:
+    buffers = (s.buffer for s in kernel.body if isinstance(s, nodes.Allocate))
+    return sum(buffer.nbytes for buffer in buffers if buffer.memory is Memory.SHARED)
 
 
 def _missing(statement: Statement) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Elementwise operations on the device: Triton's rules, replayed one primitive at a time.
+"""Applies the GPU's elementwise rules inside a Mosaic GPU kernel, one primitive at a time.
 
 So the two back ends compute the same bits, which matters when they share a program. Mosaic's own
 arithmetic on floats would fuse products into sums, and it lacks most elementary functions.
@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from fusedsl.backends.triton import elementwise as triton
+from fusedsl.backends.gpu.elementwise import trace_for_device
+from fusedsl.backends.gpu.ptx import ptx_p
 from fusedsl.ir.dtypes import F32, FLOATS, DType
 from fusedsl_primitives import bind, flatten, mosaic, replay
 
@@ -64,16 +65,14 @@ def apply(
 
 @functools.cache
 def _rule(operation: str, operands: tuple[DType, ...], result: DType) -> Jaxpr:
-    types = [jax.ShapeDtypeStruct((2,), dtype) for dtype in operands]
-    traced = jax.make_jaxpr(lambda *xs: triton.apply(operation, xs, result, interpret=False))
-    return flatten(traced(*types))[0]
+    return flatten(trace_for_device(operation, operands, result, shape=(2,)))[0]
 
 
 def _instruction(eqn: JaxprEqn) -> mosaic.Instruction | None:
     if _type_of(eqn.invars[0]) != F32:
         return None
-    if "asm" in eqn.params:
-        return mosaic.assembly(eqn.params["asm"], eqn.params["constraints"])
+    if eqn.primitive is ptx_p:
+        return mosaic.assembly(eqn.params["text"], eqn.params["constraints"])
     return _ON_FLOAT32.get(eqn.primitive.name)
 
 

@@ -17,8 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from fusedsl.backends.mosaic import elementwise
 from fusedsl.backends.mosaic.layouts import layout_of
 from fusedsl.backends.pallas import SCALAR, Emitter, resized
-from fusedsl.backends.triton import elementwise as interpreted
-from fusedsl.backends.triton.folds import ON_BOOL, fold_axis
+from fusedsl.backends.gpu import elementwise as interpreted
+from fusedsl.backends.gpu.folds import ON_BOOL, fold_axis
 from fusedsl.ir.dtypes import BOOL, I32, DType
 from fusedsl.ir.index import Index
 from fusedsl.ir.predicate import Predicate

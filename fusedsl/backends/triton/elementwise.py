@@ -1,125 +1,46 @@
-"""Triton's table of elementwise operations, on values inside a Pallas kernel."""
+"""Applies the GPU's elementwise rules inside a Triton kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax import lax
+from jax.experimental.pallas import triton as plt
+from jax.extend.core import JaxprEqn
 
-from fusedsl.backends.triton import arithmetic, elementary, floats, interpreted, mended
-from fusedsl.ir.dtypes import FLOATS, DType, widened
-
-Rule = Callable[[Sequence[jax.Array], DType, bool], jax.Array]
-Function = Callable[..., jax.Array]
+from fusedsl.backends.gpu import elementwise
+from fusedsl.backends.gpu.ptx import ptx, ptx_p
+from fusedsl.ir.dtypes import DType
+from fusedsl_primitives import bind, replay
 
 
 def apply(
     operation: str, operands: Sequence[jax.Array], dtype: DType, interpret: bool
 ) -> jax.Array:
-    """Trace `operation` on operands of one shape. `dtype` is the result's."""
-    return RULES[operation]([floats.staged(x) for x in operands], dtype, interpret)
+    """Traces `operation` on operands of one shape. `dtype` is the result's."""
+    if interpret:
+        return elementwise.apply(operation, operands, dtype, interpret=True)
+    types = tuple(x.dtype for x in operands)
+    rule = elementwise.trace_for_device(operation, types, dtype, operands[0].shape)
+    return replay(rule.jaxpr, *operands, apply=_bind_with_assembly)[0]
 
 
-def _direct(function: Function) -> Rule:
-    """A function that works on every type as it is."""
-    return lambda operands, dtype, interpret: function(*operands)
+def sealed(x: jax.Array) -> jax.Array:
+    """Returns `x`, by a move that Triton cannot see through and the assembler drops."""
+    move = jax.make_jaxpr(lambda x: ptx("mov", x))(x)
+    return replay(move.jaxpr, x, apply=_bind_with_assembly)[0]
 
 
-def _exact(function: Function) -> Rule:
-    """A function that halves compute in float32, and whose result needs no rounding."""
-    return lambda operands, dtype, interpret: function(*_widen(operands)).astype(dtype)
-
-
-def _rounded(function: Function) -> Rule:
-    """A function that halves compute in float32 and round."""
-    return _either(function, function)
-
-
-def _either(on_device: Function, in_interpreter: Function) -> Rule:
-    return _rounded_by_mode(
-        lambda *xs, interpret: (in_interpreter if interpret else on_device)(*xs)
+def _bind_with_assembly(eqn: JaxprEqn, *operands: Any) -> list[jax.Array]:
+    if eqn.primitive is not ptx_p:
+        return bind(eqn, *operands)
+    aval: Any = eqn.outvars[0].aval
+    # Triton's inline assembly returns tensors only, and Triton cannot reshape one to a scalar.
+    [result] = plt.elementwise_inline_asm(
+        eqn.params["text"],
+        args=operands if aval.shape else [lax.full((1,), x, aval.dtype) for x in operands],
+        constraints=eqn.params["constraints"],
+        pack=1,
+        result_shape_dtypes=[jax.ShapeDtypeStruct(aval.shape or (1,), aval.dtype)],
     )
-
-
-def _on_plain_operands(function: Function) -> Rule:
-    """A function that XLA:CPU gets wrong for subnormals or signalling NaNs."""
-    return _either(function, lambda *xs: function(*map(mended.plain, xs)))
-
-
-def _rounded_by_mode(function: Function) -> Rule:
-    """A rounded function that is told whether it is being interpreted."""
-
-    def rule(operands: Sequence[jax.Array], dtype: DType, interpret: bool) -> jax.Array:
-        result = function(*_widen(operands), interpret=interpret).astype(dtype)
-        return floats.pinned(result) if interpret and dtype in FLOATS else result
-
-    return rule
-
-
-def _widen(operands: Sequence[jax.Array]) -> list[jax.Array]:
-    return [x.astype(widened(x.dtype)) for x in operands]
-
-
-RULES: dict[str, Rule] = {
-    "convert": lambda xs, dtype, interpret: arithmetic.convert(xs[0], dtype, interpret),
-    "bitcast": lambda xs, dtype, interpret: floats.bitcast(xs[0], dtype),
-    "select": _direct(lax.select),
-    "neg": _direct(arithmetic.negate),
-    "abs": _direct(arithmetic.absolute),
-    "sign": _exact(arithmetic.sign),
-    "add": _either(lax.add, interpreted.add),
-    "sub": _either(lax.sub, interpreted.sub),
-    "mul": _rounded(lax.mul),
-    "mulhi": _direct(arithmetic.multiply_high),
-    "div": _rounded_by_mode(arithmetic.divide),
-    "rem": _exact(arithmetic.remainder),
-    "max": _exact(arithmetic.maximum),
-    "min": _exact(arithmetic.minimum),
-    "eq": _exact(lax.eq),
-    "ne": _exact(lax.ne),
-    "lt": _exact(lax.lt),
-    "le": _exact(lax.le),
-    "gt": _exact(lax.gt),
-    "ge": _exact(lax.ge),
-    "not": _direct(arithmetic.invert),
-    "and": _direct(lax.bitwise_and),
-    "or": _direct(lax.bitwise_or),
-    "xor": _direct(lax.bitwise_xor),
-    "shift_left": _direct(arithmetic.shift_left),
-    "shift_right_logical": _direct(arithmetic.shift_right_logical),
-    "shift_right_arithmetic": _direct(arithmetic.shift_right_arithmetic),
-    "population_count": _direct(arithmetic.population_count),
-    "clz": _direct(arithmetic.count_leading_zeros),
-    "is_finite": _exact(arithmetic.is_finite),
-    "floor": _exact(lax.floor),
-    "ceil": _exact(lax.ceil),
-    "round_even": _exact(arithmetic.round_even),
-    "round_away": _exact(arithmetic.round_away),
-    "nextafter": _direct(arithmetic.next_after),
-    "sqrt": _rounded_by_mode(floats.sqrt),
-    "rsqrt": _on_plain_operands(lax.rsqrt),
-    "cbrt": _on_plain_operands(lax.cbrt),
-    "exp": _either(lax.exp, interpreted.exp),
-    "exp2": _either(lax.exp2, interpreted.exp2),
-    "expm1": _either(lax.expm1, interpreted.expm1),
-    "log": _on_plain_operands(lax.log),
-    "log2": _rounded_by_mode(elementary.log2),
-    "log1p": _either(lax.log1p, interpreted.log1p),
-    "pow": _on_plain_operands(lax.pow),
-    "logistic": _rounded_by_mode(elementary.logistic),
-    "tanh": _either(lax.tanh, interpreted.tanh),
-    "sinh": _either(lax.sinh, interpreted.sinh),
-    "cosh": _either(lax.cosh, interpreted.cosh),
-    "asinh": _rounded(lax.asinh),
-    "acosh": _rounded(lax.acosh),
-    "atanh": _either(lax.atanh, interpreted.atanh),
-    "sin": _either(lax.sin, mended.sin),
-    "cos": _either(lax.cos, mended.cos),
-    "tan": _either(lax.tan, mended.tan),
-    "asin": _either(lax.asin, interpreted.asin),
-    "acos": _rounded(lax.acos),
-    "atan": _either(lax.atan, mended.atan),
-    "atan2": _on_plain_operands(lax.atan2),
-    "erf": _rounded_by_mode(elementary.erf),
-    "erfc": _rounded_by_mode(elementary.erfc),
-    "erf_inv": _rounded_by_mode(elementary.erf_inv),
-}
+    return [result if aval.shape else result.max()]

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from fusedsl.backends.gpu import interpreted
+from fusedsl.backends.gpu.floats import bitcast
+from fusedsl.backends.gpu.folds import fold_axis
 from fusedsl.backends.pallas import Emitter, index_type, resized
-from fusedsl.backends.triton import interpreted
-from fusedsl.backends.triton.elementwise import apply
-from fusedsl.backends.triton.floats import sealed
-from fusedsl.backends.triton.folds import fold_axis
+from fusedsl.backends.triton.elementwise import apply, sealed
 from fusedsl.backends.triton.legalizing import TritonKernel
-from fusedsl.ir.dtypes import I64, DType
+from fusedsl.ir.dtypes import I64, U64, DType
+from fusedsl.ir.nodes import Literal
 from fusedsl.kernel import nodes
 from fusedsl.kernel.nodes import Buffer, Statement, Tile, Value
 from fusedsl_primitives import plain_settings
@@ -67,6 +68,11 @@ class _TritonEmitter(Emitter):
         super().statement(statement)
         if isinstance(statement, Value) and statement in self.sealed and not self.interpret:
             self.values[statement] = sealed(self.values[statement])
+
+    def constant(self, literal: Literal) -> jax.Array:
+        if literal.dtype == U64:  # Pallas cannot lower an integer of 2^63 or more
+            return bitcast(super().constant(Literal(literal.bits, I64)), U64)
+        return super().constant(literal)
 
     def apply(
         self, operation: str, operands: Sequence[jax.Array], dtype: DType, tile: Tile

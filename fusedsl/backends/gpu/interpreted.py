@@ -11,15 +11,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from fusedsl.backends import polynomials
-from fusedsl.backends.polynomials import LOG_2, LOG_2_PIECES
-from fusedsl.backends.triton.floats import multiply_add, pinned, times_sign
-from fusedsl.backends.triton.series import (
+from fusedsl.backends.gpu.floats import multiply_add, pinned, times_sign
+from fusedsl.backends.gpu.series import (
     at_most,
     expm1_near_zero,
     nearest_exponent,
     polynomial,
     power_of_two,
 )
+from fusedsl.backends.polynomials import LOG_2, LOG_2_PIECES
 from fusedsl.ir.dtypes import FLOATS, DType
 
 

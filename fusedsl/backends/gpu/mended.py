@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fusedsl.backends import angles
-from fusedsl.backends.triton.floats import bitcast, from_bits, pinned, sign_bit, times_sign
+from fusedsl.backends.gpu.floats import bitcast, from_bits, pinned, sign_bit, times_sign
 from fusedsl.ir.dtypes import F64, U64
 
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from fusedsl.backends import polynomials
+from fusedsl.backends.gpu.floats import bits_of, from_bits, multiply_add
 from fusedsl.backends.polynomials import LOG_2, Polynomial
-from fusedsl.backends.triton.floats import bits_of, from_bits, multiply_add
 from fusedsl.ir.dtypes import DType
 
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fusedsl.backends.triton.elementwise import apply
-from fusedsl.backends.triton.floats import bitcast
+from fusedsl.backends.gpu.elementwise import apply
+from fusedsl.backends.gpu.floats import bitcast
 from fusedsl.ir.dtypes import BOOL, F32, FLOATS, I32, I64
 
 _EXTREMA = {"max": lax.reduce_max, "min": lax.reduce_min}

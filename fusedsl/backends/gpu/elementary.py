@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from fusedsl.backends import polynomials
-from fusedsl.backends.polynomials import LOG_2, LOG_2_PIECES
-from fusedsl.backends.triton import interpreted
-from fusedsl.backends.triton.floats import (
+from fusedsl.backends.gpu import interpreted
+from fusedsl.backends.gpu.floats import (
     bits_of,
     divide,
     from_bits,
@@ -17,13 +16,14 @@ from fusedsl.backends.triton.floats import (
     sqrt,
     times_sign,
 )
-from fusedsl.backends.triton.series import (
+from fusedsl.backends.gpu.series import (
     at_most,
     expm1_near_zero,
     nearest_exponent,
     polynomial,
     power_of_two,
 )
+from fusedsl.backends.polynomials import LOG_2, LOG_2_PIECES
 from fusedsl.ir.dtypes import F32, F64
 
 _ERFC_VANISHES = {F32: 9.36, F64: 26.61}  # where the power of two in erfc becomes 0

@@ -6,11 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.pallas import triton as plt
 
-from fusedsl.ir.dtypes import F32, F64, DType
-
-_PTX_REGISTERS = {F32: "f", F64: "d"}
+from fusedsl.backends.gpu.ptx import ptx
+from fusedsl.ir.dtypes import DType
 
 
 def staged(x: jax.Array) -> jax.Array:
@@ -65,11 +63,11 @@ def pinned(x: jax.Array) -> jax.Array:
 def divide(x: jax.Array, y: jax.Array, interpret: bool) -> jax.Array:
     if interpret:  # a divisor that depends on x cannot be turned into a reciprocal
         return x / jnp.where(x == x, y, math.nan)
-    return _ptx("div.rn", x, y)  # Triton's own is approximate
+    return ptx("div.rn", x, y)  # Pallas's own is approximate
 
 
 def sqrt(x: jax.Array, interpret: bool) -> jax.Array:
-    return lax.sqrt(x) if interpret else _ptx("sqrt.rn", x)  # libdevice's is approximate
+    return lax.sqrt(x) if interpret else ptx("sqrt.rn", x)  # libdevice's is approximate
 
 
 def multiply_add(
@@ -78,24 +76,4 @@ def multiply_add(
     """x * y + z, in one instruction on the device."""
     if interpret:
         return x * y + z
-    return _ptx("fma.rn", x, *(jnp.full_like(x, v) if isinstance(v, float) else v for v in (y, z)))
-
-
-def sealed(x: jax.Array) -> jax.Array:
-    """`x`, by a move that Triton cannot see through and the assembler drops."""
-    return _ptx("mov", x)
-
-
-def _ptx(instruction: str, *operands: jax.Array) -> jax.Array:
-    first = operands[0]
-    if not first.shape:  # inline assembly returns tensors only
-        return _ptx(instruction, *(lax.broadcast(x, (1,)) for x in operands)).max()
-    registers = ", ".join(f"${number}" for number in range(len(operands) + 1))
-    [result] = plt.elementwise_inline_asm(
-        f"{instruction}.f{8 * first.dtype.itemsize} {registers};",
-        args=operands,
-        constraints="=" + ",".join(_PTX_REGISTERS[first.dtype] * (len(operands) + 1)),
-        pack=1,
-        result_shape_dtypes=[jax.ShapeDtypeStruct(first.shape, first.dtype)],
-    )
-    return result
+    return ptx("fma.rn", x, *(jnp.full_like(x, v) if isinstance(v, float) else v for v in (y, z)))

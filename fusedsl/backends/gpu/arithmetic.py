@@ -1,4 +1,4 @@
-"""The exact operations that Pallas's Triton lowering lacks, or gives another meaning than JAX."""
+"""The exact operations that Pallas lacks on a GPU, or gives another meaning than JAX."""
 
 import math
 from collections.abc import Callable
@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fusedsl.backends.triton import floats
-from fusedsl.backends.triton.floats import bits_of, from_bits, sign_bit, times_sign
+from fusedsl.backends.gpu import floats
+from fusedsl.backends.gpu.floats import bits_of, from_bits, sign_bit, times_sign
 from fusedsl.ir.dtypes import BOOL, F32, FLOATS, HALVES, I32, SIGNED, U32, DType, lowest, widened
 
 
