@@ -7,7 +7,7 @@ from fusedsl.ir.index import Index, Leaf
 from fusedsl.ir.predicate import Predicate
 from fusedsl.kernel import nodes
 from fusedsl.kernel.copy_nodes import Copy, CopyOut
-from fusedsl.kernel.nodes import Buffer, ForLoop, Load, Statement, Store, Tile, TileVar
+from fusedsl.kernel.nodes import Buffer, ForLoop, Load, Statement, Store, Tile
 from fusedsl.kernel.tiles import row_major, size_of
 
 
@@ -55,14 +55,17 @@ def accesses_of(statements: Iterable[Statement]) -> Iterator[Access]:
             where, is_store = (*facts, *statement.predicate.margins), isinstance(statement, Store)
             yield Access(statement.buffer, statement.offset, statement.tile, is_store, loops, where)
         elif isinstance(statement, Copy):
-            yield from _copied(statement, loops, (*facts, *statement.predicate.margins))
+            yield from accesses_of_copy(statement, Context(loops, facts))
 
 
-def _copied(copy: Copy, loops: tuple[ForLoop, ...], where: tuple[Index, ...]) -> Iterator[Access]:
+def accesses_of_copy(copy: Copy, context: Context) -> Iterator[Access]:
+    """Yields the access to shared memory, and then the one to global memory."""
     window, is_out = copy.window, isinstance(copy, CopyOut)
-    lanes = [TileVar.at(position, extent) for position, extent in enumerate(window.extents[::-1])]
-    tile = Tile(lanes)
+    loops, where = context.loops, (*context.facts, *copy.predicate.margins)
+    tile = Tile(window.lanes)
     in_slot = copy.slot * size_of(tile) + row_major(tile)
     yield Access(copy.shared, in_slot, tile, not is_out, loops, where)
-    element, inside = window.element(lanes[::-1])
+    element, inside = window.element(window.lanes)
+    if copy.is_flat:
+        inside = Predicate((window.buffer.size - 1 - element,))
     yield Access(window.buffer, element, tile, is_out, loops, (*where, *inside.margins))

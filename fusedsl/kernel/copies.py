@@ -5,6 +5,7 @@
 - So does a private value whose readers are other threads than its writers.
 - A small tile that is no box moves one element at a time.
 - A product's factors stay in shared memory, and its results leave through it if they are halves.
+- Float32 factors are rounded to TF32 before tensor cores read them.
 - Every other access goes straight between registers and global memory.
 """
 
@@ -16,7 +17,7 @@ from itertools import count, product
 from typing import Any, cast
 
 from fusedsl.errors import Refusal
-from fusedsl.ir.dtypes import BOOL
+from fusedsl.ir.dtypes import BOOL, F32
 from fusedsl.ir.index import Data, Index, flatten
 from fusedsl.ir.nodes import Literal
 from fusedsl.ir.predicate import ALWAYS, NEVER, Predicate
@@ -29,6 +30,8 @@ from fusedsl.kernel.copy_nodes import (
     CopyOut,
     Drain,
     FactorLoad,
+    Rounded,
+    RoundInPlace,
     SharedFactor,
     Swizzled,
     Wait,
@@ -59,7 +62,6 @@ from fusedsl.kernel.windows import (
     uniform,
 )
 
-SHARED_BYTES = 200 << 10  # that a program can have
 RING_BYTES = 32 << 10  # so that several programs share a processor
 FACTOR_RING_BYTES = 72 << 10  # with a tile of results, still two programs to a processor
 MOST_SLOTS = 4
@@ -76,9 +78,6 @@ def use_copies(kernel: Kernel, placements: Placements) -> WarpgroupKernel | Refu
         body = list(rewriter.block(kernel.body, ALWAYS))
     except _NoWindowError as error:
         return Refusal(str(error))
-    needed = sum(s.buffer.nbytes for s in rewriter.declared if isinstance(s, nodes.Allocate))
-    if needed > SHARED_BYTES:
-        return Refusal(f"it needs {needed:,} bytes of shared memory, and has {SHARED_BYTES:,}")
     parts = {part.name: getattr(kernel, part.name) for part in fields(kernel)}
     parts["body"] = [*rewriter.declared, *body]
     return WarpgroupKernel(**parts, placements=placements)
@@ -113,6 +112,18 @@ def _copied(load: Load, facts: Predicate) -> Window | None:
     if isinstance(load, FactorLoad):
         return swizzled_window(load, load.axes, facts, load.swizzle, load.real)
     return copied_window(load, facts)
+
+
+def _needs_tensor_map(window: Window) -> bool:
+    """Tells whether JAX would store `window` by a flat copy that could run into the next row."""
+    return window.is_one_run and window.may_leave_its_row
+
+
+def _rounding(factor: Load) -> list[Statement]:
+    """Returns what must happen between the arrival of a copy and the products that read it."""
+    if isinstance(factor, SharedFactor) and factor.dtype == F32:
+        return [RoundInPlace(factor.window), Commit()]
+    return []
 
 
 def _beginnings(loop: nodes.ForLoop) -> Iterator[tuple[Index, Predicate]]:
@@ -165,6 +176,8 @@ class _Rewriter:
             case ComputedFactor(operand=value, swizzle=swizzle):
                 like = Buffer("factor", value.dtype, ())
                 shared = self._shared(like, 1, shape_of(value.tile), swizzle)
+                if value.dtype == F32:
+                    yield (value := Rounded(F32, value))
                 yield self._write(shared, value, value.tile)
                 yield Commit()
                 yield _factor(shared, Index(), in_order(value.tile))
@@ -179,7 +192,8 @@ class _Rewriter:
             yield Commit()
             yield CopyIn(window, shared, Index(), ALWAYS, barrier)
             yield Wait(barrier, Index())
-            yield self._arrived(load, shared, Index())
+            yield from _rounding(arrived := self._arrived(load, shared, Index()))
+            yield arrived
         else:
             tile: Value = nodes.Constant(load.dtype, Literal.of(0, load.dtype))
             yield tile
@@ -199,7 +213,7 @@ class _Rewriter:
                 self._outgoing[key] = self._ring(window, 1)  # free again after each drain
             yield self._write(shared := self._outgoing[key], store.value, store.tile)
             yield Commit()
-            yield CopyOut(window, shared, Index(), when)
+            yield CopyOut(window, shared, Index(), when, _needs_tensor_map(window))
             yield Drain()
         else:
             elements = _elements(store)
@@ -260,7 +274,8 @@ class _Rewriter:
             for copy in fetch(start + turn, when)
         ]
         refill = [Commit(), *later] if (later := fetch(now + slots)) else []
-        return [Commit(), *first], [Wait(barrier, now % slots), *reads.values()], refill
+        rounding = [step for read in reads.values() for step in _rounding(read)]
+        return [Commit(), *first], [Wait(barrier, now % slots), *rounding, *reads.values()], refill
 
     def _ring(self, window: Window, slots: int) -> Buffer:
         return self._shared(window.buffer, slots, window.extents, window.swizzle)

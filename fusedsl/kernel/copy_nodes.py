@@ -1,6 +1,7 @@
 """The kernel IR's nodes for a GPU that has no masks, but shared memory and a copy engine.
 
-A copy runs beside the program. It reads zeros outside its view, and writes nothing there.
+A copy runs beside the program. One that goes by a tensor map reads zeros outside its view, and
+writes nothing there. A flat one knows no axes, and stops only at the end of its buffer.
 """
 
 from __future__ import annotations
@@ -65,6 +66,28 @@ class SharedFactor(WindowLoad):
 
 
 @dataclass(frozen=True, eq=False)
+class Rounded(Value):
+    """The nearest TF32 number to a float32. Tensor cores would drop the other bits instead."""
+
+    operand: Value
+
+    @property
+    def arguments(self) -> Sequence[Value]:
+        return (self.operand,)
+
+
+@dataclass(frozen=True, eq=False)
+class RoundInPlace(Statement):
+    """Rounds a slot of float32 factors in shared memory to TF32, once a copy has filled it."""
+
+    window: Window
+
+    @property
+    def indices(self) -> Sequence[Index]:
+        return self.window.starts
+
+
+@dataclass(frozen=True, eq=False)
 class TensorProduct(Contract):
     """`total` plus a product, by tensor cores. `left` has its rows, and may lie in registers."""
 
@@ -97,6 +120,11 @@ class Copy(Statement):
     def indices(self) -> Sequence[Index]:
         return (*self.window.starts, self.slot, *self.predicate.margins)
 
+    @property
+    def is_flat(self) -> bool:
+        """Tells whether JAX emits a flat copy for it, and not one by a tensor map."""
+        return False
+
 
 @dataclass(frozen=True, eq=False)
 class CopyIn(Copy):
@@ -105,7 +133,11 @@ class CopyIn(Copy):
 
 @dataclass(frozen=True, eq=False)
 class CopyOut(Copy):
-    pass
+    forces_tensor_map: bool
+
+    @property
+    def is_flat(self) -> bool:
+        return self.window.is_one_run and not self.forces_tensor_map
 
 
 @dataclass(frozen=True, eq=False)

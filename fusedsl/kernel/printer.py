@@ -59,6 +59,8 @@ def _text(statement: Statement, names: dict[Value, str]) -> str:
             return f"{names[total]} + contract({names[left]}, {names[right]}) over {axis.name}"
         case copy_nodes.SharedFactor(buffer=buffer, window=window):
             return f"factor {buffer.name}[{window.starts[0]}]"
+        case copy_nodes.Rounded(operand=operand):
+            return f"tf32({names[operand]})"
         case nodes.Contract(left=left, right=right, axis=axis):
             return f"contract({names[left]}, {names[right]}) over {axis.name}"
         case nodes.MultiplyAdd(arguments=arguments):
@@ -87,7 +89,10 @@ def _copy_text(statement: Statement) -> str:
             when = _when("if", statement.predicate)
             return f"start {shared.name}[{slot}] = {window} on {barrier.name}{when}"
         case copy_nodes.CopyOut(window=window, shared=shared, slot=slot):
-            return f"start {window} = {shared.name}[{slot}]{_when('if', statement.predicate)}"
+            how = " by a tensor map" * statement.forces_tensor_map
+            return f"start {window} = {shared.name}[{slot}]{how}{_when('if', statement.predicate)}"
+        case copy_nodes.RoundInPlace(window=window):
+            return f"round {window.buffer.name}[{window.starts[0]}] to tf32"
         case copy_nodes.Wait(barrier=barrier, slot=slot):
             return f"wait {barrier.name}[{slot}]"
         case copy_nodes.Commit():

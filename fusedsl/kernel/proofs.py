@@ -19,7 +19,8 @@ from fusedsl.ir import dtypes
 from fusedsl.ir.index import Data, Index, Leaf, Var
 from fusedsl.ir.predicate import NEVER, Predicate
 from fusedsl.kernel import nodes
-from fusedsl.kernel.accesses import Access, accesses_of
+from fusedsl.kernel.accesses import Access, accesses_of, accesses_of_copy, in_context
+from fusedsl.kernel.copy_nodes import Copy
 from fusedsl.kernel.nodes import Buffer, Kernel, Load, Memory, Statement, Value
 from fusedsl.kernel.scratch import homes_of
 
@@ -33,7 +34,7 @@ class UnsafeKernelError(AssertionError):
 def prove(kernel: Kernel, name: str) -> None:
     accesses = list(accesses_of(kernel.body))
     faults = [*_unclamped(accesses), *_unenforced_limits(kernel), *_out_of_bounds(accesses)]
-    faults += [*_races(kernel, accesses), *_late_loads(kernel, accesses)]
+    faults += [*_races(kernel, accesses), *_late_loads(kernel, accesses), *_overrun_rows(kernel)]
     if type(kernel) is Kernel:  # the GPU back ends have their own kinds, and no scratch
         faults += _scratch_clashes(kernel)
     if faults:
@@ -50,6 +51,15 @@ def _out_of_bounds(accesses: Sequence[Access]) -> Iterator[str]:
         # Not `Predicate.within`, which would settle it by the arithmetic that chose the masks.
         if not _holds((offset, size - 1 - offset), access.where):
             yield f"{access} may lie outside its {size} elements"
+
+
+def _overrun_rows(kernel: Kernel) -> Iterator[str]:
+    """Finds flat copies that write the next row, which is no race if one program has both rows."""
+    for copy, context in in_context(kernel.body):
+        if isinstance(copy, Copy) and copy.is_flat:
+            _, far = accesses_of_copy(copy, context)
+            if not _holds(copy.window.element(copy.window.lanes)[1].margins, far.where):
+                yield f"the flat copy to {copy.window} may run on into the next row"
 
 
 def _unclamped(accesses: Sequence[Access]) -> Iterator[str]:

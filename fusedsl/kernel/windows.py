@@ -38,6 +38,25 @@ class Window:
     def nbytes(self) -> int:
         return math.prod(self.extents) * self.buffer.dtype.itemsize
 
+    @property
+    def lanes(self) -> list[TileVar]:
+        """Returns a variable for each side of the box, the outermost first."""
+        return [TileVar.at(n, extent) for n, extent in enumerate(self.extents[::-1])][::-1]
+
+    @property
+    def is_one_run(self) -> bool:
+        """Tells whether the box is one run of addresses in both memories, edges aside."""
+        sides = (n for n, extent in enumerate(self.extents) if extent > 1)
+        return not self.swizzle and all(
+            math.prod(self.shape[n + 1 :]) == math.prod(self.extents[n + 1 :]) for n in sides
+        )
+
+    @property
+    def may_leave_its_row(self) -> bool:
+        """Tells whether the box may overhang an axis of its view other than the outermost."""
+        sides = list(zip(self.starts, self.extents, self.shape, strict=True))
+        return any(start.bounds[1] + extent > length for start, extent, length in sides[1:])
+
     def element(self, lanes: Sequence[TileVar]) -> tuple[Index, Predicate]:
         """The offset of the element at `lanes` in the box, and whether it is inside the view."""
         places = [start + Index.of(lane) for start, lane in zip(self.starts, lanes, strict=True)]

@@ -1,5 +1,6 @@
 """The parts of Mosaic GPU that are private, or differ between versions. It is slow to import."""
 
+import functools
 import inspect
 import threading
 from collections.abc import Callable, Sequence
@@ -8,14 +9,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax._src.lib.mlir import ir
-from jax._src.lib.mlir.dialects import llvm, math, vector
+from jax._src.lib.mlir.dialects import arith, llvm, math, vector
 from jax._src.pallas.mosaic_gpu import primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 Instruction = Callable[..., Any]  # from scalars in MLIR to one of the first's type
+
+_THREADS = 128  # of a program
+_VECTOR_BYTES = 16
 
 _INTERPRETER = threading.Lock()  # its memory is the process's
 _INTERPRETS_WGMMA = hasattr(jaxpr_interpret.JaxprInterpreter, "_interpret_run_state_p")
@@ -39,16 +44,39 @@ def library(name: str) -> Instruction:
     return getattr(math, name)
 
 
-def elementwise(instruction: Instruction, operands: Sequence[jax.Array], layout: Any) -> jax.Array:
-    def on_registers(*registers: Any) -> Any:
-        if not isinstance(kind := registers[0].type, ir.VectorType):
-            return instruction(*registers)
-        lanes = ([vector.extract(x, [], [i]) for x in registers] for i in range(kind.shape[0]))
-        return vector.from_elements(kind, [instruction(*lane) for lane in lanes])
+def _on_registers(instruction: Instruction, *registers: Any) -> Any:
+    if not isinstance(kind := registers[0].type, ir.VectorType):
+        return instruction(*registers)
+    lanes = ([vector.extract(x, [], [i]) for x in registers] for i in range(kind.shape[0]))
+    return vector.from_elements(kind, [instruction(*lane) for lane in lanes])
 
+
+def elementwise(instruction: Instruction, operands: Sequence[jax.Array], layout: Any) -> jax.Array:
+    on_registers = functools.partial(_on_registers, instruction)
     result = plgpu.ShapeDtypeStruct(operands[0].shape, operands[0].dtype, layout)
     inlined = plgpu.inline_mgpu(arg_types=[layout] * len(operands), return_type=result)
     return inlined(lambda _, first, *others: first._pointwise(on_registers, *others))(*operands)
+
+
+def map_in_place(instruction: Instruction, ref: Any, transforms: tuple[Any, ...]) -> None:
+    """Applies `instruction` to each element of `ref`, which lies in shared memory by `transforms`.
+
+    Threads take vectors in the order of their addresses, so no swizzle can cause a bank conflict.
+    """
+    size, lanes = int(np.prod(ref.shape)), _VECTOR_BYTES // ref.dtype.itemsize
+
+    @plgpu.inline_mgpu(arg_types=[plgpu.RefType(transforms)])
+    def apply(_: Any, tiled: Any) -> None:
+        flat, index = mgpu.memref_reshape(tiled, (size,)), ir.IndexType.get()
+        kind = ir.VectorType.get((lanes,), flat.type.element_type)
+        own = arith.muli(arith.index_cast(index, mgpu.thread_idx()), mgpu.c(lanes, index))
+        for start in range(0, size, _THREADS * lanes):
+            place = arith.addi(own, mgpu.c(start, index))
+            with mgpu.when(arith.cmpi(arith.CmpIPredicate.ult, place, mgpu.c(size, index))):
+                values = vector.load(kind, flat, [place])
+                vector.store(_on_registers(instruction, values), flat, [place])
+
+    apply(ref)
 
 
 def load(ref: Any, layout: Any) -> jax.Array:
@@ -63,6 +91,26 @@ def store(ref: Any, block: jax.Array, is_swizzled: bool) -> None:
         primitives.store(ref, block, optimized=is_swizzled)
     else:
         ref[...] = block
+
+
+def copy_out_by_tensor_map(
+    source: Any, array: Any, starts: Sequence[jax.Array], extents: Sequence[int]
+) -> None:
+    """Starts a copy from shared memory into a box of `array`, which stops at each axis's edge.
+
+    For a contiguous box `copy_smem_to_gmem` emits a flat copy, which stops only at the array's
+    end, and it has no option against that. `source` lacks the box's sides of length one.
+    """
+    scalars = [plgpu.Layout.WG_SPLAT(())] * len(starts)
+
+    @plgpu.inline_mgpu(arg_types=[plgpu.RefType(), plgpu.RefType(), *scalars])
+    def copy(launch: Any, source: Any, array: Any, *starts: Any) -> None:
+        indices = (arith.index_cast(ir.IndexType.get(), x.registers.item()) for x in starts)
+        box = tuple(x if n == 1 else mgpu.ds(x, n) for x, n in zip(indices, extents, strict=True))
+        zeros = plgpu.OOBFillMode.ZEROS
+        launch.async_copy(src_ref=source, dst_ref=array, gmem_slice=box, oob_mode=zeros)
+
+    copy(source, array, *starts)
 
 
 def multiply(total: jax.Array, left: Factor, right: Factor, interpreted: bool) -> jax.Array:

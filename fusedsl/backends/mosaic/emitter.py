@@ -6,7 +6,7 @@ A program is one warpgroup. Each buffer is passed once for each shape in which i
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from fusedsl.backends.gpu import elementwise as interpreted
+from fusedsl.backends.gpu.folds import ON_BOOL, fold_axis
 from fusedsl.backends.mosaic import elementwise
 from fusedsl.backends.mosaic.layouts import layout_of
 from fusedsl.backends.pallas import SCALAR, Emitter, resized
-from fusedsl.backends.gpu import elementwise as interpreted
-from fusedsl.backends.gpu.folds import ON_BOOL, fold_axis
 from fusedsl.ir.dtypes import BOOL, I32, DType
 from fusedsl.ir.index import Index
 from fusedsl.ir.predicate import Predicate
@@ -37,6 +37,10 @@ FOLDS: dict[str, Callable[..., jax.Array]] = {
     "max": lax.reduce_max,
     "min": lax.reduce_min,
 }
+# Ties go away from zero, as they do in Triton's products.
+_TO_TF32 = mosaic.assembly(
+    "{ .reg .b32 bits; cvt.rna.tf32.f32 bits, $1; mov.b32 $0, bits; }", "=f,f"
+)
 
 
 def launch(
@@ -91,15 +95,18 @@ def _scratch(kernel: WarpgroupKernel) -> dict[Buffer | Barrier, Any]:
     scratch: dict[Buffer | Barrier, Any] = {}
     for statement in kernel.body:
         match statement:
-            case nodes.Allocate(buffer=Swizzled(swizzle=swizzle, dtype=dtype) as buffer):
-                blocks = plgpu.TilingTransform((BLOCK_ROWS, swizzle // dtype.itemsize))  # type: ignore[abstract]
-                transforms = (blocks, plgpu.SwizzleTransform(swizzle))  # type: ignore[abstract]
-                scratch[buffer] = plgpu.SMEM(buffer.shape, dtype, transforms=transforms)
+            case nodes.Allocate(buffer=Swizzled(shape=shape, dtype=dtype) as buffer):
+                scratch[buffer] = plgpu.SMEM(shape, dtype, transforms=_transforms(buffer))
             case nodes.Allocate(buffer=Buffer(memory=Memory.SHARED) as buffer):
                 scratch[buffer] = plgpu.SMEM(buffer.shape, buffer.dtype)
             case Barrier(slots=slots, copies=copies):
                 scratch[statement] = plgpu.Barrier(num_arrivals=copies, num_barriers=slots)
     return scratch
+
+
+def _transforms(buffer: Swizzled) -> tuple[Any, ...]:
+    blocks = plgpu.TilingTransform((BLOCK_ROWS, buffer.swizzle // buffer.dtype.itemsize))  # type: ignore[abstract]
+    return blocks, plgpu.SwizzleTransform(buffer.swizzle)  # type: ignore[abstract]
 
 
 class _MosaicEmitter(Emitter):
@@ -164,10 +171,26 @@ class _MosaicEmitter(Emitter):
                 plgpu.wait_smem_to_gmem(0)
             case copy_nodes.TensorProduct():
                 self.values[statement] = self._multiply(statement)
+            case copy_nodes.Rounded(operand=operand):
+                self.values[statement] = self._rounded(operand)
+            case copy_nodes.RoundInPlace(window=window):
+                self._round_in_place(window)
             case Barrier() | SharedFactor():
                 pass
             case _:
                 super().statement(statement)
+
+    def _rounded(self, value: nodes.Value) -> jax.Array:
+        """The interpreter keeps every bit of a factor, as Triton's does."""
+        block, layout = self.values[value], self._layout(value.tile)
+        return block if self.interpret else mosaic.elementwise(_TO_TF32, [block], layout)
+
+    def _round_in_place(self, window: Window) -> None:
+        ref = self._box(window)
+        if self.interpret:  # it only looks for races here
+            ref[...] = ref[...]
+        else:
+            mosaic.map_in_place(_TO_TF32, ref, _transforms(cast(Swizzled, window.buffer)))
 
     def _multiply(self, product: copy_nodes.TensorProduct) -> jax.Array:
         rows, columns = in_order(product.tile)
@@ -183,11 +206,17 @@ class _MosaicEmitter(Emitter):
 
     def _copy(self, copy: copy_nodes.Copy) -> None:
         slot = self._position(copy.slot)
-        far, near = self._box(copy.window), self.refs[copy.shared].at[slot]
-        if isinstance(copy, copy_nodes.CopyIn):
-            plgpu.copy_gmem_to_smem(far, near, self.refs[copy.barrier].at[slot])
-        else:
-            plgpu.copy_smem_to_gmem(near, far)
+        window, near = copy.window, self.refs[copy.shared].at[slot]
+        match copy:
+            case copy_nodes.CopyIn(barrier=barrier):
+                far, arrival = self._box(window), self.refs[barrier].at[slot]
+                plgpu.copy_gmem_to_smem(far, near, arrival, oob_mode=plgpu.OOBFillMode.ZEROS)
+            case copy_nodes.CopyOut(forces_tensor_map=True) if not self.interpret:
+                starts = [self._position(start) for start in window.starts]
+                view = self.refs[window.buffer, window.shape]
+                mosaic.copy_out_by_tensor_map(near, view, starts, window.extents)
+            case _:
+                plgpu.copy_smem_to_gmem(near, self._box(window))
 
     def _when(self, predicate: Predicate, action: Callable[[], None]) -> None:
         if predicate.margins:
