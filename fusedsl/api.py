@@ -121,15 +121,16 @@ class KernelCompiler:
     def exchange_sums(self, joint: Jaxpr, is_tangent: Sequence[bool]) -> Jaxpr:
         from fusedsl.segment.exchange import exchange_sums
 
-        return self._or_else(
-            joint, joint, lambda: exchange_sums(joint, is_tangent, self.left_to_xla)
-        )
+        exchanged = functools.partial(exchange_sums, joint, is_tangent, self.left_to_xla)
+        return self.attempt(joint, exchanged, lambda: joint)
 
     def choose_saved(self, forward: Jaxpr, needed: Sequence[Var]) -> list[Var]:
         from fusedsl.segment.saving import choose_saved
 
-        return self._or_else(
-            list(needed), forward, lambda: choose_saved(forward, needed, self.left_to_xla(forward))
+        return self.attempt(
+            forward,
+            lambda: choose_saved(forward, needed, self.left_to_xla(forward)),
+            lambda: list(needed),
         )
 
     def left_to_xla(self, jaxpr: Jaxpr) -> Collection[int]:
@@ -138,29 +139,29 @@ class KernelCompiler:
         everything: Collection[int] = range(len(jaxpr.eqns))
         if self.options.backend == "xla":
             return everything
-        return (
-            ()
-            if self.options.strict
-            else self._or_else(everything, jaxpr, lambda: left_to_xla(jaxpr))
-        )
+        if self.options.strict:
+            return ()
+        return self.attempt(jaxpr, lambda: left_to_xla(jaxpr), lambda: everything)
 
     def run(self, jaxpr: Jaxpr, site: Site, *args: Any) -> Sequence[Any]:
         from fusedsl.compiler import runnable
 
         return runnable(jaxpr, self.name, self.options, site)(*args)
 
-    def _or_else(self, as_in_jax: T, jaxpr: Jaxpr, decide: Callable[[], T]) -> T:
-        """After an internal error, the choice that JAX would make."""
+    def attempt(self, jaxpr: Jaxpr, ours: Callable[[], T], plain: Callable[[], T]) -> T:
+        try:
+            return ours()
+        except Exception as error:
+            failure = error
+        result = plain()  # outside the handler, so that the user's error is chained to none
+
         from fusedsl.faults import Faults
         from fusedsl.reproducer import report_of
 
         faults = Faults(self.name, self.options.strict)
-        try:
-            return decide()
-        except Exception as error:
-            faults.reason_for(error)
+        faults.reason_for(failure)
         faults.warn(functools.partial(report_of, program=jaxpr))
-        return as_in_jax
+        return result
 
 
 @jax.tree_util.register_dataclass

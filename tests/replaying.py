@@ -19,6 +19,9 @@ class Replayer:
     def derived(self, step, instead_of=None):
         return dataclasses.replace(self, name=f"{self.name.removesuffix(f'_{instead_of}')}_{step}")
 
+    def attempt(self, jaxpr, ours, plain):
+        return ours()
+
     def exchange_sums(self, joint, is_tangent):
         return exchange_sums(joint, is_tangent, self.left_to_xla)
 

@@ -1,6 +1,11 @@
 """The JAX primitive behind `fuse`, and all that depends on JAX's internals or its version."""
 
-from fusedsl_primitives import batching, checkpoint, differentiation  # noqa: F401  (their rules)
+from fusedsl_primitives import (  # noqa: F401  (their rules)
+    batching,
+    checkpoint,
+    differentiation,
+    transposition,
+)
 from fusedsl_primitives.cards import Card, find_card
 from fusedsl_primitives.control_flow import is_structural
 from fusedsl_primitives.fences import binder_for, fence

@@ -1,13 +1,13 @@
-"""JVP, transposition and partial evaluation of a fusion.
+"""JVP, linearization and partial evaluation of a fusion.
 
-The JVP of `f` is two fusions. `f_forward` gives the results and the saved values, and `f_tangent`
-is linear in the tangents. Transposing `f_tangent` gives `f_backward`. A loop would have to run
-twice, or save every step, to be split like that. So with control flow the JVP is one fusion, and
-only partial evaluation, which reverse mode asks for, splits it.
+The derivative of `f` is two fusions. `f_forward` gives the results and the saved values, and
+`f_tangent` gives the tangents. Transposing `f_tangent` gives `f_backward`. A loop has to run twice,
+or save every step, to be split like that. So with control flow a JVP stays one fusion, until
+linearization or partial evaluation, which reverse mode asks for, splits it.
 """
 
 from collections.abc import Sequence
-from itertools import repeat
+from functools import partial
 from typing import Any
 
 from jax._src.interpreters import ad
@@ -18,7 +18,7 @@ from jax.extend.core import Jaxpr, jaxpr_as_fun
 from fusedsl_primitives.control_flow import has_control_flow
 from fusedsl_primitives.custom_rules import open_custom_jvps
 from fusedsl_primitives.derived import bind_derived
-from fusedsl_primitives.inlining import called_jaxpr, inline
+from fusedsl_primitives.inlining import called_jaxpr
 from fusedsl_primitives.jaxprs import (
     close,
     dependent_outputs,
@@ -28,34 +28,71 @@ from fusedsl_primitives.jaxprs import (
     keep,
     reads_any,
 )
-from fusedsl_primitives.linearizing import has_tangent, linearize
+from fusedsl_primitives.jvps import (
+    Jvp,
+    Method,
+    by_jvp,
+    by_linearize,
+    has_tangent,
+    jvp_at_once,
+    jvp_by_equation,
+)
 from fusedsl_primitives.primitive import Compiler, bind_fusion, fusion_p
 from fusedsl_primitives.references import uses_refs
-from fusedsl_primitives.splitting import Halves, split
+from fusedsl_primitives.splitting import Halves, split, split_as_jax_does
 from fusedsl_primitives.tracing import trace
 
 Mask = tuple[bool, ...]
+
+# In newer versions of JAX, a linearization rule returns a second kind of residuals, by name.
+_HAS_STRUCTURED_RESIDUALS = "structured_residuals" in ad.LinearizeTrace.__annotations__
 
 
 def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Jaxpr, compiler: Compiler
 ) -> tuple[list[Any], list[Any]]:
-    active = tuple(
-        not isinstance(tangent, ad.Zero) and has_tangent(aval)
-        for tangent, aval in zip(tangents, jaxpr.in_avals, strict=True)
-    )
-    linear = compiler.derived("tangent")
-    linearized = None if _needs_joint_jvp(jaxpr) else _linearized(jaxpr, active, compiler)
-    if linearized is None:
-        joint, consts, nonzero = _joint_jvp(jaxpr, active)
-        both = bind_derived(linear, joint, [*consts, *primals, *keep(tangents, active)])
-        results, pushed = both[: len(jaxpr.outvars)], both[len(jaxpr.outvars) :]
+    active = _active(jaxpr, [not isinstance(tangent, ad.Zero) for tangent in tangents])
+    linear, moving = compiler.derived("tangent"), keep(tangents, active)
+    jvp, parts = _differentiated(jaxpr, active, compiler, by_jvp)
+    if parts is None:
+        both = bind_derived(linear, jvp.jaxpr, [*jvp.consts, *primals, *moving])
     else:
-        halves, consts, nonzero = linearized
-        results, saved = halves.run_early(_forward(linear), [*consts, *primals])
-        pushed = bind_fusion(linear, halves.late, [*saved, *keep(tangents, active)])
+        halves, consts = parts
+        early, saved = halves.run_early(_forward(linear), [*consts, *jvp.consts, *primals])
+        late = bind_fusion(linear, halves.late, [*saved, *moving])
+        both = interleave(halves.is_late_output, late, early)
+    count = len(jaxpr.outvars)
+    return both[:count], _with_zeros(jaxpr, jvp.nonzero, both[count:])
+
+
+def _linearize(
+    is_vjp: bool, is_given: Sequence[bool], *primals: Any, jaxpr: Jaxpr, compiler: Compiler
+) -> tuple[Any, ...]:
+    active, linear = _active(jaxpr, is_given), compiler.derived("tangent")
+    jvp, parts = _differentiated(jaxpr, active, compiler, by_linearize)
+    if parts is None:
+        params = {"jaxpr": jaxpr, "compiler": compiler}
+        return ad.fallback_linearize_rule(fusion_p, is_vjp, is_given, *primals, **params)
+    (halves, consts), count = parts, len(jaxpr.outvars)
+    early, saved = halves.run_early(_forward(linear), [*consts, *jvp.consts, *primals])
+    # A linear function that reads no tangent is zero.
+    nonzero = interleave(jvp.nonzero, halves.is_late_output[count:], [False] * count)
+
+    def push(saved: Sequence[Any], *rest: Any) -> list[Any]:
+        moving = keep(rest[len(rest) - len(active) :], active)
+        return _with_zeros(jaxpr, nonzero, bind_fusion(linear, halves.late, [*saved, *moving]))
+
+    return early[:count], nonzero, saved, *[None] * _HAS_STRUCTURED_RESIDUALS, push
+
+
+def _active(jaxpr: Jaxpr, is_given: Sequence[bool]) -> Mask:
+    pairs = zip(is_given, jaxpr.in_avals, strict=True)
+    return tuple(given and has_tangent(aval) for given, aval in pairs)
+
+
+def _with_zeros(jaxpr: Jaxpr, nonzero: Sequence[bool], tangents: Sequence[Any]) -> list[Any]:
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in keep(jaxpr.out_avals, invert(nonzero))]
-    return results, interleave(nonzero, pushed, zeros)
+    return interleave(nonzero, tangents, zeros)
 
 
 def _needs_joint_jvp(jaxpr: Jaxpr) -> bool:
@@ -69,62 +106,27 @@ def _forward(compiler: Compiler) -> Compiler:
 
 
 @weakref_lru_cache
-def _joint_jvp(jaxpr: Jaxpr, active: Mask) -> tuple[Jaxpr, list[Any], list[bool]]:
-    joint, nonzero = ad.jvp_jaxpr(close(jaxpr), active, False)
-    return *inline(joint), nonzero
+def _differentiated(
+    jaxpr: Jaxpr, active: Mask, compiler: Compiler, method: Method
+) -> tuple[Jvp, tuple[Halves, list[Any]] | None]:
+    """Give the JVP and, if it can be split, its halves and the constants that those add."""
+    at_once = partial(jvp_at_once, jaxpr, active, method)
+    if method is by_jvp and _needs_joint_jvp(jaxpr):
+        return at_once(), None
+    jvp = compiler.attempt(jaxpr, partial(jvp_by_equation, jaxpr, active, method), at_once)
+    if uses_refs(jvp.jaxpr):  # a rule's reads and writes must keep their order
+        return at_once(), None
+    is_tangent = jvp.input_mask(active)
+    if any(dependent_outputs(jvp.jaxpr, is_tangent)[: len(jaxpr.outvars)]):
+        return jvp, None  # a rule for forward mode may make a result and its tangent in one step
 
+    def split_exchanged() -> tuple[Halves, list[Any]]:
+        opened, consts = open_custom_jvps(jvp.jaxpr, dependents(jvp.jaxpr, is_tangent))
+        is_late = [False] * len(consts) + is_tangent
+        return split(compiler.exchange_sums(opened, is_late), is_late, compiler), consts
 
-@weakref_lru_cache
-def _linearized(
-    jaxpr: Jaxpr, active: Mask, compiler: Compiler
-) -> tuple[Halves, list[Any], list[bool]] | None:
-    """The halves of a JVP, the constants that go before the primals, and the nonzero tangents.
-
-    None if a rule makes a result and its tangent in one step, as one for forward mode alone may,
-    or if it uses a Ref, whose reads and writes must keep their order.
-    """
-
-    def tangent_inputs(joint: Jaxpr) -> list[bool]:
-        return [False] * (len(joint.invars) - sum(active)) + [True] * sum(active)
-
-    try:
-        joint, consts, nonzero = linearize(jaxpr, active)
-    except Exception:  # of no fixed type; a rule that is at fault raises again in the joint JVP
-        return None
-    if uses_refs(joint):
-        return None
-    joint, more_consts = open_custom_jvps(joint, dependents(joint, tangent_inputs(joint)))
-    joint = compiler.exchange_sums(joint, tangent_inputs(joint))
-    return split(joint, tangent_inputs(joint), compiler), [*more_consts, *consts], nonzero
-
-
-def _transpose(
-    cotangents: Sequence[Any], *args: Any, jaxpr: Jaxpr, compiler: Compiler
-) -> list[Any]:
-    linear = tuple(map(ad.is_undefined_primal, args))
-    nonzero = tuple(not isinstance(cotangent, ad.Zero) for cotangent in cotangents)
-    transposed, consts, reached = _transposed(jaxpr, linear, nonzero)
-    backward = compiler.derived("backward", instead_of="tangent")
-    operands = [*consts, *keep(args, invert(linear)), *keep(cotangents, nonzero)]
-    return interleave(reached, bind_derived(backward, transposed, operands), repeat(None))
-
-
-@weakref_lru_cache
-def _transposed(jaxpr: Jaxpr, linear: Mask, nonzero: Mask) -> tuple[Jaxpr, list[Any], list[bool]]:
-    """(constants, saved values, nonzero cotangents) -> cotangents of the inputs they reach."""
-    live, used = pe.dce_jaxpr(jaxpr, nonzero, instantiate=invert(linear))
-    live_linear = keep(linear, used)
-
-    def pull(saved: list[Any], cotangents: list[Any]) -> list[Any]:
-        # `jax.linear_transpose` would split once more, and so repeat the effects of a checkpoint.
-        unknown = map(ad.UndefinedPrimal, keep(live.in_avals, live_linear))
-        operands = interleave(live_linear, unknown, saved)
-        pulled = ad.backward_pass(live, True, (), operands, cotangents)
-        return [ad.instantiate_zeros(cotangent) for cotangent in keep(pulled, live_linear)]
-
-    cotangent_avals = [aval.to_ct_aval() for aval in live.out_avals]
-    transposed, consts = trace(pull, [keep(jaxpr.in_avals, invert(linear)), cotangent_avals])
-    return transposed, consts, [a and b for a, b in zip(linear, used, strict=True)]
+    plainly = partial(split_as_jax_does, jvp.jaxpr, is_tangent)
+    return jvp, compiler.attempt(jaxpr, split_exchanged, plainly)
 
 
 def _partial_eval(
@@ -155,12 +157,16 @@ def _split_by_knowledge(
 ) -> tuple[Halves, list[Any]] | None:
     """The halves, and the constants that go before the known inputs. None if all must wait."""
     is_mixed = _needs_joint_jvp(jaxpr) or _mixes_results(jaxpr, unknown)
-    whole, consts = _unzipped(jaxpr, unknown) if is_mixed else (jaxpr, [])
-    is_late = [False] * len(consts) + list(unknown)
-    if not is_mixed and all(dependent_outputs(whole, is_late)) and not whole.effects:
+    if not is_mixed and all(dependent_outputs(jaxpr, unknown)) and not jaxpr.effects:
         return None
-    whole, more = open_custom_jvps(whole, dependents(whole, is_late))
-    return split(whole, [False] * len(more) + is_late, compiler), [*more, *consts]
+
+    def split_unzipped() -> tuple[Halves, list[Any]]:
+        whole, consts = _unzipped(jaxpr, unknown) if is_mixed else (jaxpr, [])
+        is_late = [False] * len(consts) + list(unknown)
+        whole, more = open_custom_jvps(whole, dependents(whole, is_late))
+        return split(whole, [False] * len(more) + is_late, compiler), [*more, *consts]
+
+    return compiler.attempt(jaxpr, split_unzipped, partial(split_as_jax_does, jaxpr, unknown))
 
 
 def _mixes_results(jaxpr: Jaxpr, unknown: Mask) -> bool:
@@ -184,5 +190,5 @@ def _unzipped(jaxpr: Jaxpr, unknown: Mask) -> tuple[Jaxpr, list[Any]]:
 
 
 ad.primitive_jvps[fusion_p] = _jvp
-ad.primitive_transposes[fusion_p] = _transpose
+ad.primitive_linearizations[fusion_p] = _linearize
 pe.custom_partial_eval_rules[fusion_p] = _partial_eval

@@ -5,9 +5,9 @@ The jaxpr has no constants and no Refs, and its plain calls are inlined. It is h
 so the rules cache what they derive: a layer that is called many times is then lowered once.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import jax
 from jax._src import checkify, dispatch
@@ -25,6 +25,8 @@ from fusedsl_primitives.references import call_without_refs, uses_refs
 from fusedsl_primitives.settings import plain_settings
 from fusedsl_primitives.sites import Site, allow_export, off_mesh, retyped, site_of, without_mesh
 
+T = TypeVar("T")
+
 
 class Compiler(Protocol):
     """What a fusion is handed to make its decisions. It must be hashable."""
@@ -35,6 +37,12 @@ class Compiler(Protocol):
 
     def derived(self, step: str, instead_of: str = "") -> Self:
         """The same compiler, for the fusion that `step` makes. It may replace the last step."""
+
+    def attempt(self, jaxpr: Jaxpr, ours: Callable[[], T], plain: Callable[[], T]) -> T:
+        """Return `ours()`, or `plain()` after an internal error, which is reported.
+
+        `plain` leaves the same work to JAX. An error that it meets too is the user's own.
+        """
 
     def exchange_sums(self, joint: Jaxpr, is_tangent: Sequence[bool]) -> Jaxpr:
         """The same JVP, in a form whose transpose is cheaper."""

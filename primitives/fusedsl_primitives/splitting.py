@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var
 
 from fusedsl_primitives.cse import merge_duplicates
+from fusedsl_primitives.inlining import inline
 from fusedsl_primitives.jaxprs import (
     assemble,
+    close,
     dependent_outputs,
     dependents,
     drop_dead_code,
@@ -73,6 +76,20 @@ def split(whole: Jaxpr, is_late_input: Sequence[bool], compiler: Compiler) -> Ha
     early, late = mark_repeated(early, late)
     positions = {atom: i for i, atom in enumerate([*inputs, *outputs]) if isinstance(atom, Var)}
     return Halves(early, late, is_late_output, [positions[var] for var in saved])
+
+
+def split_as_jax_does(whole: Jaxpr, is_late_input: Sequence[bool]) -> tuple[Halves, list[Any]]:
+    """Give halves that recompute nothing, and the constants that go before the early inputs."""
+    *closed, is_late_output, saved = pe.partial_eval_jaxpr_nounits(
+        close(whole), tuple(is_late_input), False
+    )
+    (early, early_consts), (late, late_consts) = map(inline, closed)
+    # The early half takes the late one's constants too, so that they can be saved.
+    passed = [Var(var.aval) for var in late.invars[: len(late_consts)]]
+    early = assemble([*passed, *early.invars], early.eqns, early.outvars, early.debug_info)
+    end = len(early.invars) + len(early.outvars)
+    positions = [*range(len(passed)), *range(end - len(saved), end)]
+    return Halves(early, late, list(is_late_output), positions), [*late_consts, *early_consts]
 
 
 def _recomputation(eqns: list[JaxprEqn], needed: list[Var], saved: set[Var]) -> list[JaxprEqn]:

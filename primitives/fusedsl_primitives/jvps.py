@@ -1,0 +1,151 @@
+"""The JVP of a jaxpr, put together from the JVPs of its equations.
+
+Tracing through JAX's rules is slow, and a model repeats a few kinds of equation thousands of times.
+So each kind is traced once, and copied.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import core, util
+from jax._src.interpreters import ad
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.extend.source_info_util import SourceInfo, new_source_info
+
+from fusedsl_primitives.cse import literal_identity
+from fusedsl_primitives.inlining import Inliner
+from fusedsl_primitives.jaxprs import (
+    Atom,
+    bind,
+    interleave,
+    invert,
+    keep,
+    replay,
+    substitute,
+    variables,
+)
+from fusedsl_primitives.tracing import trace
+
+# It is called as `jax.jvp` is, and returns the results, their tangents and the auxiliary data.
+Method = Callable[[Callable[..., Any], list[Any], list[Any]], tuple[Any, ...]]
+TangentTypes = tuple[Any, ...]  # one for each input, and None where the tangent is zero
+
+
+class Jvp(NamedTuple):
+    jaxpr: Jaxpr  # (constants, primals, nonzero tangents) -> (results, nonzero tangents)
+    consts: list[Any]
+    nonzero: list[bool]  # for each result
+
+    def input_mask(self, active: Sequence[bool]) -> list[bool]:
+        """Tell for each input of the jaxpr whether it is a tangent."""
+        return [False] * (len(self.consts) + len(active)) + [True] * sum(active)
+
+
+def by_jvp(fn: Callable[..., Any], primals: list[Any], tangents: list[Any]) -> tuple[Any, ...]:
+    """Keep all that each rule returns, also a tangent that is computed from primals alone."""
+    return jax.jvp(fn, primals, tangents, has_aux=True)
+
+
+def by_linearize(
+    fn: Callable[..., Any], primals: list[Any], tangents: list[Any]
+) -> tuple[Any, ...]:
+    """Take such a tangent for zero, and make no primal in the same equation as a tangent."""
+    results, push, aux = jax.linearize(fn, *primals, has_aux=True)
+    return results, push(*tangents), aux
+
+
+def has_tangent(aval: Any) -> bool:
+    if isinstance(aval, core.AbstractToken):
+        return False
+    return getattr(aval.to_tangent_aval(), "dtype", None) != jax.dtypes.float0
+
+
+def jvp_at_once(jaxpr: Jaxpr, active: Sequence[bool], method: Method) -> Jvp:
+    """Have JAX differentiate the whole of `jaxpr` with respect to its `active` inputs."""
+    pairs = zip(jaxpr.in_avals, active, strict=True)
+    types = tuple(aval.to_tangent_aval() if is_active else None for aval, is_active in pairs)
+    return _traced_jvp(partial(replay, jaxpr), jaxpr.in_avals, types, method)
+
+
+def jvp_by_equation(jaxpr: Jaxpr, active: Sequence[bool], method: Method) -> Jvp:
+    """Give what `jvp_at_once` gives, more quickly."""
+    given = {var: Var(var.aval.to_tangent_aval()) for var in keep(jaxpr.invars, active)}
+    tangents: dict[Var, Atom] = dict(given)
+    values: dict[Var, Atom] = {}
+    joint = Inliner()
+    for eqn in jaxpr.eqns:
+        operands = variables(eqn.invars)
+        moving = [tangents[var] for var in operands if var in tangents]
+        if not moving:
+            joint.copy(eqn, values)
+            continue
+        types = tuple(tangents[var].aval if var in tangents else None for var in operands)
+        rule, source = _rule_for(eqn, types, method)
+        inputs = [*substitute(operands, values), *moving]
+        results = joint.append_traced(rule.jaxpr, rule.consts, inputs, source)
+        count = len(eqn.outvars)
+        values.update(zip(eqn.outvars, results[:count], strict=True))
+        tangents.update(zip(keep(eqn.outvars, rule.nonzero), results[count:], strict=True))
+    nonzero = [isinstance(atom, Var) and atom in tangents for atom in jaxpr.outvars]
+    pushed = substitute(keep(jaxpr.outvars, nonzero), tangents)
+    inputs, outputs = [*jaxpr.invars, *given.values()], substitute(jaxpr.outvars, values)
+    return Jvp(*joint.finish(variables(inputs), [*outputs, *pushed], jaxpr.debug_info), nonzero)
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """An equation that equals every other with the same JVP."""
+
+    signature: Hashable
+    eqn: JaxprEqn = field(compare=False)
+
+
+def _rule_for(eqn: JaxprEqn, types: TangentTypes, method: Method) -> tuple[Jvp, SourceInfo]:
+    """Find the JVP of one equation, and the source line for the copies of its equations."""
+    if eqn.effects or any(True for _ in jaxprs_in_params(eqn.params)):
+        return _traced_rule(eqn, types, method), new_source_info()  # a body has lines of its own
+    operands = tuple(x.aval if isinstance(x, Var) else literal_identity(x) for x in eqn.invars)
+    signature = eqn.primitive, operands, frozenset(eqn.params.items()), eqn.ctx
+    return _shared_rule(_Kind(signature, eqn), types, method), eqn.source_info
+
+
+@util.cache()
+def _shared_rule(kind: _Kind, types: TangentTypes, method: Method) -> Jvp:
+    unnamed = SourceInfo(kind.eqn.source_info.traceback, new_source_info().name_stack)
+    return _traced_rule(kind.eqn.replace(source_info=unnamed), types, method)
+
+
+def _traced_rule(eqn: JaxprEqn, types: TangentTypes, method: Method) -> Jvp:
+    is_variable = [isinstance(atom, Var) for atom in eqn.invars]
+    literals = [atom.val for atom in eqn.invars if not isinstance(atom, Var)]
+
+    def apply(*operands: Any) -> list[Any]:
+        return bind(eqn, *interleave(is_variable, operands, literals))
+
+    return _traced_jvp(apply, [var.aval for var in variables(eqn.invars)], types, method)
+
+
+def _traced_jvp(
+    fn: Callable[..., list[Any]], avals: Sequence[Any], types: TangentTypes, method: Method
+) -> Jvp:
+    moving = [aval is not None for aval in types]
+    nonzero: list[bool] = []
+
+    def joint(primals: list[Any], tangents: list[Any]) -> list[Any]:
+        def of_moving(*values: Any) -> tuple[list[Any], list[Any]]:
+            results = fn(*interleave(moving, values, keep(primals, invert(moving))))
+            nonzero.extend(map(_carries_a_tangent, results))
+            return keep(results, nonzero), results
+
+        _, pushed, results = method(of_moving, keep(primals, moving), tangents)
+        return [*results, *pushed]
+
+    return Jvp(*trace(joint, [list(avals), keep(types, moving)]), nonzero)
+
+
+def _carries_a_tangent(value: Any) -> bool:
+    """JAX hands out a plain value where the tangent is a symbolic zero."""
+    return isinstance(value, ad.JVPTracer | ad.LinearizeTracer) and has_tangent(jax.typeof(value))
