@@ -155,3 +155,28 @@ def test_a_primitive_of_the_users_that_looks_like_control_flow(cpu, name, params
     fused = cpu.fuse(fn, strict=False)
     assert_same_bits(fused(X), op_by_op(fn, X))
     assert [fallback.op for fallback in explain(fused, X).fallbacks] == [name]
+
+
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype")
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: lax.mul(x, -x, out_dtype="float64"),
+        lambda x: lax.mul(*[x.astype("int8")] * 2, out_dtype=jnp.int64),
+        lambda x: lax.mul(*[abs(x).astype("uint8")] * 2, out_dtype=np.dtype("uint64")),
+        lambda x: lax.dot(x, x[0], preferred_element_type="float64"),
+        lambda x: lax.argmax(x, 1, np.int64),
+        lambda x: lax.convert_element_type(x, "int64") + lax.broadcasted_iota("int64", x.shape, 1),
+    ],
+    ids=["mul", "mul_int", "mul_uint", "dot", "argmax", "convert"],
+)
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_parameter_that_asks_for_64_bits_without_x64(cpu, fn, strict):
+    def beside_64_bits(x):
+        with jax.enable_x64():  # so that x64 is on while the fusion is lowered
+            thirds = (x.astype("float64") / 3).astype("float32")
+        return fn(x), thirds
+
+    x = jnp.asarray(whole_numbers((5, 37), most=100), "float32")
+    assert_same_bits(cpu.fuse(fn, strict=strict)(x), op_by_op(fn, x))
+    assert_same_bits(cpu.fuse(beside_64_bits, strict=strict)(x), op_by_op(beside_64_bits, x))

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from jax import lax
 from jax._src.interpreters import partial_eval as pe
 from jax._src.sharding_impls import UnspecifiedValue
@@ -32,6 +33,11 @@ CALLS_WITH_RULES = frozenset({"custom_jvp_call", "custom_vjp_call", "custom_vmap
 ALL_CALLS = PLAIN_CALLS | CALLS_WITH_RULES
 # A `platform_dependent`, as in jnp.diagonal, whose first branch is for the inside of a TPU kernel.
 _ONLY_PALLAS_DIFFERS = (("mosaic",), None)
+_RESULT_TYPES = ("dtype", "index_dtype", "new_dtype", "out_dtype", "preferred_element_type")
+_WIDER: dict[Any, np.dtype] = {
+    np.dtype(narrow): np.dtype(wide)
+    for narrow, wide in [("f4", "f8"), ("i4", "i8"), ("u4", "u8"), ("c8", "c16")]
+}
 
 
 def flatten(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
@@ -127,7 +133,7 @@ class Inliner:
             default = eqn.params["branches"][-1]
             return self.append(default, eqn.invars[1:], _source_for_body(eqn, default))
         outvars = [v if isinstance(v, DropVar) else Var(v.aval) for v in eqn.outvars]
-        self.eqns.append(eqn.replace(outvars=outvars))
+        self.eqns.append(eqn.replace(outvars=outvars, params=_with_actual_types(eqn)))
         return outvars
 
     def _operands_of(self, call: JaxprEqn) -> Sequence[Atom]:
@@ -143,6 +149,20 @@ class Inliner:
             call.replace(primitive=barrier, params={}, invars=before, outvars=after, effects=set())
         )
         return interleave(held, after, keep(call.invars, invert(held)))
+
+
+def _with_actual_types(eqn: JaxprEqn) -> dict[str, Any]:
+    """Give the parameters, where one that names the result's type names the one that it has.
+
+    Without x64, JAX may keep a request for 64 bits, and narrow only the result. The setting is
+    not recorded, and may have changed by the time that the equation is imported or bound again.
+    """
+    for name in _RESULT_TYPES:
+        if isinstance(asked := eqn.params.get(name), str | type | np.dtype) and builtin_name(eqn):
+            actual = getattr(eqn.outvars[-1].aval, "dtype", None) if eqn.outvars else None
+            if actual in _WIDER and _WIDER[actual] == asked:
+                return {**eqn.params, name: actual}
+    return eqn.params
 
 
 def _source_for_body(call: JaxprEqn, body: Any) -> SourceInfo:
