@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar, overload
 
 import jax
-from jax.extend.core import Jaxpr, Var, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 from fusedsl import switches
 from fusedsl.arguments import Skeleton, are_arrays, separate
@@ -142,6 +142,12 @@ class KernelCompiler:
         if self.options.strict:
             return ()
         return self.attempt(jaxpr, lambda: left_to_xla(jaxpr), lambda: everything)
+
+    def leave_to_jax(self, eqn: JaxprEqn) -> None:
+        from fusedsl.program import Fallback
+
+        if self.options.strict:
+            raise Fallback.beside_refs(eqn).under_strict(self.name)
 
     def run(self, jaxpr: Jaxpr, site: Site, *args: Any) -> Sequence[Any]:
         from fusedsl.compiler import runnable

@@ -149,9 +149,5 @@ def _backend_for(options: Options, site: Site) -> Backend | Refusal:
 
 def _checked(program: Program, options: Options) -> Program:
     if options.strict and program.fallbacks:
-        first = program.fallbacks[0]
-        raise FusionError(
-            f"{first.location}: {program.fusion.name} is strict, and {first.op} has no kernel: "
-            f"{first.reason}. To change that: {first.remedy}"
-        )
+        raise program.fallbacks[0].under_strict(program.fusion.name)
     return program

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from jax import lax
+from jax.extend.core import JaxprEqn
 
 from fusedsl.backends.registry import Backend, Launcher
+from fusedsl.errors import FusionError
 from fusedsl.frontend.evaluate import evaluate
 from fusedsl.ir.base import Expr
 from fusedsl.ir.fusion import Fusion, describe
@@ -16,7 +18,7 @@ from fusedsl.kernel.nodes import Buffer, Kernel
 from fusedsl.schedule.planning import Part
 from fusedsl.schedule.steps import Step
 from fusedsl.segment.placement import FOLDED, ONE_LOOP
-from fusedsl_primitives import Layout
+from fusedsl_primitives import Layout, user_location
 
 T = TypeVar("T")
 
@@ -36,6 +38,20 @@ class Fallback:
     reason: str
     location: str
     remedy: str
+
+    @classmethod
+    def beside_refs(cls, eqn: JaxprEqn) -> "Fallback":
+        """Describe an equation of a fused function that runs outside any fusion."""
+        reason = "a custom_vjp takes a Ref, so JAX runs its rules and all else that takes one"
+        remedy = "let the rule close over the Ref"
+        return cls(eqn.primitive.name, reason, describe(user_location(eqn)), remedy)
+
+    def under_strict(self, fusion: str) -> FusionError:
+        """Make the error that a strict function raises in place of this fallback."""
+        return FusionError(
+            f"{self.location}: {fusion} is strict, and {self.op} has no kernel: "
+            f"{self.reason}. To change that: {self.remedy}"
+        )
 
 
 class Generated(NamedTuple):

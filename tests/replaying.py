@@ -31,6 +31,9 @@ class Replayer:
     def left_to_xla(self, jaxpr):
         return ()
 
+    def leave_to_jax(self, eqn):
+        pass
+
     def run(self, jaxpr, site, *args):
         self.runs.append((self.name, jaxpr, site.platform))
         return replay(jaxpr, *args, apply=bind_on_mesh)

@@ -160,10 +160,13 @@ def test_a_rule_that_uses_a_ref(cpu, make_tap):
         gradient = jax.grad(wrap(lambda x: (tap(x * 2) * x).sum()))
         return gradient(X), ref[...]
 
-    assert_same_bits(run(cpu.fuse), run(jax.jit))
+    strict = make_tap is not with_ref_argument  # that rule runs outside any fusion
+    assert_same_bits(run(partial(cpu.fuse, strict=strict)), run(jax.jit))
 
 
 def test_what_surrounds_a_rule_with_a_ref_is_fused(cpu):
     tap = with_ref_argument(jax.new_ref(jnp.zeros_like(X)))
-    report = explain(cpu.fuse(lambda x: (tap(x * 2) * x).sum()), random(X.shape))
+    fused = cpu.fuse(lambda x: (tap(jnp.exp(x)) * x).sum(), strict=False)
+    report = explain(fused, random((129, 131)))
     assert len(report.kernels) == 2
+    assert [fallback.op for fallback in report.fallbacks] == ["custom_vjp_call"]

@@ -33,6 +33,7 @@ from fusedsl_primitives import (
     is_partial_sum,
     is_structural,
     replay,
+    unfused_within,
     user_location,
 )
 from fusedsl_primitives.builtin import builtin_name
@@ -143,11 +144,19 @@ def _import(
         return [results]
     if not isinstance(results, Refusal):
         return results
-    refusal = None if is_structural(eqn) else results
+    refusal = _unless_bodies_are_fused(eqn) if is_structural(eqn) else results
     opaque = OpaqueOp(tuple(operands), eqn.primitive.name, refusal, in_xla, types)
     if eqn.effects:
         fusion.effects.append(opaque)
     return define(opaque)
+
+
+def _unless_bodies_are_fused(eqn: JaxprEqn) -> Refusal | None:
+    """A loop or branch is no fallback only if all that it computes is in fusions."""
+    if not (unfused := unfused_within(eqn)):
+        return None
+    names = ", ".join(dict.fromkeys(inner.primitive.name for inner in unfused))
+    return Refusal(f"its body could not be made a fusion: {names}", "fuse the body on its own")
 
 
 def _by_rule(

@@ -8,7 +8,7 @@ from jax.extend.core import Jaxpr, Var
 
 from fusedsl.compiler import as_it_runs
 from fusedsl.options import Options
-from fusedsl.program import Program
+from fusedsl.program import Fallback, Program
 from fusedsl.report.kernels import Kernel, kernels_of
 from fusedsl.segment.equations import SLICES, bytes_of
 from fusedsl_primitives import (
@@ -18,6 +18,8 @@ from fusedsl_primitives import (
     fused_calls,
     is_structural,
     jaxpr_to_compile,
+    left_beside_refs,
+    open_jaxpr,
     variables,
 )
 
@@ -71,6 +73,11 @@ def compiled_calls(traced: Any, backend: str | None) -> list[Call]:
             known[program] = kernels_of(program)
         calls.append(Call(call, jaxpr, program, known[program]))
     return calls
+
+
+def fallbacks_outside(traced: Any) -> list[Fallback]:
+    """List the parts of fused functions that are in none of the fused calls."""
+    return list(map(Fallback.beside_refs, left_beside_refs(open_jaxpr(traced)[0])))
 
 
 def _options(own: Options, backend: str | None) -> Options:

@@ -14,7 +14,7 @@ from fusedsl.report import grouping
 from fusedsl.report.calls import Call
 from fusedsl.report.graph import Row, rows_of
 from fusedsl.report.report import Report
-from fusedsl.report.text import nothing_fused
+from fusedsl.report.text import has_content, nothing_fused
 
 ROW_PIXELS, ARC_PIXELS = 22, 90
 CONTEXT_LINES = 2
@@ -57,7 +57,7 @@ def page_of(report: Report, calls: Sequence[Call]) -> str:
     files = {file: n for n, file in enumerate(dict.fromkeys(file for file, _ in hues))}
     return _TEMPLATES.get_template("report.html").render(
         report=report,
-        headline=grouping.headline(report) if report.fusions else [nothing_fused(report)],
+        headline=grouping.headline(report) if has_content(report) else [nothing_fused(report)],
         graphs=graphs,
         sources={escaped(file): _lines(file, n, hues) for file, n in files.items()},
         kernels=kernels,

@@ -24,13 +24,14 @@ class Report:
     """
 
     def __init__(self, function: str, traced: Any, backend: str | None = None) -> None:
-        from fusedsl.report.calls import compiled_calls
+        from fusedsl.report.calls import compiled_calls, fallbacks_outside
 
         self._traced, self._calls = traced, compiled_calls(traced, backend)
         self.function = function
         self.fusions: list[str] = [call.name for call in self._calls]
         self.kernels: list[Kernel] = [kernel for call in self._calls for kernel in call.kernels]
         self.fallbacks: list[Fallback] = [x for call in self._calls for x in call.program.fallbacks]
+        self.fallbacks += fallbacks_outside(traced)
         self.bytes_moved: int = sum(call.program.bytes_moved for call in self._calls)
         # If each fusion read its arguments once, and wrote its results once.
         self.minimum_bytes: int = sum(call.minimum_bytes for call in self._calls)

@@ -23,7 +23,7 @@ def plain_text(report: Report) -> str:
 
 
 def parts_of(report: Report) -> Iterator[RenderableType]:
-    if not report.fusions:
+    if not has_content(report):
         yield Text(nothing_fused(report))
         return
     yield from map(Text, grouping.headline(report))
@@ -36,6 +36,10 @@ def parts_of(report: Report) -> Iterator[RenderableType]:
     yield from _section("Cuts", list(map(_finding, grouping.cut_findings(report))))
     yield from _section("Left to XLA", list(map(_finding, grouping.fallback_findings(report))))
     yield from _section("Gradients", list(map(_gradient, grouping.gradient_rows(report))))
+
+
+def has_content(report: Report) -> bool:
+    return bool(report.fusions or report.fallbacks)
 
 
 def nothing_fused(report: Report) -> str:

@@ -7,7 +7,7 @@ from fusedsl_primitives import (  # noqa: F401  (their rules)
     transposition,
 )
 from fusedsl_primitives.cards import Card, find_card
-from fusedsl_primitives.control_flow import is_structural
+from fusedsl_primitives.control_flow import is_structural, unfused_within
 from fusedsl_primitives.fences import binder_for, fence
 from fusedsl_primitives.inlining import called_jaxpr, flatten
 from fusedsl_primitives.jaxprs import bind, dependents, open_jaxpr, replay, variables
@@ -16,6 +16,7 @@ from fusedsl_primitives.locations import caller_location, hide_from_tracebacks, 
 from fusedsl_primitives.partitioning import Partitionable
 from fusedsl_primitives.primitive import Compiler, call_fused, fusion_p, jaxpr_to_compile
 from fusedsl_primitives.queries import expected_site, is_any_order, is_elementwise
+from fusedsl_primitives.references import left_beside_refs
 from fusedsl_primitives.repeats import is_repeated
 from fusedsl_primitives.replacing import Replacement, with_replaced
 from fusedsl_primitives.settings import plain_settings
@@ -56,11 +57,13 @@ __all__ = [
     "is_repeated",
     "is_structural",
     "jaxpr_to_compile",
+    "left_beside_refs",
     "open_jaxpr",
     "plain_settings",
     "replay",
     "transparent_jit",
     "two_steps_at_a_time",
+    "unfused_within",
     "user_location",
     "variables",
     "with_replaced",

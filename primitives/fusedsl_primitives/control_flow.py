@@ -1,12 +1,14 @@
 """Loops, branches and the like stay JAX's, and each of their bodies becomes a fusion."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+import jax
+from jax._src import config
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from fusedsl_primitives.builtin import builtin_name
-from fusedsl_primitives.jaxprs import open_jaxpr
+from fusedsl_primitives.jaxprs import assemble, open_jaxpr
 
 # For each primitive: the parameters that hold bodies, and what to call those.
 _BODIES = {
@@ -53,6 +55,41 @@ def is_structural(eqn: JaxprEqn) -> bool:
         return name in _BODIES
     # `vmap` turns a collective into a reduction over numbered axes.
     return not any(isinstance(axis, int) for axis in eqn.params.get("axes", ()))
+
+
+def unfused_within(eqn: JaxprEqn) -> list[JaxprEqn]:
+    """List the equations in the bodies of `eqn`, at any depth, that compute and are in no fusion.
+
+    It reads the bodies as they are, and so does not rely on `map_bodies` having reached them all.
+    """
+    found = []
+    for inner in (x for body in jaxprs_in_params(eqn.params) for x in body.eqns):
+        if is_structural(inner):
+            found += unfused_within(inner)
+        elif builtin_name(inner) != "fusion" and not _is_branch_number(inner):
+            found.append(inner)
+    return found
+
+
+def _is_branch_number(eqn: JaxprEqn) -> bool:
+    """`lax.cond` converts its predicate, also where fusedsl itself adds one to a body."""
+    if builtin_name(eqn) != "convert_element_type":
+        return False
+    predicate: Any = eqn.invars[0].aval
+    return (predicate.shape, predicate.dtype) == ((), bool)
+
+
+def defining_constants(outvars: Sequence[Var], values: Sequence[Any], body: Jaxpr) -> JaxprEqn:
+    """Make a call without equations that gives `values`, for a place in `body`.
+
+    Some bodies cannot have constants of their own, but any may call a `jit` that has.
+    """
+    with jax.disable_jit(False), config.eager_constant_folding(False):
+        [call] = jax.make_jaxpr(jax.jit(lambda: [0] * len(values)))().eqns
+    held = [Var(var.aval) for var in outvars]
+    closed = ClosedJaxpr(assemble([], [], held, body.debug_info, held), values)
+    params = {**call.params, "jaxpr": closed, "name": "constants"}
+    return call.replace(outvars=list(outvars), params=params, ctx=body.eqns[0].ctx)
 
 
 def has_control_flow(jaxpr: Jaxpr) -> bool:

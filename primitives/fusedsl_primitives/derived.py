@@ -13,4 +13,6 @@ from fusedsl_primitives.references import call_without_refs, uses_refs
 def bind_derived(compiler: Compiler, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
     """A custom rule may have brought Refs in, which the function itself never touched."""
     call = partial(bind_fusion, compiler)
-    return call_without_refs(call, jaxpr, operands) if uses_refs(jaxpr) else call(jaxpr, operands)
+    if uses_refs(jaxpr):
+        return call_without_refs(call, compiler.leave_to_jax, jaxpr, operands)
+    return call(jaxpr, operands)

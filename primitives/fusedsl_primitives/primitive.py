@@ -17,7 +17,7 @@ from jax._src.util import weakref_lru_cache
 from jax.experimental import jet
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun, new_jaxpr_eqn
 
-from fusedsl_primitives.control_flow import map_bodies
+from fusedsl_primitives.control_flow import defining_constants, map_bodies
 from fusedsl_primitives.fences import run_between_fences
 from fusedsl_primitives.inlining import flatten_to_operands, inline
 from fusedsl_primitives.jaxprs import assemble, close, keep, replay, substitute, variables
@@ -53,6 +53,9 @@ class Compiler(Protocol):
     def left_to_xla(self, jaxpr: Jaxpr) -> Collection[int]:
         """The positions of the equations that could have kernels and will get none."""
 
+    def leave_to_jax(self, eqn: JaxprEqn) -> None:
+        """Raise unless `eqn`, which takes a Ref, may run outside any fusion."""
+
     def run(self, jaxpr: Jaxpr, site: Site, *args: Any) -> Sequence[Any]:
         """Compute a flat jaxpr without constants while it is lowered, on tracers off any mesh."""
 
@@ -71,7 +74,9 @@ def call_fused(traced: Any, compiler: Compiler, *args: Any) -> list[Any]:
     """Run the result of `jax.make_jaxpr` on `args` as one fusion."""
     jaxpr, consts = inline(traced)
     if uses_refs(jaxpr):
-        return call_without_refs(partial(_bind_with_bodies, compiler), jaxpr, [*consts, *args])
+        return call_without_refs(
+            partial(_bind_with_bodies, compiler), compiler.leave_to_jax, jaxpr, [*consts, *args]
+        )
     return _bind_with_bodies(compiler, jaxpr, [*consts, *args])
 
 
@@ -91,18 +96,20 @@ def _with_fused_bodies(jaxpr: Jaxpr, compiler: Compiler) -> Jaxpr:
 def _as_one_fusion(body: Jaxpr, compiler: Compiler) -> Jaxpr:
     """What `body` only passes on stays outside, where JAX's rules for loops can see it."""
     inputs = [*body.constvars, *body.invars]
-    computed = [var for var in dict.fromkeys(variables(body.outvars)) if var not in set(inputs)]
-    inner, consts = inline(assemble(inputs, body.eqns, computed, body.debug_info))
-    if consts or not inner.eqns or uses_refs(inner):  # a body has no place for more constants
+    flat, consts = inline(assemble(inputs, body.eqns, body.outvars, body.debug_info))
+    if not body.eqns or uses_refs(flat):
         return body
-    inner, used = pe.dce_jaxpr(_with_fused_bodies(inner, compiler), True)
+    given, ctx = set(flat.invars), body.eqns[0].ctx
+    computed = [var for var in dict.fromkeys(variables(flat.outvars)) if var not in given]
     results = [Var(var.aval) for var in computed]
-    params = {"jaxpr": inner, "compiler": compiler}
-    call = new_jaxpr_eqn(
-        keep(inputs, used), results, fusion_p, params, inner.effects, ctx=body.eqns[0].ctx
-    )
-    outvars = substitute(body.outvars, dict(zip(computed, results, strict=True)))
-    return body.replace(eqns=[call], outvars=outvars)
+    eqns = [defining_constants(flat.invars[: len(consts)], consts, body)] if consts else []
+    if flat.eqns:
+        whole = assemble(flat.invars, flat.eqns, computed, body.debug_info)
+        inner, used = pe.dce_jaxpr(_with_fused_bodies(whole, compiler), True)
+        operands, params = keep(flat.invars, used), {"jaxpr": inner, "compiler": compiler}
+        eqns.append(new_jaxpr_eqn(operands, results, fusion_p, params, inner.effects, ctx=ctx))
+    outvars = substitute(flat.outvars, dict(zip(computed, results, strict=True)))
+    return body.replace(eqns=eqns, outvars=outvars)
 
 
 def bind_fusion(compiler: Compiler, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
+import jax
 from jax._src import core
 from jax._src.state import discharge, types
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
@@ -13,6 +14,11 @@ from fusedsl_primitives.inlining import inline
 from fusedsl_primitives.jaxprs import assemble, bind, close, keep, variables
 
 Call = Callable[[Jaxpr, list[Any]], list[Any]]
+Leave = Callable[[JaxprEqn], None]  # is told of an equation that runs outside any fusion
+
+# A scope in the name stack, which is passed on to all that transformations make of an equation.
+_OUTSIDE_FUSIONS = "fusedsl_beside_refs"
+_READS_AND_WRITES = frozenset({"empty_ref", "free_ref", "freeze", "get", "new_ref", "swap"})
 
 
 def uses_refs(jaxpr: Jaxpr) -> bool:
@@ -20,10 +26,21 @@ def uses_refs(jaxpr: Jaxpr) -> bool:
     return makes_refs or any(_ref_inputs(jaxpr))
 
 
-def call_without_refs(call: Call, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
+def left_beside_refs(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """List the equations of fused functions that run outside any fusion because of a Ref."""
+    found = []
+    for eqn in jaxpr.eqns:
+        if any(scope.name == _OUTSIDE_FUSIONS for scope in eqn.source_info.name_stack.stack):
+            found.append(eqn)
+        elif builtin_name(eqn) != "fusion":
+            found += [x for body in jaxprs_in_params(eqn.params) for x in left_beside_refs(body)]
+    return found
+
+
+def call_without_refs(call: Call, leave: Leave, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
     """Run `jaxpr` by handing `call` an equivalent that takes and returns plain arrays."""
     if _hands_a_ref_to_a_rule(jaxpr):
-        return _call_between_refs(call, jaxpr, operands)
+        return _call_between_refs(call, leave, jaxpr, operands)
     is_ref = _ref_inputs(jaxpr)
     pure, consts = inline(discharge.discharge_state(close(jaxpr), lower=False))
     values = [x[...] if ref else x for x, ref in zip(operands, is_ref, strict=True)]
@@ -48,7 +65,9 @@ def _hands_a_ref_to_a_rule(jaxpr: Jaxpr) -> bool:
     )
 
 
-def _call_between_refs(call: Call, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
+def _call_between_refs(
+    call: Call, leave: Leave, jaxpr: Jaxpr, operands: Sequence[Any]
+) -> list[Any]:
     """JAX runs the equations on Refs, and `call` each stretch of others."""
     values = dict(zip(jaxpr.invars, operands, strict=True))
 
@@ -59,7 +78,8 @@ def _call_between_refs(call: Call, jaxpr: Jaxpr, operands: Sequence[Any]) -> lis
         eqns = list(group)
         if is_on_refs:
             for eqn in eqns:
-                values.update(zip(eqn.outvars, bind(eqn, *read(eqn.invars)), strict=True))
+                results = _bind_unfused(eqn, leave, read(eqn.invars))
+                values.update(zip(eqn.outvars, results, strict=True))
             continue
         inputs = [var for var in _read_by(eqns) if var in values]
         inside = set(eqns)
@@ -68,6 +88,14 @@ def _call_between_refs(call: Call, jaxpr: Jaxpr, operands: Sequence[Any]) -> lis
         stretch = assemble(inputs, eqns, outputs, jaxpr.debug_info)
         values.update(zip(outputs, call(stretch, read(inputs)), strict=True))
     return read(jaxpr.outvars)
+
+
+def _bind_unfused(eqn: JaxprEqn, leave: Leave, operands: Sequence[Any]) -> list[Any]:
+    if builtin_name(eqn) in _READS_AND_WRITES:
+        return bind(eqn, *operands)
+    leave(eqn)
+    with jax.named_scope(_OUTSIDE_FUSIONS):
+        return bind(eqn, *operands)
 
 
 def _read_by(eqns: Iterable[JaxprEqn]) -> list[Var]:
