@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, NamedTuple
@@ -13,7 +14,15 @@ from jax import lax
 
 from fuzz.data import draw_array
 
-NAMESPACE = {"jax": jax, "jnp": jnp, "lax": lax, "np": np, "inf": np.inf, "nan": np.nan}
+Function = Callable[..., list[Any]]
+NAMESPACE: dict[str, Any] = {
+    "jax": jax,
+    "jnp": jnp,
+    "lax": lax,
+    "np": np,
+    "inf": np.inf,
+    "nan": np.nan,
+}
 
 
 class Input(NamedTuple):
@@ -34,21 +43,32 @@ class Case:
     inputs: Sequence[Input]
     lines: Sequence[str]  # such as "v2 = v0 + v1"
     outputs: Sequence[str]
+    before: Sequence[str] = ()  # the values of the first lines, which plain JAX makes
+    after: Sequence[str] = ()  # and those of the last lines
     transforms: Sequence[str] = ()  # of `fuzz.transforms`, the innermost first
     backend: str = "cpu"
     x64: bool = False
     strict: bool = True
+    defaults: bool = False  # a bare `fuse`, on this machine as it is
     machine: dict[str, Any] = field(default_factory=dict)  # where it differs from a usual Target
     schedule: tuple[str, int] | None = None  # a kind of `fuzz.schedules`, and its seed
     guarded: bool = False  # CPU kernels run between guard pages
     sharded: bool = False  # over four devices
 
-    def function(self) -> Callable[..., list[Any]]:
-        body = [*self.lines, f"return [{', '.join(self.outputs)}]"]
-        header = f"def program({', '.join(x.name for x in self.inputs)}):"
-        scope: dict[str, Any] = dict(NAMESPACE)
-        exec("\n    ".join([header, *body]), scope)
-        return scope["program"]
+    def function(self, wrap: Callable[[Function], Function] = lambda f: f) -> Function:
+        """Return the program, with `wrap` applied to the part between `before` and `after`."""
+        names = [given.name for given in self.inputs]
+        if not (self.before or self.after):
+            return wrap(_define(names, self.lines, self.outputs))
+        first = [line for line in self.lines if target_of(line) in self.before]
+        last = [line for line in self.lines if target_of(line) in self.after]
+        middle = [line for line in self.lines if line not in (*first, *last)]
+        made, read = list(map(target_of, middle)), names_in(" ".join(middle))
+        operands = [name for name in dict.fromkeys(read) if name not in made]
+        results = [name for name in made if name in (*self.outputs, *names_in(" ".join(last)))]
+        call = f"[{', '.join(results)}] = part({', '.join(operands)})"
+        part = wrap(_define(operands, middle, results))
+        return _define(names, [*first, call, *last], self.outputs, part=part)
 
     def __repr__(self) -> str:
         rows = []
@@ -61,9 +81,22 @@ class Case:
         return "\n    ".join(["Case(", *rows]) + "\n)"
 
 
+def _define(
+    parameters: Sequence[str], lines: Sequence[str], results: Sequence[str], **known: Any
+) -> Function:
+    scope = NAMESPACE | known
+    header, end = f"def program({', '.join(parameters)}):", f"return [{', '.join(results)}]"
+    exec("\n    ".join([header, *lines, end]), scope)
+    return scope["program"]
+
+
 def _shown(item: Input | str) -> str:
     return f"Input{tuple(item)!r}" if isinstance(item, Input) else repr(item)
 
 
 def target_of(line: str) -> str:
     return line.split(" = ")[0]
+
+
+def names_in(text: str) -> list[str]:
+    return re.findall(r"\bv\d+\b", text)

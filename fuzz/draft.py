@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 import random
-import re
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fuzz.cases import NAMESPACE, Input
+from fuzz.cases import NAMESPACE, Input, names_in, target_of
 
 FLOATS = ["float32", "bfloat16", "float16", "float64"]
 INTEGERS = [f"{sign}int{bits}" for bits in (32, 8, 16, 64) for sign in ("", "u")]
 EXTENTS = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65]
 EXTENTS += [96, 127, 128, 129, 130, 255, 256, 257, 384, 512, 1000, 1024, 2051, 4096, 8200, 40_001]
+# Rows that leave one lane or two of their last vector on, or one off.
+RAGGED = [17, 17, 33, 65, 65, 66, 129, 191, 257, 577, 1025]
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,6 @@ class Value:
 
     def __str__(self) -> str:
         return self.name
-
-
-def names_in(text: str) -> list[str]:
-    return re.findall(r"\bv\d+\b", text)
 
 
 class Draft:
@@ -88,6 +85,10 @@ class Draft:
         """Mostly a late one, so that chains grow long."""
         usable = [x for x in self.values.values() if not self._is_auxiliary(x)]
         return usable[max(0, len(usable) - 1 - int(self.choose.expovariate(0.7)))]
+
+    def latest(self) -> Value:
+        """Return the value of the last line, or the first input if there is no line yet."""
+        return self.values[target_of(self.lines[-1]) if self.lines else self.inputs[0].name]
 
     def like(self, x: Value, shape: tuple[int, ...] | None = None) -> Value:
         """Of the type of `x`: an earlier value, or a new input."""

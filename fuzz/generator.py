@@ -7,16 +7,19 @@ from typing import Any, TypeVar
 
 import jax
 
-from fuzz.cases import Case, target_of
-from fuzz.draft import FLOATS, INTEGERS, Draft, names_in
-from fuzz.moves import MOVES, MOVES_FOR_XLA
+from fuzz.cases import Case, names_in, target_of
+from fuzz.draft import FLOATS, INTEGERS, Draft, Value
+from fuzz.moves import MOVES, Move
+from fuzz.xla_moves import MOVES_FOR_XLA, MOVES_OF_THE_CALLER
 
 T = TypeVar("T")
 
 # Each choice with its weight. The interpreters are slow, so they get fewer and smaller programs.
 BACKENDS = {"cpu": 76, "triton": 17, "mosaic": 7}
 SIZES = {12: 8, 100: 20, 1000: 30, 8000: 28, 40_000: 12, 400_000: 2}
-LARGEST = {"cpu": 400_000, "triton": 40_000, "mosaic": 8000}
+# With default options, kernels begin at 8,192 elements, and several threads at about 100,000.
+REAL_SIZES = {100: 15, 8000: 15, 40_000: 25, 400_000: 38, 1_200_000: 7}
+LARGEST = {"cpu": 1_200_000, "triton": 40_000, "mosaic": 8000}
 RANKS = {0: 1, 1: 14, 2: 45, 3: 28, 4: 10, 5: 2}
 DTYPES = {"float32": 42, "bfloat16": 9, "float16": 6, "float64": 7, "int32": 12, "bool": 3}
 DTYPES |= dict.fromkeys(INTEGERS[1:], 3)
@@ -41,6 +44,8 @@ TRANSFORMS: dict[tuple[str, ...], int] = {
     ("grad", "jvp"): 1,
     ("vmap", "vmap"): 1,
 }
+DEFAULTS_SHARE = 0.2  # of the CPU's programs
+SURROUNDED_SHARE = 0.2  # of all, which may have plain JAX before and after the fused call
 SCHEDULES = {None: 45, "variant": 20, "by hand": 20, "mutated": 15}
 
 # Small arrays on a small machine are scheduled as large ones are on a real one.
@@ -53,7 +58,7 @@ _ANY_MACHINE: dict[str, list[Any]] = {
 _CPUS: dict[str, list[Any]] = {
     "vector_bytes": [16, 32, 64, 64],
     "streaming_bytes": [256, 32 << 10],
-    "cpu": [None, None, None, "x86-64", "nehalem"],
+    "cpu": [*[None] * 5, "x86-64", "nehalem", "sandybridge", "haswell", "skylake-avx512"],
 }
 _GPUS: dict[str, list[Any]] = {"tile_elements": [128, 256, 1024], "largest_tile": [1024, 8192]}
 _MOSAIC_DTYPES = ["float32", "bfloat16", "float16", "int32", "uint32", "bool"]
@@ -61,17 +66,16 @@ _MOSAIC_DTYPES = ["float32", "bfloat16", "float16", "int32", "uint32", "bool"]
 
 def generate(seed: int, backend: str | None = None) -> Case:
     choose = random.Random(seed)
-
-    def weighted(weights: Mapping[T, float]) -> T:
-        return choose.choices(list(weights), list(weights.values()))[0]
-
-    drawn, dtype, strict = weighted(BACKENDS), weighted(DTYPES), choose.random() < 0.92
+    drawn, dtype = _weighted(choose, BACKENDS), _weighted(choose, DTYPES)
     backend = backend or drawn
-    transforms = [name for name in weighted(TRANSFORMS) if dtype in FLOATS or name == "vmap"]
+    defaults = backend == "cpu" and choose.random() < DEFAULTS_SHARE
+    strict = choose.random() < 0.92 and not defaults
+    transforms = [x for x in _weighted(choose, TRANSFORMS) if dtype in FLOATS or x == "vmap"]
     x64 = "64" in dtype or choose.random() < 0.1
-    largest = min(weighted(SIZES), LARGEST[backend]) // (1 + 3 * transforms.count("vmap"))
-    draft = Draft(choose, max(largest, 2), x64, list(weighted(KINDS)))
-    shape = draft.shape(weighted(RANKS))
+    largest = min(_weighted(choose, REAL_SIZES if defaults else SIZES), LARGEST[backend])
+    largest //= 1 + 3 * transforms.count("vmap")
+    draft = Draft(choose, max(largest, 2), x64, list(_weighted(choose, KINDS)))
+    shape = draft.shape(_weighted(choose, RANKS))
     moves = MOVES if strict else MOVES | MOVES_FOR_XLA
     if backend == "mosaic" and draft.chance(0.85):  # it refuses most else
         draft.dtypes, draft.extents = _MOSAIC_DTYPES, [1, 2, 8, 24, 64, 64, 128, 128, 256]
@@ -81,30 +85,59 @@ def generate(seed: int, backend: str | None = None) -> Case:
         draft.largest = LARGEST[backend]
         moves = {move: weight if weight > 3.5 else weight / 5 for move, weight in moves.items()}
     draft.input(shape, dtype)
-    wanted = choose.randint(1, 8 // (1 + len(transforms)) + 1)
     with jax.enable_x64(x64), warnings.catch_warnings(action="error"):
-        while len(draft.lines) < wanted:
-            try:
-                draft.line(weighted(moves)(draft, draft.recent()))
-            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, Warning):
-                continue  # not for this type or shape, or not in this version of JAX
+        before, after = _write_lines(
+            draft, moves, choose.randint(1, 8 // (1 + len(transforms)) + 1)
+        )
     read = {name for line in draft.lines for name in names_in(line)[1:]}
     made = map(target_of, draft.lines)
     outputs = [name for name in made if name not in read or choose.random() < 0.15]
     facts = _ANY_MACHINE | (_CPUS if backend == "cpu" else _GPUS)
-    machine = {name: choose.choice(values) for name, values in facts.items()}
+    machine = {name: x for name, values in facts.items() if (x := choose.choice(values))}
     sharded = backend == "cpu" and draft.chance(0.05)
-    schedule = None if sharded else weighted(SCHEDULES)
+    schedule = _weighted(choose, SCHEDULES) if strict and not (sharded or before or after) else None
     return Case(
         inputs=[given for given in draft.inputs if given.name in read],
         lines=draft.lines,
         outputs=outputs,
+        before=before,
+        after=after,
         transforms=tuple(transforms),
         backend=backend,
         x64=x64,
         strict=strict,
-        machine={k: v for k, v in machine.items() if v is not None} if draft.chance(0.8) else {},
-        schedule=(schedule, choose.randrange(1000)) if schedule and strict else None,
-        guarded=backend == "cpu" and not sharded and draft.chance(0.5),
+        defaults=defaults,
+        machine=machine if draft.chance(0.8) and not defaults else {},
+        schedule=(schedule, choose.randrange(1000)) if schedule else None,
+        guarded=backend == "cpu" and not (sharded or defaults) and draft.chance(0.5),
         sharded=sharded,
     )
+
+
+def _weighted(choose: random.Random, weights: Mapping[T, float]) -> T:
+    return choose.choices(list(weights), list(weights.values()))[0]
+
+
+def _write_lines(
+    draft: Draft, moves: Mapping[Move, float], count: int
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Write at least `count` lines to fuse. Return the values that the caller makes around them."""
+
+    def by_the_caller(chance: float) -> tuple[str, ...]:
+        if not (is_surrounded and draft.chance(chance)):
+            return ()
+        value = _try_move(draft, MOVES_OF_THE_CALLER, draft.latest())
+        return (value.name,) if value else ()
+
+    is_surrounded = draft.chance(SURROUNDED_SHARE)
+    before = by_the_caller(0.5)
+    while len(draft.lines) < len(before) + count:
+        _try_move(draft, moves, draft.recent())
+    return before, by_the_caller(0.8)
+
+
+def _try_move(draft: Draft, moves: Mapping[Move, float], x: Value) -> Value | None:
+    try:
+        return draft.line(_weighted(draft.choose, moves)(draft, x))
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, Warning):
+        return None  # not for this type or shape, or not in this version of JAX

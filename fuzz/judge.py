@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr
 
@@ -32,6 +33,7 @@ PASSED, REFUSED, INVALID = "passed", "refused", "invalid"
 WRONG, RAISED, CRASHED = FAILURES = "wrong", "raised", "crashed"
 
 SCHEDULES_TRIED = 3
+RUNS = 8  # of a program on the real threads, since a race shows only in some
 
 
 class Verdict(NamedTuple):
@@ -44,6 +46,10 @@ class Verdict(NamedTuple):
 
 class Refused(Exception):
     """For a reason that the manual gives."""
+
+
+class _WrongError(Exception):
+    """A wrong result that shows before the program's results are compared."""
 
 
 def judge(case: Case) -> Verdict:
@@ -62,19 +68,17 @@ def judge(case: Case) -> Verdict:
                 results = _run_fused(case, placed) if by_hand is None else by_hand
         except Refused as refusal:
             return Verdict(REFUSED, str(refusal))
+        except _WrongError as error:
+            return Verdict(WRONG, str(error))
         except Exception as error:
             return Verdict(INVALID, str(error)) if _is_xlas(error, plain, args) else _raised(error)
         try:
             expected = _expected(case, jaxpr, [*consts, *args])
             if case.transforms and any("fori_loop" in line for line in case.lines):
-                looped = _on_host(jax.jit(plain)(*args))
+                looped = _on_host(plain(*map(jnp.asarray, args)))
                 expected = list(map(_or_as_loop, expected, looped, results))
             verdict = _compared(results, expected)
-            if verdict.outcome == WRONG and not case.strict:
-                xlas = _compared(_on_host(jax.jit(plain)(*args)), expected)
-                if xlas == verdict:
-                    return Verdict(INVALID, "`jax.jit` gives the same wrong result")
-        except _InaccurateError as error:
+        except _WrongError as error:
             return Verdict(WRONG, str(error))
         except jax.errors.JaxRuntimeError as error:
             return Verdict(INVALID, f"XLA refuses it: {error}")
@@ -151,13 +155,25 @@ def _run_by_hand(case: Case, jaxpr: Jaxpr, args: list[Any]) -> list[np.ndarray] 
 
 
 def _run_fused(case: Case, args: list[Any]) -> list[np.ndarray]:
-    fused = _fused(case.function(), case.backend, case.strict)
+    options = functools.partial(_fused, backend=case.backend, strict=case.strict)
+    program = case.function(fuse if case.defaults else options)
     try:
-        return _on_host(jax.jit(transformed(fused, case.inputs, case.transforms)[0])(*args))
+        run = jax.jit(transformed(program, case.inputs, case.transforms)[0])
+        return _repeatably(run, args, RUNS if case.backend == "cpu" and not case.guarded else 1)
     except FusionError as error:
         if "Mosaic GPU cannot take it" in str(error):
             raise Refused(str(error)) from None
         raise
+
+
+def _repeatably(run: Callable[..., Any], args: list[Any], count: int) -> list[np.ndarray]:
+    """Return the results, which must be the same in each of `count` calls."""
+    first = _on_host(run(*args))
+    for _ in range(count - 1):
+        for number, (a, b) in enumerate(zip(first, _on_host(run(*args)), strict=True)):
+            if a.tobytes() != b.tobytes():
+                raise _WrongError(f"result {number} changes from call to call")
+    return first
 
 
 def _on_host(results: Any) -> list[np.ndarray]:
@@ -165,7 +181,7 @@ def _on_host(results: Any) -> list[np.ndarray]:
 
 
 def _expected(case: Case, jaxpr: Jaxpr, args: list[Any]) -> list[Estimate | None]:
-    if not case.strict:  # any operation may be XLA's
+    if not case.strict or case.before or case.after:  # any operation may be XLA's
         steps = enumerate(map(Step, jaxpr.eqns))
         places = [n for n, step in steps if (step.combiner or step.name) in reference.RULES]
         return reference.estimate(jaxpr, args, left_to_xla=set(places))
@@ -183,10 +199,6 @@ def _or_as_loop(unrolled: Any, looped: np.ndarray, result: np.ndarray) -> Estima
     return within(value, np.where(looped != looped, np.inf, error))
 
 
-class _InaccurateError(Exception):
-    pass
-
-
 def _as_computed(case: Case, step: Step, operands: Sequence[Estimate]) -> list[Estimate]:
     """A function has the same bits in every kernel, so what follows it can be exact again."""
     [general] = reference.function(step, operands)
@@ -200,9 +212,9 @@ def _as_computed(case: Case, step: Step, operands: Sequence[Estimate]) -> list[E
         try:
             own = in_chunks(alone, values)
         except Exception as error:
-            raise _InaccurateError(f"{step.name} alone: {error}") from error
+            raise _WrongError(f"{step.name} alone: {error}") from error
     if text := difference(own, general):
-        raise _InaccurateError(f"{step.name} alone: {text}")
+        raise _WrongError(f"{step.name} alone: {text}")
     is_known = sum(x.error for x in operands) + exactly(own).error == 0
     is_known &= (own != 0) | (general.error == 0)  # an underflow may or may not be flushed
     return [within(np.where(is_known, own, general.value), np.where(is_known, 0, general.error))]

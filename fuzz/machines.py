@@ -11,9 +11,10 @@ from unittest import mock
 import jax
 import numpy as np
 
+from fusedsl import loops
 from fusedsl.backends import registry
 from fusedsl.backends.cpu import runtime
-from fusedsl.backends.cpu.host import host
+from fusedsl.backends.cpu.host import OLDER_CPUS, host
 from fusedsl.errors import Refusal
 from fusedsl.generate import Generator
 from fusedsl.kernel.nodes import Block, Kernel, Statement, Store
@@ -30,6 +31,9 @@ MOST_INTERPRETED_STORES = 600  # Mosaic GPU's search for races compares each wit
 
 @contextmanager
 def machine_of(case: Case) -> Iterator[None]:
+    if case.defaults:
+        yield
+        return
     facts = dict(case.machine)
     cpu, vector_bytes = facts.pop("cpu", None), facts.pop("vector_bytes", 64)
     with ExitStack() as stack:
@@ -41,13 +45,14 @@ def machine_of(case: Case) -> Iterator[None]:
         patch(registry, "cpu_target", lambda *_: replace(usual_cpu, **facts))
         patch(registry, "GPU", replace(target.GPU, **facts))
         patch(placement, "SMALL", 8)
+        patch(loops, "SMALL", 8)
         if case.backend == "mosaic" and case.schedule:
             patch(registry.Backend, "_for_mosaic", _unless_slow(registry.Backend._for_mosaic))
         if case.guarded:
             patch(runtime, "launch", guarded.launch)
         if case.schedule and case.schedule[0] == "variant":
             patch(Generator, "variant_for", _any_variant(random.Random(case.schedule[1])))
-        if cpu and host().is_x86:
+        if cpu and OLDER_CPUS[cpu] <= host().features:
             stack.enter_context(mock.patch.dict(os.environ, FUSEDSL_CPU=cpu))
             stack.callback(host.cache_clear)
             host.cache_clear()

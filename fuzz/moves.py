@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from fuzz.draft import FLOATS, INTEGERS, Draft, Value
+from fuzz.draft import FLOATS, INTEGERS, RAGGED, Draft, Value
 
 Move = Callable[[Draft, Value], str]
 MOVES: dict[Move, float] = {}  # with its weight
@@ -25,8 +25,8 @@ _UNARY += ["jnp.copy({})", "jax.ad_checkpoint.checkpoint_name({}, 'kept')"]
 _OF_FLOATS = ["jnp.round({})", "jax.nn.relu({})", "jax.nn.gelu({})", "jax.nn.silu({})"]
 _OF_FLOATS += ["jax.nn.softplus({})", "jnp.log(1 + jnp.abs({}))", "jnp.nan_to_num({})"]
 _OF_BITS = ["~{}", "~{}", "lax.population_count({})", "lax.clz({})"]
-_ARITHMETIC = ["{} + {}", "{} - {}", "{} * {}", "jnp.maximum({}, {})", "jnp.minimum({}, {})"] * 2
-_ARITHMETIC += ["lax.div({}, {})", "lax.rem({}, {})", "{} // {}", "{} % {}"]
+ARITHMETIC = ["{} + {}", "{} - {}", "{} * {}", "jnp.maximum({}, {})", "jnp.minimum({}, {})"] * 2
+ARITHMETIC += ["lax.div({}, {})", "lax.rem({}, {})", "{} // {}", "{} % {}"]
 _OF_TWO_FLOATS = ["{} / {}", "{} / {}", "{} ** {}", "lax.atan2({}, {})", "lax.nextafter({}, {})"]
 _OF_TWO_FLOATS += ["jnp.copysign({}, {})", "jnp.logaddexp({}, {})"]
 _OF_TWO_BITS = ["{} & {}", "{} | {}", "{} ^ {}", "lax.shift_left({}, {})"]
@@ -36,7 +36,7 @@ _COMPARISONS = ["==", "!=", "<", "<=", ">", ">="]
 
 
 @move(8)
-def _unary(d: Draft, x: Value) -> str:
+def unary(d: Draft, x: Value) -> str:
     if x.dtype not in FLOATS:
         return d.one_of(*_UNARY, *_OF_BITS, f"{{}} ** {d.between(0, 5)}").format(x)
     if d.chance(0.6):
@@ -46,7 +46,7 @@ def _unary(d: Draft, x: Value) -> str:
 
 @move(14)
 def _binary(d: Draft, x: Value) -> str:
-    form = d.one_of(*_ARITHMETIC, *(_OF_TWO_FLOATS if x.dtype in FLOATS else _OF_TWO_BITS))
+    form = d.one_of(*ARITHMETIC, *(_OF_TWO_FLOATS if x.dtype in FLOATS else _OF_TWO_BITS))
     return form.format(*d.choose.sample([x.name, d.partner(x)], 2))
 
 
@@ -102,6 +102,18 @@ def _cast(d: Draft, x: Value) -> str:
     return f"{x}.astype('{d.dtype(FLOATS if d.chance(0.4) else None)}')"
 
 
+@move(2.5)
+def _narrowed_beside_a_reduction(d: Draft, x: Value) -> str:
+    """A kernel that also reduces walks row by row, so each row ends in a partial, narrow store."""
+    if x.ndim < 2 or d.chance(0.7):
+        row = d.one_of(*(n for n in RAGGED if n <= max(d.largest, RAGGED[0])))
+        x = d.like(x, (d.extent(row), row))
+    y = d.line(d.one_of(unary, _binary)(d, x))
+    reduced = d.line(_reduction(d, y, d.one_of((0,), (y.ndim - 1,)), keepdims=True))
+    narrow = d.dtype(["bfloat16", "float16"] if y.dtype in FLOATS and d.chance(0.7) else INTEGERS)
+    return f"({d.one_of(y, f'{y} - {reduced}')}).astype('{narrow}')"
+
+
 def _reduction(d: Draft, x: Value, axes: tuple[int, ...], keepdims: bool) -> str:
     names = ["sum", "sum", "max", "min"]
     names += ["mean", "mean", "var"] if x.dtype in FLOATS else ["prod", "any", "all"]
@@ -126,7 +138,7 @@ def _reduce(d: Draft, x: Value) -> str:
 def _normalize(d: Draft, x: Value) -> str:
     reduced = d.line(_reduction(d, x, d.axes(x), keepdims=True))
     if d.chance(0.3):
-        reduced = d.line(_unary(d, reduced))
+        reduced = d.line(unary(d, reduced))
     return f"{x} {d.one_of('-', '-', '*', '/' if x.dtype in FLOATS else '+', '==')} {reduced}"
 
 
@@ -164,7 +176,7 @@ def _broadcast(d: Draft, x: Value) -> str:
 
 
 @move(4)
-def _reshape(d: Draft, x: Value) -> str:
+def reshape(d: Draft, x: Value) -> str:
     earlier = [y.shape for y in d.values.values() if y.size == x.size and y.shape != x.shape]
     if earlier and d.chance(0.6):  # there and back, as in a group norm
         return f"{x}.reshape({d.one_of(*earlier)})"
@@ -260,7 +272,7 @@ def _dynamic(d: Draft, x: Value) -> str:
         return f"lax.dynamic_slice({x}, {starts[0]}, {sizes})"
     new = d.like(x, sizes)
     if d.chance(0.5):
-        new = d.line(_unary(d, d.line(f"lax.dynamic_slice({x}, {starts[0]}, {sizes})")))
+        new = d.line(unary(d, d.line(f"lax.dynamic_slice({x}, {starts[0]}, {sizes})")))
     return f"lax.dynamic_update_slice({x}, {new}, {d.one_of(*starts)})"
 
 
@@ -328,7 +340,7 @@ def _stencil(d: Draft, x: Value) -> str:
 
     ends = [(1, 1) if axis in axes else (0, 0) for axis in range(x.ndim)]
     for _ in range(d.between(0, 2)):
-        x = d.line(_unary(d, d.line(smoothed(x))))
+        x = d.line(unary(d, d.line(smoothed(x))))
     return smoothed(x)
 
 
@@ -379,7 +391,7 @@ def _chained_products(d: Draft, x: Value) -> str:
     depth = d.one_of(1, 3, 4, 8, 16, 20, 32)
     q, k = (d.like(x, (*batch, n, depth)) for n in (rows, keys))
     scores = d.line(f"{q} @ {k}.mT / {d.one_of(1, 3, 4, 4)}")
-    for step in d.choose.sample([_unary, _binary], d.one_of(0, 0, 1)):
+    for step in d.choose.sample([unary, _binary], d.one_of(0, 0, 1)):
         scores = d.line(step(d, scores))
     if d.chance(0.6):
         scores = d.line(f"jnp.where({_condition(d, scores)}, {scores}, {d.one_of('-inf', -1e4)})")
@@ -397,21 +409,3 @@ def _random(d: Draft, x: Value) -> str:
         return f"{x} + jax.random.{d.one_of('uniform', 'normal')}({key}, {x.shape}, '{x.dtype}')"
     bits = f"jax.random.bits({key}, {x.shape}, '{d.dtype(INTEGERS[1::2])}').astype('{x.dtype}')"
     return d.one_of(f"{x} * jax.random.bernoulli({key}, 0.7, {x.shape})", f"{x} + {bits}")
-
-
-def _loop(d: Draft, x: Value) -> str:
-    """Each result reads the other's carry."""
-    y, count = d.like(x), d.between(0, 5)
-    first, second = (d.one_of(*_ARITHMETIC[:5]) for _ in "ab")
-    other = d.one_of("c[1]", "c[1]", "jnp.flip(c[1])", "jnp.roll(c[0], 1)")
-    body = f"({first.format('c[0]', other)}, {second.format('c[0]', d.partner(x))})"
-    return f"lax.fori_loop(0, {count}, lambda _, c: {body}, ({x}, {y}))[{d.between(0, 1)}]"
-
-
-def _without_kernel(d: Draft, x: Value) -> str:
-    at = d.indices(x.shape[:1], x.shape[0])
-    return d.one_of(f"jnp.sort({x}, {d.axis(x)})", f"{x}.at[{at}].max({d.like(x)})")
-
-
-# For programs that are not strict.
-MOVES_FOR_XLA: dict[Move, float] = {_loop: 8, _without_kernel: 8}

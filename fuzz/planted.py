@@ -13,15 +13,27 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
+
+from fusedsl.backends.cpu.host import host
+
 ROOT = Path(__file__).parent.parent
 MOST_PROGRAMS = 3000
 
 
 class Fault(NamedTuple):
-    file: str
+    file: str  # from the folder of the package `fusedsl`
     right: str
     wrong: str
     backend: str = "cpu"
+    needs: str | None = None  # what it takes for the fault to do harm: a key of `CONDITIONS`
+
+
+CONDITIONS = {
+    "AVX-512": lambda: "avx512bw" in host().features,
+    "jax 0.10": lambda: jax.__version_info__[:2] == (0, 10),
+}
+_PRIMITIVES = "../primitives/fusedsl_primitives"
 
 
 FAULTS = {
@@ -63,6 +75,31 @@ FAULTS = {
     "argmax that passes over NaN": Fault(
         "ir/monoids.py", 'do.compute("ne", value, value)', 'do.compute("eq", value, best)', "triton"
     ),
+    "a narrow store at the wide type": Fault(
+        "backends/cpu/masked.py", 'own = _opaque(own, "k")', "pass", needs="AVX-512"
+    ),
+    # Each leaves out the fences only where the program itself has no reshape to blame.
+    "an update after a result with unit axes": Fault(
+        f"{_PRIMITIVES}/primitive.py",
+        "run_between_fences(program, *plain)",
+        "program(*plain) if len({x.aval.shape for e in flat.eqns for x in (*e.invars, *e.outvars)}"
+        " - {()}) == 1 else run_between_fences(program, *plain)",
+        needs="jax 0.10",
+    ),
+    "an update in an unrolled loop": Fault(
+        f"{_PRIMITIVES}/fences.py",
+        "at_risk = _updates_at_risk(jaxpr)",
+        "at_risk = {} if 'tanh' in str(jaxpr) and not any(word in str(jaxpr) for word in "
+        "('reshape', 'squeeze', 'reduce', 'transpose')) else _updates_at_risk(jaxpr)",
+        needs="jax 0.10",
+    ),
+    "an update beside a reshape of XLA's own": Fault(
+        f"{_PRIMITIVES}/fences.py",
+        "at_risk = _updates_at_risk(jaxpr)",
+        "at_risk = {} if 'reduce' in str(jaxpr) and not any(word in str(jaxpr) for word in "
+        "('reshape', 'squeeze', 'transpose')) else _updates_at_risk(jaxpr)",
+        needs="jax 0.10",
+    ),
 }
 
 
@@ -76,9 +113,10 @@ def planted(fault: Fault) -> str:
 def found_by(fault: Fault) -> str | None:
     """The first seed that fails, and how."""
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(ROOT / "fusedsl", Path(folder, "fusedsl"))
+        for package in ("fusedsl", "primitives"):
+            shutil.copytree(ROOT / package, Path(folder, package))
         Path(folder, "fusedsl", fault.file).write_text(planted(fault))
-        path = os.pathsep.join(map(str, [folder, ROOT, ROOT / "primitives"]))
+        path = os.pathsep.join(map(str, [folder, Path(folder, "primitives"), ROOT]))
         flags = f"--count {MOST_PROGRAMS} --backend {fault.backend} --first-failure --no-shrinking"
         run = subprocess.run(
             [sys.executable, "-m", "fuzz", *flags.split()],
@@ -96,7 +134,11 @@ def main() -> int:
     parser.add_argument("words", nargs="?", default="", help="only the faults with these words")
     words, missed = parser.parse_args().words, 0
     for name, fault in FAULTS.items():
-        if words in name:
+        if words not in name:
+            continue
+        if fault.needs and not CONDITIONS[fault.needs]():
+            print(f"{name}: does no harm without {fault.needs}")
+        else:
             found = found_by(fault)
             print(f"{name}: {found or 'NOT FOUND'}", flush=True)
             missed += not found

@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fuzz.cases import Input
+from fuzz.cases import Function, Input
 
-Function = Callable[..., list[Any]]
 Transformed = tuple[Function, Sequence[Input]]
 
 
