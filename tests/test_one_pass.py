@@ -7,7 +7,7 @@ import optax
 import pytest
 from jax.nn import log_softmax, logsumexp, softmax
 
-from checking import FEW_ULP, Backend, assert_keeps_promise, in_float64, random, shaped
+from checking import FEW_ULP, Backend, assert_keeps_promise, in_float64, op_by_op, random, shaped
 from counting import computed, kernels_of
 from fusedsl import explain, fuse
 from fusedsl.ir.nodes import ReductionOp
@@ -104,10 +104,12 @@ ROWS = {
 
 
 @pytest.mark.sampled(1)
-@pytest.mark.parametrize("fn", ROWS.values(), ids=ROWS)
-def test_a_long_row_takes_one_reduction(cpu, fn):
-    assert labels(fn, X) == ["max"] * (fn is ROWS["scaled first"]) + ["rescaled_sum"]
-    check_rows(cpu, fn, X)
+@pytest.mark.parametrize("name", ROWS)
+def test_a_long_row_takes_one_reduction(cpu, name):
+    # Beside it run the extrema that tell where JAX has a NaN.
+    beside = {"scaled first": ["max", "min"], "entropy": ["min"], "entropy of exp": ["min"]}
+    assert labels(ROWS[name], X) == [*beside.get(name, []), "rescaled_sum"]
+    check_rows(cpu, ROWS[name], X)
 
 
 @pytest.mark.sampled(1)
@@ -174,6 +176,54 @@ def test_an_underflowed_probability_keeps_its_nan(cpu):
     assert labels(plain_entropy, X) == ["min", "rescaled_sum"]
     assert np.isnan(cpu.fuse(plain_entropy)(X)[11])
     check_rows(cpu, plain_entropy, X)
+
+
+def rows_with_nan_terms():
+    """Infinite keys, and keys that are too far apart to subtract, with steps between them."""
+    x = random((7, LENGTH))
+    x[1, 5], x[2, 5], x[3, 6], x[4, 6] = np.inf, -np.inf, np.inf, -np.inf
+    x[5] = np.linspace(-3e38, 3e38, LENGTH)
+    x[6, :2000], x[6, -1] = -3e38, 3e38
+    return x
+
+
+def hide_sixth(terms):
+    return jnp.where(jnp.arange(LENGTH) != 6, terms, 0)
+
+
+WITH_NAN_TERMS = {
+    "temperature": lambda x, t: jnp.exp((x - top(x)) * t),
+    "constant temperature": lambda x, t: jnp.exp((x - top(x)) * -0.5),
+    "scaled first": lambda x, t: jnp.exp(x * t - top(x) * t),
+    "masked": lambda x, t: hide_sixth(jnp.exp((x - top(x)) * t)),
+    "weighted": lambda x, t: jnp.exp((x - top(x)) * t) * Y[0],
+    "entropy": lambda x, t: softmax(x) * log_softmax(x),
+    "masked entropy": lambda x, t: hide_sixth(jnp.exp(x - top(x)) * (x - top(x))),
+}
+
+
+@pytest.mark.parametrize("name", WITH_NAN_TERMS)
+def test_a_sum_is_nan_exactly_where_one_of_its_terms_is(cpu, name):
+    def total(x, t):
+        return WITH_NAN_TERMS[name](x, t).sum(-1)
+
+    x = np.tile(rows_with_nan_terms(), (2, 1))
+    t = np.float32([0.5, -0.5]).repeat(len(x) // 2)[:, None]
+    assert "rescaled_sum" in labels(total, x, t)
+    np.testing.assert_array_equal(np.isnan(cpu.fuse(total)(x, t)), np.isnan(op_by_op(total, x, t)))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_variance_is_infinite_after_an_overflow_and_nan_after_an_infinity(backend, axis):
+    def variance(x):
+        return x.var(axis)
+
+    x = random((7, LENGTH))
+    x[0], x[1], x[2] = 2.0**118, -3e35, 1e30 * x[2]  # the first has no deviation from its true mean
+    x[3, 9], x[4, -1], x[5, 0] = np.inf, -np.inf, np.nan
+    x = x if axis else x.T.copy()
+    assert "welford" in labels(variance, x)
+    backend.check(variance, x)
 
 
 def masked_by_hand(x, mask):
@@ -278,7 +328,7 @@ def test_only_keys_that_add_nothing_are_ignored():
     _, wide, narrow = (x.monoid for x in reductions(attention, *[shaped((2, 75, 9))] * 3))
     assert wide.ignores([-np.inf, None]) and narrow.ignores([-np.inf])
     assert not wide.ignores([None, 0.0]) and not narrow.ignores([-3e38])
-    assert not reductions(entropy, X)[0].monoid.ignores([-np.inf])  # 0 * -inf is NaN
+    assert not reductions(entropy, X)[-1].monoid.ignores([-np.inf])  # 0 * -inf is NaN
 
 
 def test_sympy_is_imported_only_when_needed():

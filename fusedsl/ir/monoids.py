@@ -223,6 +223,9 @@ class Welford(Monoid):
     The state is (count, pivot, mean - pivot, squares). The pivot is some number near the mean:
     deviations from it are exact where the mean dwarfs the spread, which a rounded running mean's
     are not. A tile is in registers, so it gets the plain two passes.
+
+    An operand that is not finite makes the count NaN. That tells it from an overflow, which leaves
+    NaN in the squares too, but is an infinity in two passes.
     """
 
     dtype: DType
@@ -250,9 +253,10 @@ class Welford(Monoid):
         wide = dtypes.widened(self.dtype)
         zero = do.constant(0, wide)
         x = do.compute("select", real, do.convert(operands[0], wide), zero)
-        count = do.fold("add", do.convert(real, wide), axes)
+        ones = do.compute("add", do.convert(real, wide), do.compute("sub", x, x))
+        count = do.fold("add", ones, axes)
         if not axes:
-            return count, x, zero, do.compute("sub", x, x)  # NaN for an infinity, as in two passes
+            return count, x, zero, zero
         pivot = self._per(do, do.fold("add", x, axes), count)
         deviation = do.compute("select", real, do.compute("sub", x, pivot), zero)
         total = do.fold("add", deviation, axes)
@@ -293,7 +297,11 @@ class Welford(Monoid):
         return count, pivot, offset, do.fold("add", do.compute("add", squares, between), axes)
 
     def finish(self, do: Algebra, state: State) -> State:
-        return (do.convert(state[3], self.dtype),)
+        count, _, _, squares = state
+        overflow = do.constant(float("inf"), squares.dtype)
+        squares = do.compute("select", do.compute("eq", squares, squares), squares, overflow)
+        squares = do.compute("select", do.compute("eq", count, count), squares, count)
+        return (do.convert(squares, self.dtype),)
 
     def evaluate(self, operands: Sequence[Any], axes: tuple[int, ...]) -> list[Any]:
         x = operands[0].astype(dtypes.widened(self.dtype))

@@ -30,6 +30,12 @@ class Anchor(NamedTuple):
     relation: str
     extremum: Placed
     source: Placed  # what it is the extremum of
+    is_scaled: bool  # whether `subject` is a multiple of `source`, which may be a negative one
+
+    @property
+    def label(self) -> str | None:
+        """The kind of the extremum, "max" or "min"."""
+        return _label(self.extremum)
 
 
 class Layer(NamedTuple):
@@ -81,7 +87,8 @@ def find_anchor(space: Space, term: Placed, waiting: set[TensorView]) -> Anchor 
             relation = _RELATIONS[node.operation or ""]
             for extremum in _nearest(space.cone(reference, lambda x: x.tensor in waiting)):
                 if source := _source(space, extremum, subject, relation):
-                    return Anchor(subject, reference, relation, extremum, source)
+                    is_scaled = _is_multiple(space, subject, source)
+                    return Anchor(subject, reference, relation, extremum, source, is_scaled)
     return None
 
 
@@ -125,6 +132,13 @@ def _unscaled(space: Space, node: Placed) -> Iterator[Placed]:
             (node,) = space.operands(node)
         else:
             return
+
+
+def _is_multiple(space: Space, subject: Placed, source: Placed) -> bool:
+    """Whether `subject` is made from `source` by more than roundings and additions."""
+    steps = list(_unscaled(space, subject))
+    before = steps[: steps.index(source)] if source in steps else []
+    return any(step.operation not in ("add", "convert") for step in before)
 
 
 def _is_rounding(node: Placed) -> bool:
@@ -192,7 +206,7 @@ def _key(space: Space, anchor: Anchor, layers: list[Layer]) -> Placed | Refusal:
     """A pivot far beyond the user's extremum would let terms underflow that count."""
     subject, source = anchor.subject, anchor.source
     if anchor.relation == "div":
-        is_magnitude = source.operation == "abs" and _label(anchor.extremum) == "max"
+        is_magnitude = source.operation == "abs" and anchor.label == "max"
         return source if is_magnitude else Refusal("it is not scaled by the largest magnitude")
     masks = [layer for layer in layers if layer.is_mask]
     if subject not in space.operands(source):

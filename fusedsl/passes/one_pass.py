@@ -55,22 +55,24 @@ class _UseWelford(Mutator):
     cache_bytes: int
 
     def visit_ReductionOp(self, expr: ReductionOp) -> TensorView | None:
-        if _is_sum(expr) and leaves_cache(expr, self.cache_bytes):
-            x = _deviating(expr.inputs[0], expr.axes)
-            if x is not None:
-                return define(ReductionOp((x,), Welford(x.dtype), expr.axes))[0]
-        return None
+        is_long_sum = _is_sum(expr) and leaves_cache(expr, self.cache_bytes)
+        if not is_long_sum or (found := _deviating(expr.inputs[0], expr.axes)) is None:
+            return None
+        x, mean = found
+        squares = define(ReductionOp((x,), Welford(x.dtype), expr.axes))[0]
+        # The user's mean may overflow, and every deviation with it. Welford's does not.
+        return where(apply("is_finite", mean), squares, squares + apply("abs", mean))
 
 
-def _deviating(squares: TensorView, axes: tuple[int, ...]) -> TensorView | None:
-    """x, if `squares` is `(x - mean(x, axes)) ** 2`."""
+def _deviating(squares: TensorView, axes: tuple[int, ...]) -> tuple[TensorView, TensorView] | None:
+    """Return x and its mean, if `squares` is `(x - mean(x, axes)) ** 2`."""
     factors = _operands(squares, "mul")
     if not factors or factors[0] is not factors[1] or not (sides := _operands(factors[0], "sub")):
         return None
     for x, centre in (sides, sides[::-1]):
         mean = _invariant(centre, axes)
         if mean is not None and _is_mean_of(x, mean, axes):
-            return x
+            return x, mean
     return None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ from fusedsl.ir.products import Dot
 from fusedsl.ir.rescaling import Repair, Rescaled
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ops.creation import constant
-from fusedsl.ops.elementwise import apply, convert
+from fusedsl.ops.elementwise import apply, convert, where
 from fusedsl.ops.reductions import reduce
 from fusedsl.passes.chains import Anchor, Chain, Layer, find_anchor, is_extremum, take_apart
 from fusedsl.passes.one_pass import leaves_cache
@@ -245,8 +246,7 @@ class _Rewrite:
     def _extremum(self, operation: str) -> Placed:
         """Of the key, on the key's own axes. The user's, if it is the same."""
         anchor, own = self.first.anchor, flat(self.key.layout)
-        users = anchor.extremum.tensor.definition
-        if self.key == anchor.source and users is not None and users.label == operation:
+        if self.key == anchor.source and anchor.label == operation:
             return anchor.extremum
         key = self.space.spread(self.key, own)
         axes = tuple(sorted(map(own.index, self.space.reduced)))
@@ -268,8 +268,11 @@ class _Rewrite:
             lambda a, b: a + b, (apply("mul", *pair) for pair in zip(sums, factors, strict=True))
         )
         if _has_poles(chain.formula):
-            witness = convert(self._farthest(chain, chain.core), self.dtype)
+            witness = self._term_at(chain, self.frame.opposite)
             total = apply("select", apply("is_finite", witness), total, witness)
+        for end in _ends_that_hide_nans(plan):
+            witness = self._term_at(chain, end)
+            total = apply("select", apply("eq", witness, witness), total, witness)
         is_scaled = True  # by what may be infinite, although a mask hides every term
         for depth, layer in enumerate(chain.layers):
             if layer.is_factor:
@@ -290,25 +293,54 @@ class _Rewrite:
         ]
         return apply(node.operation or "", *operands)
 
-    def _farthest(self, chain: Chain, node: Placed) -> TensorView:
-        """As the user's own operations make it, for the key that is farthest from the pivot."""
-        if node == chain.anchor.subject:
-            return self._result(self._extremum(self.frame.opposite))
-        if not self.space.varies(node):
-            return self._result(node)
-        operands = [self._farthest(chain, x) for x in self.space.operands(node)]
-        return apply(node.operation or "", *operands, dtype=node.tensor.dtype)
+    def _term_at(self, chain: Chain, end: str) -> TensorView:
+        """Compute the core by the user's own operations, for the "max" or "min" visible key."""
+        if any(layer.is_mask for layer in chain.layers):
+            shown, axes = self._shown(chain.layers)
+            hidden = -math.inf if end == "max" else math.inf
+            key = self._along(end, where(shown, self.space.spread(self.key, axes), hidden), axes)
+        else:
+            key = self._result(self._extremum(end))
+
+        def compute(node: Placed) -> TensorView:
+            if node == chain.anchor.subject:
+                return key
+            if not self.space.varies(node):
+                return self._result(node)
+            operands = map(compute, self.space.operands(node))
+            return apply(node.operation or "", *operands, dtype=node.tensor.dtype)
+
+        return convert(compute(chain.core), self.dtype)
 
     def _has_terms(self, layers: Sequence[Layer]) -> TensorView:
         """Whether the masks among `layers` let any term through. It runs beside the sums."""
+        return self._along("or", *self._shown(layers))
+
+    def _shown(self, layers: Sequence[Layer]) -> tuple[TensorView, list[int]]:
+        """Return where all the masks among `layers` let a term through, and on which axes."""
         masks = [(x.operation, x.operand) for x in layers if x.is_mask and x.operand]
         axes = sorted(self.key.axes.union(*(mask.axes for _, mask in masks)))
         spread: list[Any] = [(how, self.space.spread(mask, axes)) for how, mask in masks]
-        shown = functools.reduce(
-            lambda a, b: a & b, (mask if how == "where" else ~mask for how, mask in spread)
-        )
-        found = reduce("or", shown, [axes.index(axis) for axis in self.space.reduced])
+        shown = (mask if how == "where" else ~mask for how, mask in spread)
+        return functools.reduce(lambda a, b: a & b, shown), axes
+
+    def _along(self, operation: str, x: TensorView, axes: list[int]) -> TensorView:
+        """Reduce `x`, which lies on `axes`, over the summed ones."""
+        found = reduce(operation, x, [axes.index(axis) for axis in self.space.reduced])
         return self._result(over(found, self.space.kept(axes)))
+
+
+def _ends_that_hide_nans(plan: _Plan) -> list[str]:
+    """Return the extrema of the key at which a term may be NaN although the rescaled sum is not.
+
+    In `exp((x - max(x)) * t)`, an infinite maximum makes its own term NaN. The rescaled sum has
+    that NaN as `0 * inf` only if terms fade away from the user's extremum, which a negative `t`
+    reverses. In `exp(u) * u`, a far key's `u` may overflow only from the final pivot.
+    """
+    frame, anchor = plan.derivation.frame, plan.chain.anchor
+    may_be_mirrored = anchor.is_scaled or anchor.label != frame.extremum
+    ends = [frame.extremum] if _carried(plan) else []
+    return [*ends, frame.opposite] if may_be_mirrored or plan.derivation.basis[1:] else ends
 
 
 def _headroom(chain: Chain) -> float:
