@@ -57,6 +57,8 @@ def contiguous_across(offset: Index, tile: Tile) -> TileVar | None:
     is_plain = offset.is_linear and all(isinstance(leaf, Var) for leaf in offset.leaves)
     if not is_plain or len(along) != 1 or abs(offset.coefficient(along[0])) <= 1:
         return None
+    if along[0].extent.bit_count() != 1:  # a square is transposed by swapping its halves
+        return None
     square = (v for v in tile if not v.is_vector and v.extent == along[0].extent)
     return next((v for v in square if offset.coefficient(v) == 1), None)
 
