@@ -100,6 +100,8 @@ class _Cutter:
                     plain = Kept.plainly(statement)
                     for kept in sorted(self.keeping.copies[statement], key=lambda k: k != plain):
                         self._keep(kept)
+                case _:
+                    raise NotImplementedError(type(statement))
         self.homes = outside
 
     def _home_of(self, access: Load | Store) -> Home:
@@ -111,8 +113,7 @@ class _Cutter:
         return isinstance(statement, Value) and Kept.plainly(statement) in self.homes
 
     def _read(self, home: Home, at: Point) -> Value:
-        offset = self.panels.offset(home, at)
-        return self.builder.load(home.buffer, offset, written_at=self.builder.level)
+        return self.builder.load(home.buffer, self.panels.offset(home, at))
 
     def _write(self, home: Home, at: Point, value: Value) -> None:
         converted = self.builder.convert(value, home.buffer.dtype)
@@ -124,8 +125,9 @@ class _Cutter:
             return
         match value:
             case Load(buffer=Buffer(memory=Memory.STAGED) as old) if is_plain and old in self.tiles:
-                self.homes[kept] = self._home_of(value)
-                return
+                if not self.keeping.is_overwritten(value):
+                    self.homes[kept] = self._home_of(value)
+                    return
         shape = [self.panels.room(value.tile, along)]
         buffer = self.builder.allocate("tile", dtype, shape, Memory.PANELS)
         home = Home(buffer, Index(), value.tile, along)

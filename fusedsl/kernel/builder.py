@@ -1,13 +1,18 @@
-"""Writes kernels. Each value is made once, in the outermost block that has all it needs."""
+"""Writes kernels. Each value is made once, in the outermost block that has all it needs.
+
+A load is never moved over a store to its buffer, nor merged with a load from before that store.
+"""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
+from fusedsl.errors import InternalError
 from fusedsl.ir.dtypes import BOOL, DType, widened
 from fusedsl.ir.folding import fold, unchanged_operand
 from fusedsl.ir.index import Data, Index, Var
@@ -34,6 +39,7 @@ from fusedsl.kernel.nodes import (
     Store,
     Tile,
     Value,
+    walk,
 )
 
 
@@ -42,6 +48,8 @@ class _Scope:
     facts: Predicate
     statements: list[Statement] = field(default_factory=list)
     known: dict[tuple[Any, ...], Value] = field(default_factory=dict)
+    stored: set[Buffer] = field(default_factory=set)  # so far, in it or in a block inside it
+    hoisted: set[Buffer] = field(default_factory=set)  # whose loads have been moved out of it
 
 
 class Builder:
@@ -49,6 +57,7 @@ class Builder:
         self._scopes = [_Scope(ALWAYS)]
         self._levels: dict[Var | Value, int] = {}  # the grid's variables and tiles' are at 0
         self._data: dict[Value, Data] = {}
+        self._versions: Counter[Buffer] = Counter()  # the stores to each so far
         self._numbers = count()
 
     @property
@@ -95,23 +104,43 @@ class Builder:
         self, buffer: Buffer, offset: Index, value: Value, predicate: Predicate = ALWAYS
     ) -> None:
         predicate = predicate.given(self._scopes[-1].facts)
-        if predicate != NEVER:
-            self._scopes[-1].statements.append(Store(buffer, offset, predicate, value))
+        if predicate == NEVER:
+            return
+        if buffer.is_read_only or any(buffer in scope.hoisted for scope in self._scopes):
+            raise InternalError(f"{buffer.name} is stored to where its loads take it as unchanged")
+        self._versions[buffer] += 1
+        for scope in self._scopes:
+            scope.stored.add(buffer)
+        self._scopes[-1].statements.append(Store(buffer, offset, predicate, value))
 
     def prefetch(self, prefetch: Prefetch) -> None:
         self._scopes[-1].statements.append(prefetch)
 
     def load(
-        self, buffer: Buffer, offset: Index, predicate: Predicate = ALWAYS, written_at: int = 0
+        self,
+        buffer: Buffer,
+        offset: Index,
+        predicate: Predicate = ALWAYS,
+        written_at: int | None = None,
     ) -> Value:
-        """The load is not hoisted above the level `written_at`."""
+        """Load a tile, as far out as the level `written_at` if its indices allow that.
+
+        No open block inside that level may go on to store to `buffer`. By default the load of a
+        read-only buffer may leave all blocks, and any other stays in the current one.
+        """
         if buffer.memory is Memory.ACCUMULATOR:
             return self._append(Load(buffer.dtype, buffer, offset, predicate), self.level)
-        level = max(written_at, self._level_of([offset, *predicate.margins]))
+        if written_at is None:
+            written_at = 0 if buffer.is_read_only else self.level
+        stored_at = (n for n, scope in enumerate(self._scopes) if buffer in scope.stored)
+        level = max(written_at, *stored_at, self._level_of([offset, *predicate.margins]))
         predicate = predicate.given(self._scopes[level].facts)
         if predicate == NEVER:
             return self.constant(0, buffer.dtype)
-        return self._value(level, Load, buffer.dtype, buffer, offset, predicate)
+        for scope in self._scopes[level + 1 :]:
+            scope.hoisted.add(buffer)
+        version = self._versions[buffer]
+        return self._value(level, Load, buffer.dtype, buffer, offset, predicate, version=version)
 
     def constant(self, value: Any, dtype: DType) -> Value:
         return self.literal(Literal.of(value, dtype))
@@ -194,8 +223,8 @@ class Builder:
         sources = [leaf.source if isinstance(leaf, Data) else leaf for leaf in leaves]
         return max((self._levels.get(source, 0) for source in sources), default=0)
 
-    def _value(self, level: int, kind: type[Value], *content: Any) -> Value:
-        known, key = self._scopes[level].known, (kind, *content)
+    def _value(self, level: int, kind: type[Value], *content: Any, version: int = 0) -> Value:
+        known, key = self._scopes[level].known, (kind, version, *content)
         if key not in known:
             known[key] = self._append(kind(*content), level)
         return known[key]
@@ -211,6 +240,8 @@ def _without_dead_code(
 ) -> list[Statement]:
     kept: list[Statement] = []
     for statement in reversed(statements):
+        if isinstance(statement, ForLoop):
+            touched |= _carried_by(statement)
         if isinstance(statement, Block):
             statement = replace(statement, body=_without_dead_code(statement.body, live, touched))
             is_needed = bool(statement.body)
@@ -219,10 +250,21 @@ def _without_dead_code(
         elif isinstance(statement, Store):
             is_needed = statement.buffer.memory is not Memory.STAGED or statement.buffer in touched
         else:
-            is_needed = statement in live or isinstance(statement, Prefetch)
+            is_needed = statement in live or not isinstance(statement, Value)
         if is_needed:
             live.update(statement.uses())
             if isinstance(statement, Load | Store):
                 touched.add(statement.buffer)
             kept.append(statement)
     return kept[::-1]
+
+
+def _carried_by(loop: ForLoop) -> set[Buffer]:
+    """Find the buffers in which one iteration may store what a later one loads."""
+    loaded, carried = set[Buffer](), set[Buffer]()
+    for statement in walk(loop.body):
+        if isinstance(statement, Load):
+            loaded.add(statement.buffer)
+        elif isinstance(statement, Store) and statement.buffer in loaded:
+            carried.add(statement.buffer)
+    return carried

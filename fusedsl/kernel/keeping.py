@@ -58,6 +58,7 @@ class Keeping:
         self.factors: dict[Contract, tuple[Kept, Kept]] = {}  # the one that gives scalars first
         self._depth = dict(_depths(body, 0))
         self._place = {statement: place for place, statement in enumerate(self._depth)}
+        self._last_store = {s.buffer: n for s, n in self._place.items() if isinstance(s, Store)}
         self._work: dict[Value, int] = {}  # since the last load or reduction
         self._source: dict[Value, Load | None] = {}  # in memory, if it is made from that alone
         for value in (s for s in self._depth if isinstance(s, Value)):
@@ -68,6 +69,10 @@ class Keeping:
 
     def is_kept(self, value: Value) -> bool:
         return Kept.plainly(value) in self.copies[value]
+
+    def is_overwritten(self, load: Load) -> bool:
+        """Whether a later statement stores to its buffer, so that it cannot be loaded again."""
+        return self._last_store.get(load.buffer, -1) > self._place[load]
 
     def _measure(self, value: Value) -> None:
         operands = value.operands if isinstance(value, Compute) else ()
@@ -125,6 +130,8 @@ class Keeping:
                 between = list(self._depth)[self._place[value] : last]
                 is_stale = any(isinstance(s, Store) and s.buffer is buffer for s in between)
                 return is_stale or any(self._depth[end] > self._depth[value] for end in ends)
+            case Load() if self.is_overwritten(value):
+                return True
         return self._work[value] > (0 if is_repeated else REPEAT_UP_TO) and (
             is_repeated or len(sweeps) > 1
         )

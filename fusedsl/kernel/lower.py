@@ -70,7 +70,7 @@ def _check_indices_fit(kernel: Kernel) -> None:
 
 
 def _buffer_of(tensor: TensorView) -> Buffer:
-    return Buffer(tensor.name, tensor.dtype, tensor.sizes)
+    return Buffer(tensor.name, tensor.dtype, tensor.sizes, is_read_only=tensor.definition is None)
 
 
 def _grid_reduced(nest: Nest) -> list[Var]:

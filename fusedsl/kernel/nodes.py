@@ -94,6 +94,7 @@ class Buffer:
     dtype: DType
     shape: tuple[int, ...]
     memory: Memory = Memory.GLOBAL
+    is_read_only: bool = False  # no statement stores to it, so its loads may move and merge
 
     @property
     def size(self) -> int:

@@ -134,3 +134,5 @@ class _Rewriter:
                     self.builder.prefetch(replace(statement, offset=offset.substitute(self.at)))
                 case Value():
                     self.new[statement] = self.builder.again(statement, self.new, self.at)
+                case _:
+                    raise NotImplementedError(type(statement))

@@ -104,6 +104,10 @@ class _Emitter:
                     self._loop(statement)
                 case nodes.Case():
                     self._case(statement)
+                case nodes.Allocate():
+                    pass  # every buffer got its home before the first statement
+                case _:
+                    raise NotImplementedError(type(statement))
 
     def _allocate(self, kernel: Kernel) -> None:
         pointers, assign = self.accesses.pointers, self.code.assign
