@@ -31,6 +31,7 @@ from fusedsl.kernel import scratch
 from fusedsl.kernel.builder import Builder
 from fusedsl.kernel.nodes import Buffer, Kernel, Memory
 from loads import memory_maps
+from processes import finish, start
 
 VECTOR = "<16 x float>"
 
@@ -108,6 +109,61 @@ def header_complaints(offsets, constants):
 
 def test_offsets_and_constants_match_the_header():
     assert header_complaints(ffi.OFFSETS, ffi.CONSTANTS) is None
+
+
+def test_handlers_declare_the_version_of_the_installed_header():
+    major, minor = ffi.declared_version()
+    assert header_complaints({}, {"API_MAJOR": major, "API_MINOR": minor}) is None, (
+        "if the other tests here pass, add this jaxlib's version to CHECKED_VERSIONS"
+    )
+    assert f"store i32 {minor}, ptr %metadata.api_version.minor_version" in ffi.entry_point()
+
+
+@pytest.mark.parametrize(
+    ("installed", "declared"),
+    [((0, 4), (0, 4)), ((0, 99), ffi.CHECKED_VERSIONS[-1]), (None, ffi.CHECKED_VERSIONS[0])],
+)
+def test_only_a_checked_version_is_declared(installed, declared, monkeypatch):
+    monkeypatch.setattr(ffi, "header_version", lambda: installed)
+    assert ffi.declared_version() == declared
+
+
+@pytest.mark.parametrize("text", [None, "#define XLA_FFI_API_MAJOR 0"])
+def test_a_header_that_is_missing_or_names_no_version(text, tmp_path, monkeypatch):
+    if text:
+        (tmp_path / "xla/ffi/api").mkdir(parents=True)
+        (tmp_path / "xla/ffi/api/c_api.h").write_text(text)
+    monkeypatch.setattr(jax.ffi, "include_dir", lambda: str(tmp_path))
+    assert ffi.header_version.__wrapped__() is None
+
+
+WITH_ANOTHER_HEADER = """
+import jax, numpy as np
+from fusedsl import FusionError, explain, fuse
+from fusedsl.backends.cpu import ffi
+ffi.CHECKED_VERSIONS, ffi.header_version = [{checked}], lambda: {installed}
+x = np.linspace(-1, 1, 1 << 16, dtype="float32").reshape(256, 256)
+np.testing.assert_allclose(fuse(jax.nn.softmax)(x), jax.nn.softmax(x), rtol=1e-5)
+try:
+    print(len(explain(fuse(jax.nn.softmax, strict=True), x).kernels), "kernel")
+except FusionError as error:
+    print(error)
+"""
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    ("checked", "installed", "outcome"),
+    [
+        ((0, 3), (0, 99), "1 kernel"),
+        ((0, 98), (0, 99), "has version 0.99 of XLA's foreign function interface"),
+        ((0, 3), (1, 0), "does not serve version 0.3"),
+    ],
+    ids=["XLA accepts", "XLA refuses", "another major version"],
+)
+def test_a_header_that_is_not_checked_gets_kernels_or_a_reason(checked, installed, outcome):
+    script = WITH_ANOTHER_HEADER.format(checked=checked, installed=installed)
+    assert outcome in finish(start("-c", script))[0]
 
 
 def test_the_header_tells_a_wrong_offset_and_a_wrong_constant():

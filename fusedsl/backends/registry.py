@@ -127,7 +127,10 @@ def choose_backend(options: Options, platform: str, card: Card | None = None) ->
         return _gpu_backend(options, H100)
     if platform == "cpu" and options.backend in (None, "cpu"):
         from fusedsl.backends.cpu.host import host
+        from fusedsl.backends.cpu.runtime import why_unusable
 
+        if (refusal := why_unusable()) is not None:
+            return refusal
         return Backend("cpu", cpu_target(host().cores, host().vector_bytes, host().l2_bytes))
     if (name := options.backend) == "cpu" or (name and platform in ("cpu", "tpu")):
         advice = "; interpret=True runs it anywhere" if name != "cpu" else ""

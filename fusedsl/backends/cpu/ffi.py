@@ -1,7 +1,17 @@
 """XLA's foreign function interface as LLVM IR: its records, its handshake and its services."""
 
+import functools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+
+Version = tuple[int, int]
+
+# The versions of the interface whose headers have the layout below, oldest first.
+CHECKED_VERSIONS: list[Version] = [(0, 3), (0, 4), (0, 5), (0, 6)]
 
 # From xla/ffi/api/c_api.h on 64-bit machines, without the prefix XLA_FFI_. A test checks them.
 OFFSETS = {
@@ -46,7 +56,27 @@ CONSTANTS = {
     "ThreadPool_NumThreads_Args_STRUCT_SIZE": 32,
     "ThreadPool_Schedule_Args_STRUCT_SIZE": 40,
 }
-_MINOR_VERSION = 3  # the newest that every supported jaxlib accepts
+
+
+@functools.cache
+def header_version() -> Version | None:
+    """Read the version of the installed jaxlib's header, if it has one that can be read."""
+    try:
+        header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="latin-1")
+    except OSError:
+        return None
+    numbers = dict(re.findall(r"^#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", header, re.MULTILINE))
+    return (int(numbers["MAJOR"]), int(numbers["MINOR"])) if len(numbers) == 2 else None
+
+
+def declared_version() -> Version:
+    """Choose the version that handlers declare: never one whose layout has not been checked.
+
+    XLA serves an older version for at least a year, and refuses a handler that it cannot serve.
+    """
+    installed = header_version()
+    usable = (version for version in CHECKED_VERSIONS if installed and version <= installed)
+    return max(usable, default=CHECKED_VERSIONS[0])
 
 
 @dataclass(frozen=True)
@@ -86,11 +116,12 @@ def call_xla(function: str, returns: str = "ptr", **arguments: str) -> str:
 
 def entry_point() -> str:
     """XLA calls a handler once at registration, to ask for its version; then to `@execute`."""
+    major, minor = declared_version()
     metadata = {
         "api_version.struct_size": f"i64 {CONSTANTS['Api_Version_STRUCT_SIZE']}",
         "api_version.extension_start": "ptr null",
-        "api_version.major_version": "i32 0",
-        "api_version.minor_version": f"i32 {_MINOR_VERSION}",
+        "api_version.major_version": f"i32 {major}",
+        "api_version.minor_version": f"i32 {minor}",
         "traits": "i32 0",
     }
     return f"""

@@ -1,6 +1,7 @@
 """Compiles a kernel's LLVM IR for this machine and calls it from JAX, through XLA's FFI."""
 
 import ctypes
+import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,12 +10,13 @@ from types import MappingProxyType
 import jax
 import numpy as np
 
+from fusedsl.backends.cpu import ffi
 from fusedsl.backends.cpu.exclusive import exclusive
 from fusedsl.backends.cpu.handler import Plan, ScratchHome, handler_ir
 from fusedsl.backends.cpu.host import host
 from fusedsl.backends.cpu.linking import load_handler
 from fusedsl.backends.cpu.objects import assembly_of
-from fusedsl.errors import FusionError, InternalError
+from fusedsl.errors import FusionError, InternalError, Refusal
 from fusedsl.kernel.scratch import aligned
 
 # For each worker. A kernel's own frame comes on top, and `objects.py` bounds that.
@@ -58,6 +60,32 @@ def launch(
     call = jax.ffi.ffi_call(_register(kernel), outputs, input_output_aliases=dict(aliases))
     sizes = np.array([output.size * output.dtype.itemsize for output in outputs], np.int64)
     return list(call(*operands, result_bytes=sizes))[: len(results)]
+
+
+@functools.cache
+def why_unusable() -> Refusal | None:
+    """Say why XLA cannot call kernels, which can only be so with a header that is not checked."""
+    installed, declared = ffi.header_version(), ffi.declared_version()
+    # With another major version, even the records of the handshake may have moved.
+    is_compatible = installed is None or installed[0] == declared[0]
+    if installed == declared or (is_compatible and _accepts_handlers()):
+        return None
+    theirs = "an unknown version" if installed is None else "version {}.{}".format(*installed)
+    return Refusal(
+        f"this jaxlib has {theirs} of XLA's foreign function interface, and does not serve "
+        f"version {declared[0]}.{declared[1]}, which fusedsl's CPU kernels use",
+        "upgrade fusedsl, or install an older jaxlib",
+    )
+
+
+def _accepts_handlers() -> bool:
+    jax.devices("cpu")  # until its client exists, XLA only queues a handler, and fails later
+    empty = "define internal void @program(ptr %buffers, ptr %scratch, i64 %id) { ret void }"
+    try:
+        _register(NativeKernel("fusedsl_handshake", empty, 1, 0, ()))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def target_name(kernel: NativeKernel) -> str:
