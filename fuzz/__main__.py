@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import NamedTuple
 
+from fusedsl.backends.cpu.host import OLDER_CPUS, host
 from fuzz.cases import Case
-from fuzz.generator import BACKENDS, generate
+from fuzz.generator import BACKENDS, CPUS, generate
 from fuzz.judge import FAILURES, PASSED, Verdict
 from fuzz.shrinking import shrink
 from fuzz.workers import Worker
@@ -85,6 +86,8 @@ def _summary(results: list[Result]) -> str:
         checked = sum(verdict.checked for verdict in verdicts) / max(counts[PASSED], 1)
         tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
         lines += [f"{backend}: {tally}; {checked:.0%} of elements checked"] if verdicts else []
+    if untried := [name for name in CPUS if not OLDER_CPUS[name] <= host().features]:
+        lines.append(f"Not tried, since this machine cannot run their code: {', '.join(untried)}")
     return "\n".join(lines)
 
 

@@ -48,6 +48,8 @@ DEFAULTS_SHARE = 0.2  # of the CPU's programs
 SURROUNDED_SHARE = 0.2  # of all, which may have plain JAX before and after the fused call
 SCHEDULES = {None: 45, "variant": 20, "by hand": 20, "mutated": 15}
 
+CPUS = ["x86-64", "nehalem", "sandybridge", "haswell", "skylake-avx512"]  # beside this machine's
+
 # Small arrays on a small machine are scheduled as large ones are on a real one.
 _ANY_MACHINE: dict[str, list[Any]] = {
     "processors": [1, 2, 3, 4, 8, 64],
@@ -58,7 +60,7 @@ _ANY_MACHINE: dict[str, list[Any]] = {
 _CPUS: dict[str, list[Any]] = {
     "vector_bytes": [16, 32, 64, 64],
     "streaming_bytes": [256, 32 << 10],
-    "cpu": [*[None] * 5, "x86-64", "nehalem", "sandybridge", "haswell", "skylake-avx512"],
+    "cpu": [*[None] * len(CPUS), *CPUS],
 }
 _GPUS: dict[str, list[Any]] = {"tile_elements": [128, 256, 1024], "largest_tile": [1024, 8192]}
 _MOSAIC_DTYPES = ["float32", "bfloat16", "float16", "int32", "uint32", "bool"]

@@ -76,7 +76,7 @@ FAULTS = {
         "ir/monoids.py", 'do.compute("ne", value, value)', 'do.compute("eq", value, best)', "triton"
     ),
     "a narrow store at the wide type": Fault(
-        "backends/cpu/masked.py", 'own = _opaque(own, "k")', "pass", needs="AVX-512"
+        "backends/cpu/masked.py", "own = _opaque_booleans(own)", "pass", needs="AVX-512"
     ),
     # Each leaves out the fences only where the program itself has no reshape to blame.
     "an update after a result with unit axes": Fault(
