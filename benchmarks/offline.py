@@ -30,14 +30,16 @@ class Card:
     shared_bytes: int  # of one processor
     l2_bytes: int
     bytes_per_second: int
+    minor: int = 0
 
     @property
     def architecture(self) -> str:
-        return f"sm_{self.major}0{'a' if self.major >= 9 else ''}"
+        return f"sm_{self.major}{self.minor}{'a' if self.major >= 9 else ''}"
 
 
 H100 = Card("NVIDIA H100 80GB HBM3", 9, 132, 1.98, 228 << 10, 50 << 20, 3_352_320_000_000)
 A100 = Card("NVIDIA A100-SXM4-80GB", 8, 108, 1.41, 164 << 10, 40 << 20, 2_039_040_000_000)
+T4 = Card("Tesla T4", 7, 40, 1.59, 64 << 10, 4 << 20, 320_000_000_000, minor=5)
 
 
 @dataclass(frozen=True)
@@ -186,7 +188,7 @@ def _sharding(card: Card) -> jax.sharding.Sharding:
         device_description_str: "{card.name}"
         dnn_version_info {{ major: 9 minor: 10 }}
         gpu_device_info {{
-            cuda_compute_capability {{ major: {card.major} {features} }}
+            cuda_compute_capability {{ major: {card.major} minor: {card.minor} {features} }}
             {" ".join(f"{name}: {value}" for name, value in facts.items())}
         }}"""
     one = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=description)

@@ -59,7 +59,10 @@ class Rescue:
         return cloner.fusion
 
     def _one_by_one(self, fusion: Fusion) -> Program:
-        """An operation that fails even alone fails in the other half too, so XLA may have it."""
+        """An operation that fails even alone fails in the other half too, so XLA may have it.
+
+        One that is declined alone may be so for its shape, so it is tried again with padding.
+        """
         name = f"{fusion.name}_alone"
         generator = Generator(replace(self.backend, builds_at_once=True), fusion)
 

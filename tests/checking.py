@@ -5,12 +5,25 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 from jax.extend.core import Literal
 
 from fusedsl import explain, fuse
+from fusedsl.backends.gpu.cards import has_triton
+from fusedsl.backends.registry import choose_backend
+from fusedsl.options import Options
+from fusedsl_primitives import find_card
 
 FEW_ULP = 4
+
+needs_triton = pytest.mark.skipif(not has_triton(), reason="this JAX has no Triton back end")
+
+
+def needs_interpreter(name):
+    """Tells whether this machine lacks a card that the GPU back end `name` serves."""
+    has_gpu = jax.default_backend() == "gpu"
+    return not (has_gpu and choose_backend(Options(name), "gpu", find_card(jax.devices())))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,14 @@ from dataclasses import replace
 import jax
 import pytest
 
-from checking import Backend
+from checking import Backend, needs_interpreter
+from counting import visits
 from fusedsl.backends import registry
+from fusedsl.backends.gpu.cards import has_triton
+from fusedsl.errors import Refusal
+from fusedsl.kernel.nodes import Load, Store
+
+MOST_INTERPRETED_ACCESSES = 700  # in a test; Mosaic's interpreter compares each with all before it
 
 # Prove of every kernel that it stays in bounds and does not race.
 os.environ.setdefault("FUSEDSL_PROVE", "1")
@@ -63,9 +69,36 @@ def cpu():
 
 
 @pytest.fixture
-def triton():
-    """On the GPU if there is one, and otherwise in Pallas's interpreter."""
-    return Backend("triton", interpret=jax.default_backend() != "gpu")
+def triton(request):
+    """On the GPU if it can be, and otherwise in Pallas's interpreter.
+
+    Where JAX has no Triton back end, its kernels go to Mosaic GPU, here as for a user.
+    """
+    if not has_triton():
+        request.getfixturevalue("skip_what_needs_triton")
+    return Backend("triton", interpret=needs_interpreter("triton"))
+
+
+@pytest.fixture
+def skip_what_needs_triton(monkeypatch):
+    """Skips the test at a kernel that Mosaic GPU declines, or would take minutes to interpret."""
+    from fusedsl.backends.mosaic import coverage, emitter
+
+    legalize, launch, accesses = coverage.legalize, emitter.launch, []
+
+    def legalize_or_skip(kernel, card):
+        if isinstance(legal := legalize(kernel, card), Refusal):
+            pytest.skip(f"needs Triton, for Mosaic GPU cannot take a kernel: {legal.reason}")
+        return legal
+
+    def launch_or_skip(kernel, name, interpret, *operands):
+        accesses.extend(v.runs for v in visits(kernel) if isinstance(v.statement, Load | Store))
+        if interpret and sum(accesses) > MOST_INTERPRETED_ACCESSES:
+            pytest.skip("needs Triton's interpreter, for Mosaic GPU's is too slow at this size")
+        return launch(kernel, name, interpret, *operands)
+
+    monkeypatch.setattr(coverage, "legalize", legalize_or_skip)
+    monkeypatch.setattr(emitter, "launch", launch_or_skip)
 
 
 @pytest.fixture(params=["cpu", "triton"])

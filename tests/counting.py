@@ -5,8 +5,11 @@ from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
 
+import pytest
+
 from fusedsl.backends import registry
 from fusedsl.kernel import nodes
+from fusedsl.kernel.copy_nodes import Copy
 from fusedsl.kernel.nodes import Memory
 
 
@@ -48,6 +51,8 @@ def _visits(statements, loops, runs):
 
 
 def accesses(kernels, kind, memory=Memory.GLOBAL):
+    if any(isinstance(s, Copy) for kernel in kernels for s in nodes.walk(kernel.body)):
+        pytest.skip("needs Triton's loads and stores to count, and Mosaic GPU has made copies")
     found = (v for kernel in kernels for v in visits(kernel) if isinstance(v.statement, kind))
     return [visit for visit in found if visit.statement.buffer.memory is memory]
 

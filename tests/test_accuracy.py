@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 from fusedsl.backends import angles
+from fusedsl.backends.gpu.cards import has_triton
 from fusedsl.ir.dtypes import BF16, F16, F32, F64
 from scripts.accuracy.__main__ import LAST_HEADING, PAGE, table
 from scripts.accuracy.arguments import edges, few_arguments, random_floats, special_floats
@@ -18,7 +19,7 @@ from scripts.accuracy.sweep import worst_errors
 
 pytestmark = pytest.mark.usefixtures("x64")
 needs_long_double = pytest.mark.skipif(not LONG_DOUBLE_IS_WIDER, reason="long double is too narrow")
-BOTH = ["cpu", "triton"]
+BOTH = ["cpu", "triton"] if has_triton() else ["cpu"]  # test_gpu_elementwise.py needs no Triton
 ELEMENTARY = [FUNCTIONS[name] for name in REFERENCES]
 
 

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 from jax.extend.core import Primitive
 
-from checking import assert_keeps_promise, random, shaped
+from checking import assert_keeps_promise, needs_triton, random, shaped
 from fusedsl import FusionError, explain, fuse
 from fusedsl import __main__ as command
 from processes import finish, start
@@ -129,7 +129,11 @@ def test_a_line_in_a_library_gives_way_to_the_users():
 
 @pytest.mark.parametrize(
     ("backend", "in_source"),
-    [("cpu", "define internal void"), ("triton", "pallas_call"), ("mosaic", "gmem")],
+    [
+        ("cpu", "define internal void"),
+        pytest.param("triton", "pallas_call", marks=needs_triton),
+        ("mosaic", "gmem"),
+    ],
 )
 def test_every_stage_is_an_attribute_on_any_back_end(backend, in_source):
     by_option = explain(fuse(rms_norm.__wrapped__, backend=backend), LARGE, shaped((1024,)))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from checking import assert_keeps_promise, random, shaped
+from checking import assert_keeps_promise, needs_triton, random, shaped
 from fusedsl import (
     FusionError,
     FusionGuard,
@@ -20,11 +20,12 @@ from fusedsl import (
     limits,
 )
 from fusedsl.backends.cpu import emitter, linking
-from fusedsl.backends.triton import emitter as triton_emitter
+from fusedsl.backends.gpu import elementwise as gpu_elementwise
 from fusedsl.ir.fusion import active_fusion
 from fusedsl.limits import LimitError
 from fusedsl.passes import pipeline
 from fusedsl.segment import exchange, placement, saving
+from lowering import lower_for_cuda
 from planting import fresh, plant
 from processes import finish, start
 
@@ -118,27 +119,26 @@ def test_explain_shows_what_runs_after_a_fault_in_llvm(cpu, monkeypatch):
         assert len(explain(unbuilt, x).kernels) == 1
 
 
+@needs_triton
 def test_a_fault_while_pallas_traces(monkeypatch):
-    plant(monkeypatch, triton_emitter, "apply", is_sine)
+    plant(monkeypatch, gpu_elementwise, "apply", is_sine)
     fused = fuse(fresh(two_kernels), backend="triton", interpret=True)
     assert_keeps_promise(warned_once(fused, X)[0], two_kernels, X)
 
 
+@needs_triton
 def test_a_fault_while_pallas_lowers_for_a_device(monkeypatch):
     """Triton has no rule for `lgamma`, which only its lowering finds."""
-    real = triton_emitter.apply
+    from fusedsl.backends.triton import emitter
+
+    real = emitter.apply
 
     def faulty(operation, operands, *rest):
         return lax.lgamma(*operands) if operation == "sin" else real(operation, operands, *rest)
 
-    monkeypatch.setattr(triton_emitter, "apply", faulty)
-    device = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
-    with (
-        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)),
-        pytest.warns(FusionWarning, match="lgamma"),
-    ):
-        traced = jax.jit(fuse(fresh(two_kernels))).trace(shaped(X.shape))
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    monkeypatch.setattr(emitter, "apply", faulty)
+    with pytest.warns(FusionWarning, match="lgamma"):
+        text = lower_for_cuda(fuse(fresh(two_kernels)), shaped(X.shape))
     assert "stablehlo.sine" in text and "fusedsl_two_kernels" in text
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from fusedsl.backends.gpu.cards import has_triton
 from fuzz.cases import Case, Input
 from fuzz.judge import PASSED, judge
 
@@ -179,6 +180,8 @@ FOUND = {
 
 
 def check(case):
+    if case.backend == "triton" and not has_triton():
+        pytest.skip("this JAX has no Triton back end")
     verdict = judge(case)
     assert verdict.outcome == PASSED, verdict.detail
     assert verdict.checked > 0.5

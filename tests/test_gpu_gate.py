@@ -15,13 +15,13 @@ from benchmarks import offline, traffic
 from benchmarks.offline import A100, H100, compile_for
 from benchmarks.traffic import Case
 from benchmarks.workloads import WORKLOADS, bias_gelu, layer_norm, softmax, with_backward
-from checking import shaped
+from checking import needs_triton, shaped
 from elementwise_cases import cases, operands
 from fusedsl import fuse
 from fusedsl.backends.mosaic.elementwise import supports
 from fusedsl.ir.dtypes import BF16, BOOL, F32, F64, I8, I32, U64
 from fusedsl.ir.operations import OPERATIONS
-from test_triton_elementwise import kernel_of_cases
+from test_gpu_elementwise import kernel_of_cases
 
 pytestmark = [
     pytest.mark.skipif(not offline.is_installed(), reason="needs the extra offline-gpu, on Linux"),
@@ -84,6 +84,7 @@ def test_the_suite_runs_on_the_card_if_there_is_one():
 @pytest.mark.sampled(2)
 @each_case("layers", "indexing")
 @each_card
+@needs_triton
 def test_triton_compiles_lean_and_wide(case, card, request):
     compiled = compile_for(card, *case.program(backend="triton", strict=True))
     kernels = compiled.assembled()
@@ -135,6 +136,7 @@ ATTENTION_STEP = Case("causal_attention", "float32", backward=True)
         for case in contraction_cases(dtype, backward)
     ],
 )
+@needs_triton
 def test_triton_multiplies_on_tensor_cores(case, card):
     compiled = compile_for(card, *case.program(backend="triton", strict=True))
     kernels = compiled.assembled()
@@ -155,6 +157,7 @@ def test_triton_multiplies_on_tensor_cores(case, card):
 
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("case", contraction_cases("float32", backward=True), ids=str)
+@needs_triton
 def test_the_highest_precision_keeps_off_tensor_cores(case, request):
     with jax.default_matmul_precision("highest"):
         compiled = compile_for(H100, *case.program(backend="triton", strict=True))
@@ -200,6 +203,7 @@ def test_no_sum_is_fused_into_a_matrix_product(name):
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("length", [64, 8192, 32768, 262144])
 @pytest.mark.parametrize("layer", [softmax, layer_norm])
+@needs_triton
 def test_rows_of_any_length_compile_lean_and_wide(layer, length):
     x, row = shaped((2**26 // length, length), "bfloat16"), shaped((length,), "bfloat16")
     args = [x] if layer is softmax else [x, row, row]
@@ -222,6 +226,7 @@ ODD_ROWS = {
 
 @pytest.mark.parametrize(("fn", "shapes"), ODD_ROWS.values(), ids=ODD_ROWS)
 @pytest.mark.parametrize("dtype", DTYPES)
+@needs_triton
 def test_rows_of_odd_length_move_128_bits_at_a_time(fn, shapes, dtype):
     args = [shaped(shape, dtype) for shape in shapes]
     [kernel] = compile_for(H100, fuse(fn, strict=True), *args).assembled()
@@ -231,6 +236,7 @@ def test_rows_of_odd_length_move_128_bits_at_a_time(fn, shapes, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
+@needs_triton
 def test_offsets_have_64_bits_past_two_billion_elements(dtype):
     compiled = compile_for(H100, fuse(jnp.abs, strict=True), shaped((3 << 30,), dtype))
     [module] = (module for module in compiled.ptx if ".entry fusedsl" in module)
@@ -239,6 +245,7 @@ def test_offsets_have_64_bits_past_two_billion_elements(dtype):
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [BOOL, I8, U64, BF16, F32, F64], ids=str)
+@needs_triton
 def test_every_operation_compiles_with_triton(dtype):
     call = kernel_of_cases(cases(dtype), interpret=False)
     with jax.enable_x64():
@@ -282,6 +289,7 @@ OVER_XLA = {
 
 @pytest.mark.long
 @pytest.mark.parametrize("dtype", DTYPES)
+@needs_triton
 def test_bytes_moved_against_xla(dtype, request):
     rows = [traffic.count(case, "triton") for case in traffic.cases(traffic.FAMILIES, dtype)]
     slack = 16 << 10  # for scalars and the like
@@ -293,6 +301,7 @@ def test_bytes_moved_against_xla(dtype, request):
     assert not over
 
 
+@needs_triton
 def test_two_calls_cost_nothing_where_the_cotangent_waits_for_the_result():
     case, slack = Case("bias_gelu", "float32", backward=True), 16 << 10
     row = traffic.count(case, "triton", one_call=True)
@@ -307,6 +316,7 @@ def test_two_calls_cost_nothing_where_the_cotangent_waits_for_the_result():
     assert ours <= xla + slack
 
 
+@needs_triton
 def test_the_gate_sees_spills_and_narrow_loads(monkeypatch):
     monkeypatch.setattr("fusedsl.backends.triton.legalizing.choose_warps", lambda kernel: 1)
     centered = fuse(lambda x: x[:, ::3] - x[:, ::3].max(1, keepdims=True), strict=True)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from checking import random, shaped
+from checking import needs_triton, random, shaped
 from fusedsl import fuse
 from fusedsl.backends import registry
 from fusedsl.backends.triton.legalizing import for_triton
@@ -12,6 +12,8 @@ from fusedsl.kernel import nodes
 from fusedsl.kernel.pipelining import load_ahead
 from fusedsl.kernel.rotation import rotate_rows
 from kernels import kernels_of, statements
+
+pytestmark = needs_triton
 
 
 def lowered(fn, *args):

@@ -16,7 +16,7 @@ import pytest
 from jax import lax
 
 from benchmarks import offline
-from checking import shaped
+from checking import needs_triton, shaped
 from fusedsl import FusionError, explain, fuse
 
 
@@ -145,6 +145,7 @@ def test_the_end_of_a_long_iota(cpu, x64):
 
 
 @pytest.mark.skipif(not offline.is_installed(), reason="needs the extra offline-gpu, on Linux")
+@needs_triton
 @pytest.mark.filterwarnings("ignore:.*Triton.*deprecated:DeprecationWarning")
 @pytest.mark.parametrize("shape", [(46349, 46351), (65537, 65539)], ids=["2^31", "2^32"])
 def test_triton_finds_a_row_in_64_bits(shape):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from checking import Backend, assert_keeps_promise, assert_same_bits, op_by_op, random
+from checking import Backend, assert_keeps_promise, assert_same_bits, needs_triton, op_by_op, random
 from fusedsl import Fusion, FusionGuard, explain, fuse, limits, ops
 from fusedsl.rewriting import Mutator
 from large_programs import PROGRAMS
@@ -145,7 +145,11 @@ LONG += [
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("case", LONG, ids=lambda case: "-".join(map(str, case)))
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[needs_triton] * ("triton" in case)) for case in LONG],
+    ids=lambda case: "-".join(map(str, case)),
+)
 def test_at_full_length(case):
     capped(f"from test_long_programs import check; check{case}", seconds=600)
 

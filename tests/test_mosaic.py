@@ -9,15 +9,17 @@ import pytest
 
 from benchmarks import workloads
 from benchmarks.workloads import causal_attention, dense_gelu, linear_cross_entropy, with_backward
-from checking import Backend, assert_keeps_promise, random, shaped
+from checking import Backend, assert_keeps_promise, needs_interpreter, random, shaped
 from fusedsl import FusionError, explain
 from fusedsl.backends import registry
+from fusedsl.backends.gpu.cards import has_triton
 from fusedsl.kernel import copies
 from fusedsl.kernel.printer import format_kernel
 from test_layers import LAYERS, assert_right, resized
 from test_products import exactly
 
-INTERPRETS = float(getattr(jax.devices()[0], "compute_capability", 0)) < 9
+INTERPRETS = needs_interpreter("mosaic")
+IN_ITS_PLACE = ["triton"] if has_triton() else []  # the back ends of a kernel that it declines
 
 
 @pytest.fixture
@@ -125,12 +127,12 @@ DECLINED = {
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("reason", DECLINED)
-def test_what_it_declines_goes_to_triton_or_raises(mosaic, reason, monkeypatch):
+def test_what_it_declines_goes_elsewhere_or_raises(mosaic, reason, monkeypatch):
     monkeypatch.setattr("fusedsl.compiler.left_to_xla", lambda *_: {})  # small as they are
     fn, x = DECLINED[reason]
     lenient = mosaic.fuse(fn, strict=False)
     report = explain(lenient, x)
-    assert [kernel.backend for kernel in report.kernels] == ["triton"]
+    assert [kernel.backend for kernel in report.kernels] == IN_ITS_PLACE
     assert reason in " ".join(str(report).split())
     assert_keeps_promise(lenient(x), fn, x)
     with pytest.raises(FusionError, match=f"Mosaic GPU cannot take it: .*{re.escape(reason)}"):
@@ -249,7 +251,8 @@ def test_products_that_it_declines(tensor_cores, reason, monkeypatch):
     monkeypatch.setattr("fusedsl.compiler.left_to_xla", lambda *_: {})
     fn, dtype, *shapes = DECLINED_PRODUCTS[reason]
     args = [shaped(shape, dtype) for shape in shapes]
-    [kernel] = explain(tensor_cores.fuse(fn, strict=False), *args).kernels
-    assert kernel.backend == "triton"
+    report = explain(tensor_cores.fuse(fn, strict=False), *args)
+    assert [kernel.backend for kernel in report.kernels] == IN_ITS_PLACE
+    assert reason in " ".join(str(report).split())
     with pytest.raises(FusionError, match=f"Mosaic GPU cannot take it: .*{re.escape(reason)}"):
         tensor_cores.explain(fn, *args)

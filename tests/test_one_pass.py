@@ -1,13 +1,21 @@
 """Sums that advance beside their extremum: which are derived, and that they keep the promise."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from jax.nn import log_softmax, logsumexp, softmax
 
-from checking import FEW_ULP, Backend, assert_keeps_promise, in_float64, op_by_op, random, shaped
+from checking import (
+    FEW_ULP,
+    Backend,
+    assert_keeps_promise,
+    in_float64,
+    needs_interpreter,
+    op_by_op,
+    random,
+    shaped,
+)
 from counting import computed, kernels_of
 from fusedsl import explain, fuse
 from fusedsl.ir.nodes import ReductionOp
@@ -119,7 +127,7 @@ def test_long_rows_on_triton(triton, name):
 
 
 def test_long_rows_on_mosaic():
-    mosaic, x = Backend("mosaic", interpret=jax.default_backend() != "gpu"), special_rows(4224)
+    mosaic, x = Backend("mosaic", needs_interpreter("mosaic")), special_rows(4224)
     assert {kernel.backend for kernel in mosaic.explain(ROWS["logsumexp"], x).kernels} == {"mosaic"}
     check_rows(mosaic, ROWS["logsumexp"], x)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from fusedsl import fuse
 from fusedsl.backends.cpu.host import host
+from fusedsl.backends.gpu.cards import has_triton
 from fusedsl.ir.dtypes import BF16, F16, F32, F64, FLOATS, DType
 from scripts.accuracy.arguments import few_arguments, many_arguments, near
 from scripts.accuracy.functions import FUNCTIONS, Function
@@ -56,7 +57,7 @@ def _sweep_alike(functions: Sequence[Function], dtype: DType, with_gpu: bool) ->
     arguments = [many_arguments(dtype, arity)]
     if (dtype, arity) == (F32, 1):
         arguments += [hardest_arguments(f)[None] for f in functions if f.is_elementary]
-    backends = ["cpu", "triton"] if with_gpu else ["cpu"]
+    backends = ["cpu", "triton"] if with_gpu and has_triton() else ["cpu"]
     found = worst_errors(functions, np.hstack(arguments), backends)
     if dtype == F64:  # no wider kernel can search for it, so look closer where it is worst
         for worst in [worst for worst in found if worst.allowed]:

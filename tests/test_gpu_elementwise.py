@@ -1,6 +1,5 @@
-"""Triton's elementwise operations: their values in the interpreter, and their lowering for CUDA."""
+"""The GPU's elementwise rules: their values in the interpreter, and their lowering for CUDA."""
 
-import warnings
 from functools import partial
 
 import jax
@@ -8,17 +7,33 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
 
+from checking import needs_triton, random, shaped
 from elementwise_cases import Case, cases, check, operands
-from fusedsl.backends.gpu.elementwise import RULES
-from fusedsl.backends.triton.elementwise import apply
+from fusedsl import fuse
+from fusedsl.backends.gpu.elementwise import RULES, apply, trace_for_device
+from fusedsl.backends.mosaic import elementwise as mosaic
 from fusedsl.ir.dtypes import ALL, BF16, F16, F32, F64, FLOATS, I8, I32, I64, INTEGERS, U32
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl_primitives import bind, flatten, replay
+from lowering import lower_for_cuda
 from scripts.accuracy.errors import same_bits
 
 JUNK = 85
+
+
+def triton_parameters():
+    from jax.experimental.pallas import triton
+
+    return triton.CompilerParams()
+
+
+def apply_in_kernel(operation, operands, dtype, interpret):
+    if interpret:
+        return apply(operation, operands, dtype, interpret)
+    from fusedsl.backends.triton import elementwise as triton
+
+    return triton.apply(operation, operands, dtype, interpret)
 
 
 def kernel(function, interpret):
@@ -33,7 +48,7 @@ def kernel(function, interpret):
         shapes = [
             jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.eval_shape(function, arguments)
         ]
-        parameters = plt.CompilerParams()
+        parameters = None if interpret else triton_parameters()
         return pl.pallas_call(body, shapes, interpret=interpret, compiler_params=parameters)(
             arguments
         )
@@ -44,7 +59,10 @@ def kernel(function, interpret):
 def kernel_of_cases(chosen, interpret):
     def function(arguments):
         pairs = zip(chosen, arguments, strict=True)
-        return [apply(case.operation, values, case.result, interpret) for case, values in pairs]
+        return [
+            apply_in_kernel(case.operation, values, case.result, interpret)
+            for case, values in pairs
+        ]
 
     return kernel(function, interpret)
 
@@ -91,13 +109,11 @@ def test_rules_for_the_device_rely_on_nothing_undefined(dtype, x64):
 
 
 def lower_for_the_device(call, arguments):
-    device = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="gpu")
-    mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
-    with jax.enable_x64(), jax.sharding.use_abstract_mesh(mesh), warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # of Pallas's Triton back end
-        return call.trace(arguments).lower(lowering_platforms=("cuda",)).as_text()
+    with jax.enable_x64():
+        return lower_for_cuda(call, arguments)
 
 
+@needs_triton
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", ALL, ids=str)
 def test_operations_lower_for_the_device(dtype):
@@ -105,15 +121,40 @@ def test_operations_lower_for_the_device(dtype):
     assert "triton" in lower_for_the_device(call, list(map(operands, cases(dtype))))
 
 
+@needs_triton
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", [I32, F32], ids=str)
 def test_operations_on_scalar_constants_lower_for_the_device(dtype):
     def on_constants(case):
         constants = [jnp.ones((), array.dtype) for array in operands(case)]
-        return apply(case.operation, constants, case.result, interpret=False)
+        return apply_in_kernel(case.operation, constants, case.result, interpret=False)
 
     call = kernel(lambda _: list(map(on_constants, cases(dtype))), interpret=False)
     assert "triton" in lower_for_the_device(call, [])
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: x.min(1), lambda x: x + np.uint64(2**63)],
+    ids=["the identity of min", "a constant"],
+)
+def test_uint64_constants_of_63_bits_and_more_lower(fn, triton, x64):
+    assert "triton" in lower_for_cuda(fuse(fn, strict=True), shaped((37, 300), "uint64"))
+    triton.check_exact(fn, random((37, 300), "uint64"))
+
+
+@pytest.mark.parametrize("modes", [(False, True), (True, False)], ids=str)
+def test_a_cached_rule_does_not_depend_on_the_mode_that_first_traced_it(modes):
+    trace_for_device.cache_clear()
+    mosaic._rule.cache_clear()
+    for has_x64 in modes:
+        with jax.enable_x64(has_x64):
+            assert not mosaic.supports("add", (F64, F64), F64)
+            for name, dtype in [("max", F32), ("erf", F32), ("shift_left", I32)]:
+                rule = mosaic._rule(name, (dtype,) * OPERATIONS[name].arity, dtype)
+                atoms = (atom for eqn in rule.eqns for atom in (*eqn.invars, *eqn.outvars))
+                assert max(atom.aval.dtype.itemsize for atom in atoms) == 4
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
