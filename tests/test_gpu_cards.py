@@ -35,7 +35,7 @@ def test_what_several_warps_load_is_not_overwritten(columns, is_aliased):
 
 @pytest.mark.parametrize(
     ("capability", "taken"),
-    [("9.0", [True, True]), ("10.0", [True, False])],
+    [("9.0a", [True, True]), ("10.0", [True, False])],
 )
 def test_mosaic_multiplies_only_on_cards_with_wgmma(capability, taken):
     x = shaped((128, 128), "bfloat16")

@@ -160,7 +160,7 @@ def test_a_gpu_refuses_a_window_with_the_reason(triton):
         triton.fuse(fusion)(random((33,)))
 
 
-@pytest.mark.parametrize("shape", [(67, 131), (2048, 1024)])
+@pytest.mark.parametrize("shape", [(67, 131), (4096, 512)])
 def test_the_automatic_schedule_replays_from_json_to_the_same_kernel(backend, shape):
     fusion, x = built(softmax, (None, None))[0], jax.ShapeDtypeStruct(shape, "float32")
     automatic = fusion.scheduled(shape, backend=backend.name)

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,13 @@ import jax
 
 class Card(NamedTuple):
     name: str
-    architecture: str  # a compute capability such as "9.0", or another maker's name: "gfx942"
+    architecture: str  # such as "8.0" or "9.0a", or another maker's "gfx942"
+
+    @property
+    def capability(self) -> float | None:
+        """Returns NVIDIA's compute capability, or None for another maker's card."""
+        number = re.match(r"\d+\.\d+", self.architecture)
+        return float(number[0]) if number else None
 
 
 def find_card(devices: Sequence[Any]) -> Card | None:

@@ -21,13 +21,12 @@ def has_triton() -> bool:
 
 def why_unserved(backend: str, card: Card) -> Refusal | None:
     """Returns the reason why `backend` cannot compile for `card`, or None if it can."""
-    if not card.architecture.replace(".", "").isdigit():
+    if (capability := card.capability) is None:
         return Refusal(f"there is no back end for the {card.name}", "run on a CPU or NVIDIA's GPUs")
-    capability, least = float(card.architecture), _LEAST_CAPABILITY[backend]
-    if capability >= least:
+    if capability >= (least := _LEAST_CAPABILITY[backend]):
         return None
     reason = f"{_TITLES[backend]} needs compute capability {least}"
-    reason += f", and the {card.name} has {card.architecture}"
+    reason += f", and the {card.name} has {capability}"
     if capability < _LEAST_CAPABILITY["triton"]:
         return Refusal(reason, "run on a CPU or a newer card")
     if has_triton():

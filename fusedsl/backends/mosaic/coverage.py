@@ -26,7 +26,8 @@ SMALL_SHARED_BYTES = 92 << 10  # of the 99 KiB at compute capability 12
 
 def legalize(kernel: Kernel, card: Card) -> WarpgroupKernel | Refusal:
     """Rewrites `kernel` for Mosaic GPU on `card`, or returns the reason why it cannot run there."""
-    capability = float(card.architecture)
+    capability = card.capability
+    assert capability is not None
     if capability >= 10 and nodes.products_of(kernel):
         return Refusal(
             f"its products need wgmma, which compute capability {capability} has dropped"
