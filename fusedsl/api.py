@@ -1,30 +1,33 @@
 """`fuse`: the decorator that makes a function one fusion."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 
+import fusedsl_primitives
 from fusedsl import switches
 from fusedsl.arguments import Skeleton, are_arrays, separate
 from fusedsl.errors import FusionError
+from fusedsl.faults import Faults, warn
 from fusedsl.frontend.complex_ends import call_on_parts, has_complex_ends
 from fusedsl.frontend.evaluate import as_function
 from fusedsl.ir.fusion import Fusion, Pass
 from fusedsl.options import Options
 from fusedsl.recompiles import RecompileWatch
-from fusedsl.tracing import check_hashable, error_at_caller, name_of, trace_arrays
-from fusedsl_primitives import (
-    Site,
-    call_fused,
-    hide_from_tracebacks,
-    transparent_jit,
-)
+from fusedsl.tracing import call_on_arrays, check_hashable, error_at_caller, name_of
+from fusedsl_primitives import UNSUPPORTED_JAX, hide_from_tracebacks, transparent_jit
+
+if TYPE_CHECKING:  # an unsupported JAX may have none of these
+    from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+    from fusedsl_primitives import Site
 
 hide_from_tracebacks(__file__)
 
@@ -161,7 +164,6 @@ class KernelCompiler:
             failure = error
         result = plain()  # outside the handler, so that the user's error is chained to none
 
-        from fusedsl.faults import Faults
         from fusedsl.reproducer import report_of
 
         faults = Faults(self.name, self.options.strict)
@@ -176,7 +178,7 @@ class _Results:
     """Takes results that have static leaves through `jit`."""
 
     arrays: list[Any]
-    rest: "_ByIdentity" = dataclasses.field(metadata={"static": True})
+    rest: _ByIdentity = dataclasses.field(metadata={"static": True})
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,7 +193,10 @@ def _packed(skeleton: Skeleton, arrays: list[Any]) -> Any:
 def _fused(fn_or_fusion: Any, options: Options) -> Callable[..., Any]:
     if isinstance(fn_or_fusion, Fusion) and has_complex_ends(fn_or_fusion):
         return call_on_parts(fn_or_fusion, functools.partial(_fused, options=options))
-    if isinstance(fn_or_fusion, Fusion) and (fn_or_fusion.schedule or fn_or_fusion.aliases):
+    is_by_hand = isinstance(fn_or_fusion, Fusion) and (
+        fn_or_fusion.schedule or fn_or_fusion.aliases
+    )
+    if is_by_hand and not UNSUPPORTED_JAX:
         from fusedsl.by_hand import call_by_hand
 
         return call_by_hand(fn_or_fusion, options, _fused)
@@ -214,16 +219,17 @@ def _dispatching(fn: Callable[..., Any], compiler: KernelCompiler) -> Callable[.
 
     def stage(skeleton: Skeleton, *arrays: Any) -> Any:
         watch.record(skeleton.fill(arrays))
+        if _is_plain_jit(compiler):
+            values, results = call_on_arrays(fn, skeleton, arrays, lambda function: function)
+            return _packed(results, values)
         try:
-            traced, results = trace_arrays(fn, skeleton, arrays)
+            traced, results = call_on_arrays(fn, skeleton, arrays, jax.make_jaxpr)
         except _NEEDS_VALUES:
             if compiler.options.strict or not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
                 raise
             args, kwargs = skeleton.fill(arrays)  # as `jax.jit` would, while it is disabled
             return fn(*args, **kwargs)
-        if switches.is_on(switches.DISABLE):
-            return _packed(results, jaxpr_as_fun(traced)(*arrays))
-        return _packed(results, call_fused(traced, compiler, *arrays))
+        return _packed(results, fusedsl_primitives.call_fused(traced, compiler, *arrays))
 
     def stage_arrays(*arrays: Any) -> Any:
         return dispatch(separate((arrays, {}))[0], *arrays)
@@ -245,6 +251,22 @@ def _dispatching(fn: Callable[..., Any], compiler: KernelCompiler) -> Callable[.
         return results.rest.skeleton.fill(results.arrays) if type(results) is _Results else results
 
     return fused
+
+
+def _is_plain_jit(compiler: KernelCompiler) -> bool:
+    """Tell whether fusion is off. Unless the user turned it off, warn, or raise if strict."""
+    if switches.is_on(switches.DISABLE):
+        return True
+    if UNSUPPORTED_JAX and compiler.options.strict:
+        raise error_at_caller(f"{compiler.name} is strict, and {UNSUPPORTED_JAX}")
+    if UNSUPPORTED_JAX:
+        _warn_of_unsupported_jax()
+    return bool(UNSUPPORTED_JAX)
+
+
+@functools.cache
+def _warn_of_unsupported_jax() -> None:
+    warn(f"{UNSUPPORTED_JAX}, so fuse is a plain jax.jit. Upgrade fusedsl, or use an older JAX.")
 
 
 def _checked_options(**given: Any) -> Options:

@@ -12,7 +12,7 @@ class InternalError(FusionError):
 
 
 class FusionWarning(UserWarning):
-    """fusedsl has found a fault of its own: an internal error, or a result unlike JAX's."""
+    """fusedsl has met an internal error, a result unlike JAX's, or a JAX it cannot work with."""
 
 
 @dataclass(frozen=True)

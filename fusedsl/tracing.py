@@ -18,8 +18,13 @@ hide_from_tracebacks(__file__)
 LONGEST_NAME = 100  # XLA and the caches name files after a function, with more around it
 
 
-def trace_arrays(fn: Callable[..., Any], skeleton: Skeleton, arrays: Any) -> tuple[Any, Skeleton]:
-    """A jaxpr from the arrays among the arguments to those among the results; and the rest."""
+def call_on_arrays(
+    fn: Callable[..., Any], skeleton: Skeleton, arrays: Any, transform: Callable[[Any], Any]
+) -> tuple[Any, Skeleton]:
+    """Call `transform(f)`, where `f` maps the arguments' arrays to the results' arrays.
+
+    Return what that gives, such as a jaxpr, and the rest of the results.
+    """
     result_skeletons = []
 
     # With the user's signature and arguments, JAX's errors name their function and parameters.
@@ -38,7 +43,7 @@ def trace_arrays(fn: Callable[..., Any], skeleton: Skeleton, arrays: Any) -> tup
 
     on_arrays.__name__ = printable(on_arrays.__name__)  # jaxlib takes only what it can encode
     args, kwargs = skeleton.fill_without_statics(arrays)
-    return jax.make_jaxpr(on_arrays)(*args, **kwargs), result_skeletons[0]
+    return transform(on_arrays)(*args, **kwargs), result_skeletons[0]
 
 
 def name_of(fn: Any) -> str:

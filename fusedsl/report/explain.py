@@ -9,6 +9,7 @@ from fusedsl.arguments import separate
 from fusedsl.errors import FusionError
 from fusedsl.report.report import Report
 from fusedsl.tracing import name_of
+from fusedsl_primitives import UNSUPPORTED_JAX
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -19,6 +20,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     if not callable(fn):
         raise FusionError(f"explain takes a function and then its arguments, not {fn!r}")
+    if UNSUPPORTED_JAX:
+        raise FusionError(f"there are no kernels to explain: {UNSUPPORTED_JAX}")
     skeleton, arrays = separate((args, kwargs))
 
     def on_arrays(*traced: Any) -> list[Any]:

@@ -1,31 +1,61 @@
-"""The JAX primitive behind `fuse`, and all that depends on JAX's internals or its version."""
+"""The JAX primitive behind `fuse`, and all that depends on JAX's internals or its version.
 
-from fusedsl_primitives import (  # noqa: F401  (their rules)
-    batching,
-    checkpoint,
-    differentiation,
-    transposition,
-)
-from fusedsl_primitives.cards import Card, find_card
-from fusedsl_primitives.control_flow import is_structural, unfused_within
-from fusedsl_primitives.fences import binder_for, fence
-from fusedsl_primitives.inlining import called_jaxpr, flatten
-from fusedsl_primitives.jaxprs import bind, dependents, open_jaxpr, replay, variables
-from fusedsl_primitives.layouts import Factors, Layout
-from fusedsl_primitives.locations import caller_location, hide_from_tracebacks, user_location
-from fusedsl_primitives.partitioning import Partitionable
-from fusedsl_primitives.primitive import Compiler, call_fused, fusion_p, jaxpr_to_compile
-from fusedsl_primitives.queries import expected_site, is_any_order, is_elementwise
-from fusedsl_primitives.references import left_beside_refs
-from fusedsl_primitives.repeats import is_repeated
-from fusedsl_primitives.replacing import Replacement, with_replaced
-from fusedsl_primitives.settings import plain_settings
-from fusedsl_primitives.sites import Site, is_offloaded, is_partial_sum
-from fusedsl_primitives.tracing import cached_by_jaxpr, transparent_jit
-from fusedsl_primitives.tracking import FusedCall, Origin, fused_calls
-from fusedsl_primitives.unrolling import body_of_loop, two_steps_at_a_time
+Importing it succeeds under any JAX. Under one that lacks what it needs, `UNSUPPORTED_JAX` says why,
+and only the functions of `stand_ins` can be had.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from fusedsl_primitives.requirements import check_names
+
+UNSUPPORTED_JAX: str | None = None
+
+try:
+    check_names()
+
+    from fusedsl_primitives import (  # noqa: F401  (their rules)
+        batching,
+        checkpoint,
+        differentiation,
+        transposition,
+    )
+    from fusedsl_primitives.cards import Card, find_card
+    from fusedsl_primitives.control_flow import is_structural, unfused_within
+    from fusedsl_primitives.fences import binder_for, fence
+    from fusedsl_primitives.inlining import called_jaxpr, flatten
+    from fusedsl_primitives.jaxprs import bind, dependents, open_jaxpr, replay, variables
+    from fusedsl_primitives.layouts import Factors, Layout
+    from fusedsl_primitives.locations import caller_location, hide_from_tracebacks, user_location
+    from fusedsl_primitives.partitioning import Partitionable
+    from fusedsl_primitives.primitive import Compiler, call_fused, fusion_p, jaxpr_to_compile
+    from fusedsl_primitives.queries import expected_site, is_any_order, is_elementwise
+    from fusedsl_primitives.references import left_beside_refs
+    from fusedsl_primitives.repeats import is_repeated
+    from fusedsl_primitives.replacing import Replacement, with_replaced
+    from fusedsl_primitives.settings import plain_settings
+    from fusedsl_primitives.sites import Site, is_offloaded, is_partial_sum
+    from fusedsl_primitives.tracing import cached_by_jaxpr, transparent_jit
+    from fusedsl_primitives.tracking import FusedCall, Origin, fused_calls
+    from fusedsl_primitives.unrolling import body_of_loop, two_steps_at_a_time
+except Exception as error:  # a changed signature or table raises as much as a missing name
+    UNSUPPORTED_JAX = f"fusedsl cannot work with jax {jax.__version__} ({error!r})"
+    from fusedsl_primitives.stand_ins import (
+        caller_location,
+        hide_from_tracebacks,
+        plain_settings,
+        transparent_jit,
+    )
+
+    if not TYPE_CHECKING:  # or the type checker would accept any name
+
+        def __getattr__(name: str) -> Any:
+            raise ImportError(UNSUPPORTED_JAX) if name in __all__ else AttributeError(name)
+
 
 __all__ = [
+    "UNSUPPORTED_JAX",
     "Card",
     "Compiler",
     "Factors",

@@ -25,7 +25,8 @@ def is_elementwise(primitive: Primitive) -> bool:
 
 def is_any_order(reduction_order: Any) -> bool:
     """Whether a reduction or a product may be regrouped. From JAX 0.12 on, one can forbid that."""
-    return reduction_order is None or not jax_lax._is_ordered(reduction_order)  # type: ignore[attr-defined]
+    is_ordered = getattr(jax_lax, "_is_ordered", lambda _: True)
+    return reduction_order is None or not is_ordered(reduction_order)
 
 
 def expected_site(jaxpr: Jaxpr) -> Site:

@@ -1,0 +1,32 @@
+"""Simpler forms, on JAX's public interface, of what `fuse` needs even to be a plain `jax.jit`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+
+
+def caller_location() -> tuple[str, int] | None:
+    return None
+
+
+def hide_from_tracebacks(path: str) -> None:
+    """Leave the frames in, since only a private function can hide them."""
+
+
+@contextmanager
+def plain_settings(x64: bool) -> Iterator[None]:
+    """Let jax.numpy refuse no promotion. `x64` turns 64-bit types on."""
+    with (
+        jax.enable_x64(x64 or jax.enable_x64.value),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+def transparent_jit(
+    fn: Callable[..., Any], static_argnums: int | tuple[()] = ()
+) -> Callable[..., Any]:
+    return jax.jit(fn, static_argnums=static_argnums)
