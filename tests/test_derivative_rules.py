@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.experimental import hijax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
@@ -99,6 +100,26 @@ def test_what_a_backward_rule_logs_comes_out(place):
         return cotangents, logs, gradient(f)(X)
 
     assert_as_under_jit(use, fn)
+
+
+class OnlyReverse(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
+    def __init__(self, aval):
+        self.in_avals, self.out_aval, self.params = (aval,), aval, {}
+        super().__init__()
+
+    def expand(self, x):
+        return jnp.tanh(x)
+
+    def vjp_fwd(self, nonzero, x):
+        return self(x), x
+
+    def vjp_bwd_retval(self, x, g):
+        return (5 * x * g,)
+
+
+@pytest.mark.parametrize("place", ["alone", "loop"])
+def test_a_primitive_with_rules_for_reverse_mode_alone(place):
+    assert_as_under_jit(USES["grad"], PLACES[place](lambda x: OnlyReverse(jax.typeof(x))(x) * x))
 
 
 def of_mixed_types(a, b):

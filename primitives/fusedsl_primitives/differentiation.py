@@ -33,6 +33,7 @@ from fusedsl_primitives.jvps import (
     Method,
     by_jvp,
     by_linearize,
+    by_vjp,
     has_tangent,
     jvp_at_once,
     jvp_by_equation,
@@ -69,7 +70,7 @@ def _linearize(
     is_vjp: bool, is_given: Sequence[bool], *primals: Any, jaxpr: Jaxpr, compiler: Compiler
 ) -> tuple[Any, ...]:
     active, linear = _active(jaxpr, is_given), compiler.derived("tangent")
-    jvp, parts = _differentiated(jaxpr, active, compiler, by_linearize)
+    jvp, parts = _differentiated(jaxpr, active, compiler, by_vjp if is_vjp else by_linearize)
     if parts is None:
         params = {"jaxpr": jaxpr, "compiler": compiler}
         return ad.fallback_linearize_rule(fusion_p, is_vjp, is_given, *primals, **params)

@@ -57,6 +57,17 @@ def by_linearize(
     return results, push(*tangents), aux
 
 
+def by_vjp(fn: Callable[..., Any], primals: list[Any], tangents: list[Any]) -> tuple[Any, ...]:
+    """Linearize by the rules for reverse mode, whose linear part may only be transposed."""
+
+    def in_reverse_mode(*values: Any) -> Any:
+        # `jax.vjp` sets this flag too, but does not hand out the linear function.
+        values[0]._trace.is_vjp = True
+        return fn(*values)
+
+    return by_linearize(in_reverse_mode, primals, tangents)
+
+
 def has_tangent(aval: Any) -> bool:
     if isinstance(aval, core.AbstractToken):
         return False
