@@ -10,6 +10,7 @@ import pytest
 
 import fusedsl
 from fusedsl import explain, fuse, ops
+from libraries import why_no_nnx
 from processes import finish, start
 from scripts import operations
 
@@ -28,7 +29,10 @@ def blocks(page, *languages):
 
 @pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "python")], ids=lambda x: x.stem)
 def test_the_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys, cpu):
-    (script := tmp_path / f"{page.stem}.py").write_text("".join(blocks(page, "python")))
+    examples = blocks(page, "python")
+    reason = why_no_nnx() if any("nnx" in x for x in examples) else None
+    runnable = [x for x in examples if not (reason and "nnx" in x)]
+    (script := tmp_path / f"{page.stem}.py").write_text("".join(runnable))
     if page.stem in IN_OWN_PROCESS:
         [printed] = finish(start(script, devices=IN_OWN_PROCESS[page.stem]))
     else:
@@ -38,6 +42,8 @@ def test_the_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch, c
     for shown in blocks(page, "text", "json"):
         for stretch in re.split(r"(?m)^ *\.\.\.\n", shown):
             assert stretch.rstrip() in printed
+    if reason:
+        pytest.skip(f"the examples without NNX ran: {reason}")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda x: x.stem)
