@@ -73,8 +73,15 @@ def test_an_accuracy(cpu, name):
     ids=["sum", "dot"],
 )
 def test_an_order_of_summation(cpu, fn):
-    x = random((9, 999))
-    check_left_to_xla(cpu, "reduction_order=linear", partial(fn, reduction_order="linear"), x)
+    x, in_order = random((9, 999)), partial(fn, reduction_order="linear")
+    if jax.__version_info__ < (0, 12, 2):
+        check_left_to_xla(cpu, "reduction_order=linear", in_order, x)
+    else:  # JAX no longer lowers such a sum for XLA
+        for wrap in (jax.jit, partial(cpu.fuse, strict=False)):
+            with pytest.raises(NotImplementedError, match="reduction_order=linear"):
+                wrap(in_order)(x)
+        with pytest.raises(FusionError, match="reduction_order=linear"):
+            cpu.fuse(in_order)(x)
     cpu.check(partial(fn, reduction_order="unordered"), x, scale=30)
 
 

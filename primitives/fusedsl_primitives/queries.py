@@ -1,12 +1,12 @@
 """Questions about jaxprs and devices that only JAX's internals can answer."""
 
+from enum import Enum
 from functools import partial
 from typing import Any
 
 import jax
 from jax._src import xla_bridge
 from jax._src.interpreters import batching
-from jax._src.lax import lax as jax_lax
 from jax.extend.core import Jaxpr, Primitive
 
 from fusedsl_primitives.cards import find_card
@@ -25,8 +25,9 @@ def is_elementwise(primitive: Primitive) -> bool:
 
 def is_any_order(reduction_order: Any) -> bool:
     """Whether a reduction or a product may be regrouped. From JAX 0.12 on, one can forbid that."""
-    is_ordered = getattr(jax_lax, "_is_ordered", lambda _: True)
-    return reduction_order is None or not is_ordered(reduction_order)
+    if isinstance(reduction_order, Enum):
+        return reduction_order.name == "unordered"
+    return reduction_order is None or type(reduction_order).__name__ == "Unordered"
 
 
 def expected_site(jaxpr: Jaxpr) -> Site:

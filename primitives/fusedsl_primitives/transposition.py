@@ -41,7 +41,8 @@ def _transposed(
         saved, cotangents = structure.unflatten(operands)
         sums = [ad.ValAccum(aval.to_ct_aval()) for aval in keep(jaxpr.in_avals, linear)]
         # `jax.linear_transpose` would split once more, and so repeat the effects of a checkpoint.
-        logs = ad.backward_pass3(jaxpr, True, (), interleave(linear, sums, saved), cotangents)
+        inputs = interleave(linear, sums, saved)
+        logs = ad.backward_pass3(jaxpr, True, (), inputs, cotangents)  # type: ignore[func-returns-value]
         return [each.freeze() for each in sums], logs
 
     traced, results = jax.make_jaxpr(pull, return_shape=True)(*avals)
