@@ -19,13 +19,15 @@ from fusedsl.ir.base import Expr
 from fusedsl.ir.cloner import Cloner, extract, rewrite
 from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
-from fusedsl.ir.nodes import ElementwiseOp, FullOp, OpaqueOp, OverwriteOp, ViewOp
+from fusedsl.ir.nodes import ElementwiseOp, FullOp, OpaqueOp, OverwriteOp, ReductionOp, ViewOp
 from fusedsl.ir.products import is_recomputed
 from fusedsl.ir.tensor import TensorView, define, redefine
 from fusedsl.ir.views import Broadcast, Update
 from fusedsl.padding import Run, compile_padded
 from fusedsl.program import Program
 from fusedsl_primitives import fence
+
+_EXACT = frozenset({"abs", "bitcast", "max", "min", "neg", "select"})  # operations on floats
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,13 @@ class Rescue:
 
     def stand_in(self, fusion: Fusion, error: Exception) -> StandIn:
         refusal = self.faults.reason_for(error)
-        if not self.keeps_bits:
+        is_declined = isinstance(error, DeclinedError)
+        if not self.keeps_bits or (is_declined and not any(map(_rounds, fusion.exprs()))):
             return StandIn(fusion, refusal, _in_xla(fusion))
         reason = f"{refusal.reason}. For a gradient's sake, it runs as one kernel an operation"
-        return StandIn(fusion, Refusal(reason, refusal.remedy), self._one_by_one(fusion))
+        reason += " that rounds" if is_declined else ""
+        run = self._one_by_one(fusion, only_rounding=is_declined)
+        return StandIn(fusion, Refusal(reason, refusal.remedy), run)
 
     def if_declined(self, fusion: Fusion, error: Exception) -> StandIn:
         """Stands in for a kernel that no back end takes, and raises any other error."""
@@ -58,10 +63,11 @@ class Rescue:
             cloner.fusion.outputs += define(call)
         return cloner.fusion
 
-    def _one_by_one(self, fusion: Fusion) -> Program:
+    def _one_by_one(self, fusion: Fusion, only_rounding: bool) -> Program:
         """An operation that fails even alone fails in the other half too, so XLA may have it.
 
         One that is declined alone may be so for its shape, so it is tried again with padding.
+        With `only_rounding`, XLA gets the exact operations, and may merge them.
         """
         name = f"{fusion.name}_alone"
         generator = Generator(replace(self.backend, builds_at_once=True), fusion)
@@ -77,10 +83,10 @@ class Rescue:
             alone, types = extract(name, list(stored), expr.outputs), tuple(expr.result_types())
             inputs: Sequence[TensorView] = list(stored.values())
             try:
-                run: Run = compiled(alone)
+                run = _in_xla(alone) if only_rounding and not _rounds(expr) else compiled(alone)
             except Exception as error:
                 run = _in_xla(alone)
-                if isinstance(error, DeclinedError) and _needs_same_bits(expr):
+                if isinstance(error, DeclinedError) and _can_be_padded(expr):
                     try:
                         run, inputs = compile_padded(expr, name, compiled), operands
                     except DeclinedError:
@@ -90,9 +96,15 @@ class Rescue:
         return Program(rewrite(fusion, called))
 
 
-def _needs_same_bits(expr: Expr) -> bool:
-    """Tells whether `expr` rounds, and is of a kind that a backward pass computes again."""
-    return is_recomputed(expr) or (isinstance(expr, ElementwiseOp) and expr.dtype in FLOATS)
+def _rounds(expr: Expr) -> bool:
+    """Tells whether XLA might give `expr` other bits than a kernel does."""
+    is_arithmetic = isinstance(expr, ElementwiseOp | ReductionOp) and expr.label not in _EXACT
+    return is_arithmetic and any(result.dtype in FLOATS for result in expr.outputs)
+
+
+def _can_be_padded(expr: Expr) -> bool:
+    """These are also the kinds of operation that a backward pass computes again."""
+    return is_recomputed(expr) or (isinstance(expr, ElementwiseOp) and _rounds(expr))
 
 
 def _apart(run: Run) -> Run:

@@ -101,6 +101,7 @@ def test_every_kind_is_produced(made, cpu, monkeypatch):
     cpu.check(lambda x: jax.nn.softmax(x @ x.T) @ x, random((131, 16)))
     monkeypatch.setattr(registry, "GPU", replace(registry.GPU, fast_memory=64 << 10))
     mosaic.check_exact(lambda x: x @ abs(x) + 1, exactly(64, 64, dtype="bfloat16"))
+    mosaic.check_exact(lambda x: abs(x) @ x.T + 1, exactly(64, 32))
 
     wanted = set().union(*map(concrete_kinds, (Statement, View, Monoid, nodes.Statement)))
     assert copy_nodes.Drain in wanted

@@ -103,6 +103,20 @@ def test_a_declined_backward_pass_keeps_the_bits_of_the_forward_kernel():
     assert_keeps_promise(gradient(x), jax.grad(peak), x)
 
 
+def test_the_exact_operations_of_a_declined_gradient_get_no_kernels():
+    def masked_peak(x, bits):
+        for shift in (3, 5, 7):
+            bits ^= bits >> shift
+        return jnp.where(bits > 0, jnp.tanh(x), -x).max(1).sum()
+
+    args = shaped((9, 1001)), shaped((9, 1001), "int32")
+    counts = [
+        lower_for_cuda(jax.grad(fuse(fn)), *args).count("custom_call @mosaic_gpu")
+        for fn in (masked_peak, lambda x, bits: jnp.where(bits > 0, jnp.tanh(x), -x).max(1).sum())
+    ]
+    assert counts[0] == counts[1] > 0
+
+
 @pytest.mark.parametrize(
     ("spec", "left", "right"),
     [("mk,kn->mn", (70, 3), (3, 33)), ("kbm,nbk->nbm", (5, 2, 31), (47, 2, 5))],
