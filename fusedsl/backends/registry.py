@@ -14,6 +14,7 @@ from fusedsl.errors import DeclinedError, FusionError, Refusal
 from fusedsl.kernel.blocking import cut_into_vectors, has_large_tiles
 from fusedsl.kernel.copy_nodes import WarpgroupKernel
 from fusedsl.kernel.lookahead import look_ahead
+from fusedsl.kernel.next_turn import prefetch_next_turns
 from fusedsl.kernel.nodes import Kernel
 from fusedsl.kernel.prefetch import prefetch_inputs
 from fusedsl.kernel.proofs import prove
@@ -64,7 +65,7 @@ class Backend:
         if self.name == "triton":
             return for_triton(kernel, self.target)
         if has_large_tiles(kernel):
-            kernel = cut_into_vectors(kernel, self.target)
+            kernel = prefetch_next_turns(cut_into_vectors(kernel, self.target), self.target)
         else:
             kernel = unswitch(look_ahead(kernel, self.target))
         kernel = stream_stores(kernel, self.target)
