@@ -23,8 +23,7 @@ from checking import (
 )
 from fusedsl import explain, fuse
 from fusedsl.backends.registry import Backend
-from fusedsl.kernel.nodes import Compute, ForLoop, walk
-from replaying import assert_trees_close
+from fusedsl.kernel.nodes import Compute, Contract, ForLoop, walk
 
 CONTRACTIONS = {name: w for name, w in WORKLOADS.items() if w.family == "contractions"}
 SMALL = {
@@ -188,12 +187,69 @@ def test_a_lone_key_leaves_its_query_no_gradient_as_in_jax(backend, small_machin
     assert not of_q.any() and not of_k.any()
 
 
-def test_a_sum_that_cancels_against_no_product_stays_a_plain_one(backend):
-    def apart(x, y, z):
-        return jnp.tanh(x @ y.T).sum(1), (x * z).sum(1)
+def with_a_dominant_key(strength, shape, dtype="float32"):
+    """Draws a cotangent, queries, keys and values. All queries prefer the first key."""
+    q, k, v, cotangent = np.random.default_rng(0).standard_normal((4, *shape))
+    q[..., 0], k[..., 0], k[..., 0, 0] = strength, 0, strength
+    return [jnp.asarray(x, dtype) for x in (cotangent, q, k, v)]
 
-    x, y = shaped((1000, 24)), shaped((700, 24))
-    assert backend.schedulers(apart, x, y, x).count("chained_contraction") == 1
+
+def test_a_dominant_key_gets_a_gradient_as_exact_as_with_jit(cpu):
+    """Trained models have such a key. The gradient of its score is a difference that cancels."""
+    function = masked(lambda i, j: j <= i)
+    steps = [jax.jit(with_backward(f)) for f in (cpu.fuse(function), function)]
+    for strength in (8, 10, 12):
+        args = with_a_dominant_key(strength, (2, 512, 64))
+        with jax.enable_x64():
+            exact = np.asarray(steps[1](*(np.asarray(x, np.float64) for x in args))[1][1])
+        ours, jits = (np.abs(np.asarray(step(*args)[1][1]) - exact).max() for step in steps)
+        assert ours <= 2 * jits, strength
+
+
+def test_a_custom_rule_for_weights_is_followed(cpu):
+    """Its tangents do not sum to zero along a row, although the weights sum to one."""
+
+    def normalized(scores):
+        terms = jnp.exp(scores)
+        return terms / terms.sum(-1, keepdims=True)
+
+    weigh = jax.custom_jvp(normalized)
+    weigh.defjvp(lambda scores, moved: (normalized(*scores), moved[0]))
+    function = partial(attend, weigh=weigh)
+    args = [random(shape, seed=n) for n, shape in enumerate([(2, 131, 24), *by_heads(131, 157)])]
+    ours, jits = (jax.jit(with_backward(f))(*args) for f in (cpu.fuse(function), function))
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-3), ours, jits)
+
+
+@pytest.mark.long
+@each_dtype
+@pytest.mark.parametrize("is_causal", [True, False])
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_all_gradients_are_right_with_a_dominant_key(cpu, dtype, is_causal, is_inside):
+    def function(q, k, v, bias):
+        scores = (q @ k.mT).astype(jnp.float32) / 8 + bias
+        visible = jnp.tri(301, dtype=bool) if is_causal else True
+        return softmax_where(visible, scores).astype(v.dtype) @ v
+
+    step, bias = with_backward(function), random((301,)) / 4
+    fused = cpu.fuse(step) if is_inside else jax.jit(with_backward(cpu.fuse(function)))
+    for strength in (10, 12):
+        args = [*with_a_dominant_key(strength, (8, 301, 40), dtype), bias]
+        assert_keeps_promise(fused(*args), step, *args)
+
+
+def test_the_backward_pass_makes_each_product_once(cpu, monkeypatch):
+    """The gradients wait for a sum along each row, and find the row's tiles in scratch."""
+    kernels, legalize = [], Backend.legalize
+    monkeypatch.setattr(Backend, "legalize", lambda b, k: kernels.append(k) or legalize(b, k))
+    explain(with_backward(cpu.fuse(causal_attention)), *[shaped((1, 4, 2000, 64))] * 4)
+    assert sum(isinstance(s, Contract) for kernel in kernels for s in walk(kernel.body)) == 2 + 5
+
+
+def test_tiles_are_made_again_where_a_strip_would_dwarf_the_arrays(cpu):
+    step = with_backward(cpu.fuse(lambda *qkv: attend(*qkv, jax.nn.softmax)))
+    queries, keys = shaped((512, 8)), shaped((2**18, 8))
+    assert temporary_bytes(step, queries, queries, keys, keys) < 128 * MiB
 
 
 @pytest.mark.sampled(3)
@@ -241,22 +297,9 @@ def test_a_bias_from_memory(backend, small_machine):
     def biased(q, k, v, bias):
         return attend(q, k, v, lambda scores: jax.nn.softmax(scores + bias))
 
-    def by_weight(step):
-        """At a dominant key the bias's gradient cancels, so it counts relative to its terms."""
-
-        def scaled(cotangent, q, k, v, bias):
-            result, (*others, of_bias) = step(cotangent, q, k, v, bias)
-            return result, others, of_bias / jax.nn.softmax(q @ k.mT / 4 + bias).sum(0)
-
-        return scaled
-
     shapes = [*by_heads(131, 157), (131, 157)]
     draws = [[random(s, seed=10 * draw + n) for n, s in enumerate(shapes)] for draw in range(2)]
-    assert_steps_keep_promise(
-        by_weight(jax.jit(with_backward(backend.fuse(biased)))),
-        by_weight(with_backward(biased)),
-        [(random((2, 131, 24), seed=99), *args) for args in draws],
-    )
+    assert_step_is_right(backend, biased, draws)
     args = [shaped(shape) for shape in (*by_heads(4096, 4096), (4096, 4096))]
     report = backend.explain(biased, *args)
     assert report.bytes_moved < 1.1 * report.minimum_bytes
@@ -343,26 +386,17 @@ def test_hidden_tiles_are_skipped(backend, monkeypatch, name):
     assert max(shares) < share + 0.04
 
 
-def assert_hides_as_jax_does(backend, function, known_miss=False):
-    """In a known miss the result must still keep the promise, and gradients be close to JAX's."""
+def assert_hides_as_jax_does(backend, function):
     args = [random(shape, seed=n) for n, shape in enumerate([(2, 131, 24), *by_heads(131, 157)])]
-    step = with_backward(function)
     ours = jax.jit(with_backward(backend.fuse(function)))(*args)
-    try:
-        assert_keeps_promise(ours, step, *args, scale=1.0)
-    except AssertionError as miss:
-        if not known_miss:
-            raise
-        assert_keeps_promise(ours[0], function, *args[1:], scale=1.0)
-        assert_trees_close(ours, op_by_op(step, *args))
-        pytest.xfail(f"exchanged sums, for a query with few keys (docs/numerics.md): {miss}")
+    assert_keeps_promise(ours, with_backward(function), *args, scale=1.0)
     return ours[0]
 
 
 @pytest.mark.long
 def test_rows_that_are_wholly_hidden_give_nan_as_in_jax(backend, small_machine):
     function = masked(lambda i, j: j < i - 70)
-    result = assert_hides_as_jax_does(backend, function, known_miss=backend.name == "triton")
+    result = assert_hides_as_jax_does(backend, function)
     assert np.isnan(result[:, :71]).all()
 
 
@@ -381,7 +415,7 @@ def test_a_finite_mask_leaves_hidden_rows_their_mean(backend, small_machine):
     assert_hides_as_jax_does(backend, selected)
     assert_hides_as_jax_does(backend, added)
     by_indices = masked(lambda i, j: j < i - 70, low)
-    assert_hides_as_jax_does(backend, by_indices, known_miss=backend.name == "triton")
+    assert_hides_as_jax_does(backend, by_indices)
 
 
 def causal(scores):
@@ -417,7 +451,7 @@ def test_a_finite_fill_counts_where_it_is_not_the_lowest(cpu, small_machine, nam
     def function(q, k, v):
         return attend(q, k, v, lambda scores: SECOND_MASKS[name](causal(scores), unpadded(k)))
 
-    assert_hides_as_jax_does(cpu, function, known_miss=name == "from indices")
+    assert_hides_as_jax_does(cpu, function)
 
 
 def test_a_finite_fill_can_be_the_maximum(cpu, small_machine):

@@ -57,6 +57,11 @@ class Monoid:
         """If it contracts two factors."""
         return None
 
+    @property
+    def summed_parts(self) -> Sequence[int]:
+        """The parts of the state that are sums, and that `combine` also takes in a wider type."""
+        return ()
+
     def operands_behind(self, part: int) -> Sequence[int] | None:
         """If a part of the state comes from only some operands, and so may be narrower."""
         return None
@@ -138,6 +143,10 @@ class Plain(Monoid):
     @property
     def operand_dtypes(self) -> list[DType]:
         return [self.dtype]
+
+    @property
+    def summed_parts(self) -> Sequence[int]:
+        return (0,) if self.operation == "add" else ()
 
     def ignores(self, known: Sequence[float | None]) -> bool:
         return known[0] == self.identity[0][0]

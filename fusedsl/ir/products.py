@@ -31,7 +31,6 @@ class Dot(Monoid):
 
     dtype: DType  # of the operands. Products, sums and the result have at least float32.
     precision: str = "highest"
-    is_ordered: bool = False  # summed as a recomputed product is, whatever its size
 
     @property
     def name(self) -> str:

@@ -88,6 +88,10 @@ class Rescaled(Monoid):
         *others, last = range(len(self.types))
         return (tuple(others), (last,)) if self.product else None
 
+    @property
+    def summed_parts(self) -> Sequence[int]:
+        return () if self.product else range(self._first_sum, len(self.identity))
+
     def operands_behind(self, part: int) -> Sequence[int] | None:
         return self.sides[0] if self.sides and part <= self.carried else None
 
@@ -174,7 +178,8 @@ class Rescaled(Monoid):
             move = do.compute("select", is_empty, do.constant(frame.origin, self.dtype), move)
 
         def scaled(old: int, factor: Formula) -> Any:
-            return do.compute("mul", sums[old], evaluate(factor, do, [move, *carried], self.dtype))
+            scale = evaluate(factor, do, [move, *carried], self.dtype)
+            return do.compute("mul", sums[old], do.convert(scale, sums[old].dtype))
 
         return tuple(
             reduce(lambda x, y: do.compute("add", x, y), (scaled(*part) for part in repair))

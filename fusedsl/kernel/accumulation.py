@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from fusedsl.ir.dtypes import FLOATS, I32
+from fusedsl.ir.dtypes import F32, F64, FLOATS, I32, DType
 from fusedsl.ir.index import Index, Var, flatten
 from fusedsl.ir.monoids import Monoid, State
 from fusedsl.ir.predicate import Predicate
@@ -26,7 +26,11 @@ class _Accumulator(NamedTuple):
 
 
 class Accumulation:
-    """Calls `deliver` with the state of each element, once this program has absorbed its share."""
+    """Calls `deliver` with the state of each element, once this program has absorbed its share.
+
+    With `widens_sums`, float32 sums are carried from turn to turn in float64. The gradient of a
+    softmax is a difference of two such sums, which magnifies every rounding after a dominant term.
+    """
 
     def __init__(
         self,
@@ -34,10 +38,14 @@ class Accumulation:
         nest: Nest,
         monoid: Monoid,
         folds_early: bool,
+        widens_sums: bool,
         deliver: Callable[[State], None],
     ) -> None:
         self.builder, self.nest, self.monoid, self.deliver = builder, nest, monoid, deliver
         self._open: list[_Accumulator] = []
+        self._widened = {
+            part for part in monoid.summed_parts if widens_sums and monoid.identity[part][1] == F32
+        }
         in_tile = Tile(v for v in nest.reduced if isinstance(v, TileVar) and v.extent > 1)
         is_looped = any(self.carries(loop) for loop in nest.loops)
         # Folding across lanes is slow, so it waits for the end. Folding whole vectors is not.
@@ -55,7 +63,7 @@ class Accumulation:
         state = self.monoid.absorb(self.builder, tuple(operands), real, self._early)
         if (taken := self._taken()) is None:
             return self._pass_on(state)
-        before = self._read(self._open[-1])
+        before, state = self._read(self._open[-1]), self._converted(state, F64)
         self._write(self._open[-1], self.monoid.append(self.builder, before, state, taken))
 
     def _taken(self) -> Value | None:
@@ -81,6 +89,7 @@ class Accumulation:
         rounds = any(dtype in FLOATS for _, dtype in self.monoid.identity)
         is_long = rounds and loop.variable.extent > 2 * PERIOD and self.monoid.name not in _EXACT
         is_long = is_long and not self.nest.multiplies_tiles  # each turn has summed many terms
+        is_long = is_long and not self._widened
         return math.ceil(math.log(loop.variable.extent, PERIOD)) if is_long else 1
 
     def end_iteration(self, loop: Loop) -> None:
@@ -107,12 +116,12 @@ class Accumulation:
         for part, (_, dtype) in enumerate(self.monoid.identity):
             own = [v for v in variables if not isinstance(v, TileVar) or self._varies(part, v)]
             name, shape = self.nest.body.tensor.name, [variable.extent for variable in own]
-            accumulator.buffers.append(builder.allocate(name, dtype, shape, Memory.ACCUMULATOR))
+            carried = F64 if part in self._widened else dtype
+            accumulator.buffers.append(builder.allocate(name, carried, shape, Memory.ACCUMULATOR))
             accumulator.offsets.append(flatten([Index.of(v) for v in own], shape))
         with self._over(accumulator):
-            self._write(
-                accumulator, tuple(builder.constant(*part) for part in self.monoid.identity)
-            )
+            identity = tuple(builder.constant(*part) for part in self.monoid.identity)
+            self._write(accumulator, self._converted(identity, F64))
         self._open.append(accumulator)
         yield
         self._open.pop()
@@ -132,9 +141,16 @@ class Accumulation:
 
     def _pass_on(self, state: State) -> None:
         if not self._open:
-            return self.deliver(state)
-        accumulator = self._open[-1]
+            return self.deliver(self._converted(state, F32))
+        accumulator, state = self._open[-1], self._converted(state, F64)
         self._write(accumulator, self.monoid.combine(self.builder, self._read(accumulator), state))
+
+    def _converted(self, state: State, dtype: DType) -> State:
+        """Returns `state` with its widened sums in `dtype`."""
+        return tuple(
+            self.builder.convert(value, dtype) if part in self._widened else value
+            for part, value in enumerate(state)
+        )
 
     @contextmanager
     def _over(self, accumulator: _Accumulator) -> Iterator[None]:

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fusedsl.ir.dtypes import DType
+from fusedsl.ir.dtypes import F32, F64, DType
 from fusedsl.ir.index import Data, Index
 from fusedsl.ir.monoids import Plain
 from fusedsl.kernel.builder import Builder
-from fusedsl.kernel.keeping import Keeping, Kept, cost_of, last_of
+from fusedsl.kernel.keeping import LIGHT, Keeping, Kept, cost_of, last_of
 from fusedsl.kernel.nodes import (
     Allocate,
     Buffer,
@@ -39,7 +39,7 @@ from fusedsl.kernel.tiles import in_order, row_major, shape_of, size_of
 from fusedsl.schedule.target import Target
 
 MOST_COPIES = 256  # of a statement, for a tile that is simply unrolled
-LIGHT, HEAVY = 12, 40  # operations, which are worth unrolling many times, and not at all
+HEAVY = 40  # operations, which are not worth unrolling
 
 
 def has_large_tiles(kernel: Kernel) -> bool:
@@ -133,10 +133,22 @@ class _Cutter:
         home = Home(buffer, Index(), value.tile, along)
         if is_plain and isinstance(value, Fold):
             self._fold(value, home)
+        elif is_plain and (follower := self.keeping.followers.get(value)):
+            self._keep_with(follower, value, home)
         else:
             for at, result in self._sweep(value, value.tile, along):
                 self._write(home, at, result)
         self.homes[kept] = home
+
+    def _keep_with(self, follower: Kept, value: Value, home: Home) -> None:
+        """Writes `value` to its `home`, and keeps `follower` in the same sweep."""
+        buffer = self.builder.allocate("tile", follower.dtype, home.buffer.shape, Memory.PANELS)
+        other = home._replace(buffer=buffer)
+        for at, result in self._sweep(follower.value, value.tile, home.along):
+            own = self._evaluate(self._cone(value), at, {})
+            self._write(home, at, own)
+            self._write(other, at, result)
+        self.homes[follower] = other
 
     def _store(self, store: Store) -> None:
         is_private, along = store.buffer in self.private, last_of(store.tile)
@@ -228,18 +240,20 @@ class _Cutter:
         return buffer, row_major(tile)
 
     def _multiply(self, product: Contract, at: Point) -> Value:
-        """A short one in two halves: one chain of roundings would be less exact than XLA's."""
+        """Computes the vectors of `product` at a point, as the sum of its chains of terms."""
         builder, axis = self.builder, product.axis
         homes = [self.homes[factor] for factor in self.keeping.factors[product]]
         panels = [(axis, self.panels.width)] if homes[0].along == axis else []
-        sums = []
-        for half in self.panels.halves(axis):
+        result = None
+        for chain in self.panels.chains(axis, product.arguments[0].dtype):
             total = self._accumulator(tile_of(at.values()), 0, product.dtype)
-            for box in boxes(builder, half, [*panels, (axis, 1)]):
+            for box in boxes(builder, chain, [*panels, (axis, 1)]):
                 left, right = (self._read(home, at | {axis: box[axis][0]}) for home in homes)
                 builder.store(*total, builder.multiply_add(left, right, builder.load(*total)))
-            sums.append(builder.load(*total))
-        return builder.compute("add", *sums) if len(sums) == 2 else sums[0]
+            part = builder.load(*total)
+            result = part if result is None else builder.compute("add", result, part)
+        assert result is not None
+        return result
 
     def _fold(self, fold: Fold, home: Home) -> None:
         builder, operation, swept = self.builder, fold.operation, fold.tile | fold.axes
@@ -247,13 +261,16 @@ class _Cutter:
         cone = self._prepared(fold.operand, along, may_multiply=False)
         outer, inner = self._cuts_of_fold(fold, along, self._work(cone))
         identity, panels = Plain(operation, fold.dtype).identity[0][0], self.panels
+        # Once a total holds a dominant term, each later addition would round at that term's size.
+        wide = F64 if (operation, fold.dtype) == ("add", F32) else fold.dtype
         for box in self._even_boxes(whole(swept), outer, None if along in fold.axes else along):
             vectors = (panels.vector(part[along][1]) for part in panels.even_parts(box, along))
-            totals = {lanes: self._accumulator(lanes, identity, fold.dtype) for lanes in vectors}
+            totals = {lanes: self._accumulator(lanes, identity, wide) for lanes in vectors}
             for part in self._even_boxes(box, inner, along):
                 at, lanes = panels.point(part, along), panels.vector(part[along][1])
                 unrolled, total = tile_of(at.values()) - lanes, totals[lanes]
                 value = builder.fold(operation, self._evaluate(cone, at, {}), unrolled)
+                value = builder.convert(value, wide)
                 builder.store(*total, builder.compute(operation, builder.load(*total), value))
             results = (
                 builder.fold(

@@ -27,6 +27,7 @@ from fusedsl.kernel.nodes import (
 from fusedsl.kernel.tiles import in_order
 
 REPEAT_UP_TO = 6  # operations, which take no longer than a store and a load
+LIGHT = 12  # operations, which can share a loop with a product, and are worth unrolling
 
 
 class Kept(NamedTuple):
@@ -66,6 +67,7 @@ class Keeping:
         self._sweeps: dict[Value, set[Sweep]] = defaultdict(set)  # that would compute each value
         for statement in reversed(self._depth):
             self._decide(statement)
+        self.followers = dict(self._followers())
 
     def is_kept(self, value: Value) -> bool:
         return Kept.plainly(value) in self.copies[value]
@@ -73,6 +75,30 @@ class Keeping:
     def is_overwritten(self, load: Load) -> bool:
         """Whether a later statement stores to its buffer, so that it cannot be loaded again."""
         return self._last_store.get(load.buffer, -1) > self._place[load]
+
+    def _followers(self) -> Iterator[tuple[Value, Kept]]:
+        """Pairs a costly kept value with the next one, if mere arithmetic leads from it to that.
+
+        In one sweep, the divisions of `exp(x) / total` overlap with the exponentials.
+        """
+        leader: Value | None = None
+        reached: set[Value] = set()
+        for statement in self._depth:
+            if not isinstance(statement, Compute):
+                leader = None
+                continue
+            follows = leader is not None and not reached.isdisjoint(statement.operands)
+            if not follows or leader is None or statement.tile != leader.tile:
+                is_costly = self.is_kept(statement) and cost_of(statement) > LIGHT
+                leader, reached = statement if is_costly else None, {statement}
+            elif not self.copies[statement]:
+                reached.add(statement)
+            else:
+                first = next(iter(self.copies[statement]))
+                is_near = self._depth[statement] == self._depth[leader]
+                if is_near and first.along == last_of(leader.tile):
+                    yield leader, first
+                leader = None
 
     def _measure(self, value: Value) -> None:
         operands = value.operands if isinstance(value, Compute) else ()

@@ -43,7 +43,8 @@ class Lowered(NamedTuple):
 def lower(fusion: Fusion, scheduled: Nests, target: Target) -> Lowered:
     nests = build_nests(fusion, scheduled)
     if any(nest.multiplies_tiles for nest in nests):  # a CPU cuts them into vectors later
-        return _Lowering(fusion, nests, replace(target, has_scratch=False)).run()
+        in_tiles = replace(target, has_scratch=False)
+        return _Lowering(fusion, nests, in_tiles, widens_sums=target.has_scratch).run()
     for nest in nests if target.has_scratch else ():
         _check_fits_vectors(nest, target)
     return _Lowering(fusion, nests, target).run()
@@ -98,7 +99,9 @@ def _staged_size(nest: Nest, target: Target) -> int:
 
 
 class _Lowering:
-    def __init__(self, fusion: Fusion, nests: list[Nest], target: Target) -> None:
+    def __init__(
+        self, fusion: Fusion, nests: list[Nest], target: Target, widens_sums: bool = False
+    ) -> None:
         self.nests, self.target, self.builder = nests, target, Builder()
         self.inputs = {tensor: _buffer_of(tensor) for tensor in fusion.inputs}
         self.owner = {tensor: nest for nest in nests for tensor in nest.body.tensors}
@@ -115,6 +118,7 @@ class _Lowering:
                 nest,
                 expr.monoid,
                 target.has_scratch or self.multiplies,
+                widens_sums,
                 partial(self._finish, nest, expr),
             )
             for nest in nests

@@ -6,13 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fusedsl.ir.dtypes import DType
 from fusedsl.ir.index import Index, flatten
 from fusedsl.kernel.builder import Builder
 from fusedsl.kernel.nodes import Buffer, Tile, TileVar, tile_of
 from fusedsl.kernel.tiles import in_order, size_of
 
 MOST_ROWS = 12  # of a product's totals
-HALVED = range(16, 33)  # terms; in longer sums XLA is no more exact, and halving costs 6%
+# Every term after a large one rounds at its size, and an exponential turns that absolute error into
+# a relative one. So short sums, such as scores, run in chains. Longer ones are as exact as XLA's.
+CHAIN, MOST_CHAINS = 16, 4
 
 Box = dict[TileVar, tuple[Index, int]]  # a start and a length along each dimension of a large tile
 Point = dict[TileVar, Index]  # in a large tile, for each element of a small one
@@ -44,13 +47,17 @@ class Panels:
         width = max(min(along.extent, self.width), self.lanes)
         return max(1, min((self.registers - width - 2 * self.lanes) // width, MOST_ROWS))
 
-    def halves(self, axis: TileVar) -> list[Box]:
-        """Of a short sum, and else all of it. Each lies within a panel, or starts with one."""
+    def chains(self, axis: TileVar, factors: DType) -> list[Box]:
+        """Cuts a product's terms into the runs that are each summed from zero.
+
+        A run lies within one panel, or starts with one.
+        """
         extent, width = axis.extent, self.width
-        if extent not in HALVED:
+        if extent > CHAIN * min(factors.itemsize, MOST_CHAINS):  # Halves are coarse anyway.
             return [{axis: (Index(), extent)}]
-        middle = extent // 2 if extent <= width else max(extent // 2 // width, 1) * width
-        return [{axis: (Index(), middle)}, {axis: (Index() + middle, extent - middle)}]
+        is_halved = CHAIN <= extent <= min(2 * CHAIN, width)
+        length = -(-extent // 2) if is_halved else CHAIN
+        return [{axis: (Index() + at, min(length, extent - at))} for at in range(0, extent, length)]
 
     def room(self, tile: Tile, along: TileVar | None) -> int:
         if along is None or along.extent <= self.width:

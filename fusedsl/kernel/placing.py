@@ -78,7 +78,8 @@ class _Placer:
         is_output = not self.outputs.isdisjoint(body.tensors)
         if place.may_be_windowed and not is_output:
             readers = [self.nest_of(t) for t, other in self.bodies.items() if _reads(other, body)]
-            if readers and (obstacle or not around or not _is_aligned(body, readers, around)):
+            in_step = (reads_in_step(body, reader, around) for reader in readers)
+            if readers and (obstacle or not around or not all(in_step)):
                 window = _window(body, readers, around)
                 domain = resized(domain, window.sizes)
                 return Nest(body, domain, self._extended(around, domain.leaf), window)
@@ -109,14 +110,14 @@ def _unlike(domain: TensorDomain, loops: Sequence[Loop]) -> str | None:
     return None if own == theirs else f"its first loops are {own}, and not {theirs}"
 
 
-def _is_aligned(body: Body, readers: Sequence[Nest], around: Sequence[Loop]) -> bool:
+def reads_in_step(body: Body, reader: Nest, around: Sequence[Loop]) -> bool:
+    """Tells whether each turn of the loops `around` reads only what `body` makes in that turn."""
     domain = body.tensor.domain
-    for reader in readers:
-        shared = [Index.of(loop.variable) for loop in around if loop in reader.loops]
-        for read in (read for tensor in body.tensors for read in reader.body.reads_of(tensor)):
-            wanted = tuple(reader.in_loops(i)[0] for i in domain.to_leaf(read.coordinates))
-            if isinstance(producer_iteration(domain, wanted, shared, reader.iteration[1]), Refusal):
-                return False
+    shared = [Index.of(loop.variable) for loop in around if loop in reader.loops]
+    for read in (read for tensor in body.tensors for read in reader.body.reads_of(tensor)):
+        wanted = tuple(reader.in_loops(i)[0] for i in domain.to_leaf(read.coordinates))
+        if isinstance(producer_iteration(domain, wanted, shared, reader.iteration[1]), Refusal):
+            return False
     return True
 
 

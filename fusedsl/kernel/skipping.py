@@ -13,23 +13,37 @@ from fusedsl.ir.predicate import ALWAYS, Predicate
 from fusedsl.ir.tensor import TensorView
 from fusedsl.kernel.hiding import hiding_margins
 from fusedsl.kernel.loop_tree import Loop, Nest
+from fusedsl.kernel.placing import reads_in_step
 
 
 def turns_that_matter(loop: Loop, outputs: Container[TensorView]) -> Predicate:
     """Each margin is linear in the loop's variable, and has only outer loops' beside it."""
-    common: set[Index] | None = None
+    needs: list[set[Index]] = []
     for nest in loop.nests:
         around = nest.loops[: loop.depth + 1]
         if any(
             x.variable in nest.reduced and not x.is_grid and x.variable.extent > 1 for x in around
         ):
             own = {_for_some_element(margin, nest, loop) for margin in hiding_margins(nest.body)}
-            common = {m for m in own if m is not None and (common is None or m in common)}
-        elif (
-            any(t in outputs for t in nest.body.tensors) or (nest.storage_depth or 0) <= loop.depth
-        ):
+            needs.append(set(Predicate.all_of(m for m in own if m is not None).margins))
+        elif not nest.consumers or any(t in outputs for t in nest.body.tensors):
             return ALWAYS
-    return Predicate.all_of(common or ())
+        else:
+            later = [reader for reader in nest.consumers if reader not in loop.nests]
+            if not all(_reads_turn_by_turn(reader, nest, loop) for reader in later):
+                return ALWAYS
+            for other in dict.fromkeys(reader.loops[loop.depth] for reader in later):
+                renamed = {other.variable: Index.of(loop.variable)}
+                needs.append(set(turns_that_matter(other, outputs).substitute(renamed).margins))
+    return Predicate.all_of(set.intersection(*needs) if needs else ())
+
+
+def _reads_turn_by_turn(reader: Nest, producer: Nest, loop: Loop) -> bool:
+    """Tells whether each turn of a later loop reads only what the same turn of `loop` wrote."""
+    is_sibling = reader.depth_shared_with(producer) == loop.depth < len(reader.loops)
+    if not is_sibling or producer.window or reader.window:
+        return False
+    return reads_in_step(producer.body, reader, reader.loops[: loop.depth + 1])
 
 
 def _for_some_element(margin: Index, nest: Nest, loop: Loop) -> Index | None:

@@ -13,7 +13,6 @@ from fusedsl.passes.in_place import update_in_place
 from fusedsl.passes.one_pass import hoist_factors, use_welford
 from fusedsl.passes.picks import reduce_picks
 from fusedsl.passes.rescale import rescale_sums
-from fusedsl.passes.row_terms import match_row_terms
 from fusedsl.passes.simplify import simplify
 
 
@@ -22,7 +21,6 @@ def optimize(fusion: Fusion, cache_bytes: int) -> Fusion:
     passes: list[Callable[[Fusion], Fusion]] = [
         simplify,
         use_dots,
-        match_row_terms,
         reduce_picks,
         simplify,
         partial(use_welford, cache_bytes=cache_bytes),

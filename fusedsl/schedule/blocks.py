@@ -197,7 +197,10 @@ def _is_short_of_programs(segment: Segment, tiling: Tiling, target: Target) -> b
 def _obstacle(segment: Segment, roles: Roles, tiling: Tiling, target: Target) -> str | None:
     shared = {*roles.outer, *roles.streams}
     for stage in segment.stages:
-        if any(tiling.tile_count(stage, a) > 1 for a in set(segment.kept_by(stage)) - shared):
+        own = set(segment.kept_by(stage)) - shared
+        if target.has_scratch and all(d.producer is not stage for d in segment.dependences):
+            own &= roles.tiled  # Its accumulator has a tile for each turn of any other loop.
+        if any(tiling.tile_count(stage, axis) > 1 for axis in own):
             return "one tile cannot hold all of an axis that only some of its products have"
     for d in segment.dependences:
         if any(
@@ -209,13 +212,13 @@ def _obstacle(segment: Segment, roles: Roles, tiling: Tiling, target: Target) ->
         for axis in segment.reduced_by[stage] & roles.tiled:
             if tiling.tiles[stage][axis] != (_side(axis.extent, limits.terms_of(axis), target),):
                 return "a product would be summed in another order than where it is recomputed"
-    spanning = [
-        s.tensor.nbytes for s in segment.stages if _outlives_a_loop(segment, roles, tiling, s)
-    ]
+    spanning = [s for s in segment.stages if _outlives_a_loop(segment, roles, tiling, s)]
     if spanning and not target.has_scratch:
         return f"sums along both sides of a product need scratch, and {target.name} has none"
-    if sum(spanning) > target.fast_memory // 2 and not roles.recomputed:
+    if sum(s.tensor.nbytes for s in spanning) > target.fast_memory // 2 and not roles.recomputed:
         return "sums along both sides of a product would not stay in cache"
+    if reason := _against_a_second_pass(segment, roles, tiling, target, spanning):
+        return reason
     can_be_cut = roles.streams or any(
         a.extent > LONGEST_RECOMPUTED for a in segment.reduced - shared
     )
@@ -226,6 +229,33 @@ def _obstacle(segment: Segment, roles: Roles, tiling: Tiling, target: Target) ->
     ):
         return f"it makes {tiling.programs} programs for {target.processors} processors"
     return None
+
+
+def _against_a_second_pass(
+    segment: Segment, roles: Roles, tiling: Tiling, target: Target, spanning: Sequence[Body]
+) -> str | None:
+    """Says why a program should not keep strips of tiles for a later pass along its streams."""
+    passes = segment.passes_along(roles.streams)
+    if not any(passes[s] for s in segment.stages if any(s in a.digits for a in roles.streams)):
+        return None
+    kept = {d.producer for d in segment.dependences if passes[d.producer] < passes[d.consumer]}
+    if not (products := kept & roles.recomputed):
+        return "a second pass along a product would reuse none of its tiles"
+    strips, sums = (sum(_bytes_held(segment, tiling, s) for s in own) for own in (kept, spanning))
+    scratch = (strips + sums) * min(tiling.programs, target.processors)
+    spared = sum(stage.tensor.nbytes for stage in products)
+    if strips > target.fast_memory and scratch > min(spared / 4, 4 * segment.bytes_moved):
+        return "the tiles that it would keep for a second pass take too much memory"
+    return None
+
+
+def _bytes_held(segment: Segment, tiling: Tiling, stage: Body) -> int:
+    """Measures the results of `stage` that belong to one turn of the outer loops."""
+    tile = tiling.tiles[stage]
+    return stage.tensor.dtype.itemsize * math.prod(
+        math.prod(tile.get(axis, ())) if axis in tiling.outer else axis.extent
+        for axis in segment.kept_by(stage)
+    )
 
 
 def _outlives_a_loop(segment: Segment, roles: Roles, tiling: Tiling, stage: Body) -> bool:

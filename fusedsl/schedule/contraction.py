@@ -1,7 +1,8 @@
 """Matrix products, with what feeds and follows them, one large tile at a time.
 
 A product that is summed over in turn is never whole: its tiles stream through a loop that it
-shares with those sums.
+shares with those sums. Where some sums wait for others, a CPU runs that loop again, over a strip of
+the product's tiles that it has kept in scratch.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from fusedsl.access.body import Body
 from fusedsl.errors import Refusal
-from fusedsl.ir.products import Dot, is_worth_recomputing
+from fusedsl.ir.products import is_worth_recomputing
 from fusedsl.schedule.blocks import Roles, sized
 from fusedsl.schedule.target import Target
 from fusedsl.schedule.tiling import Tiling
@@ -30,10 +31,7 @@ class _Product(NamedTuple):
     terms: list[Axis]
 
     @property
-    def is_ordered(self) -> bool:
-        match self.stage.reduction and self.stage.reduction.monoid:
-            case Dot(is_ordered=True):
-                return True
+    def is_recomputed(self) -> bool:
         return is_worth_recomputing(*(math.prod(a.extent for a in axes) for axes in self[1:]))
 
 
@@ -117,8 +115,10 @@ def _roles(segment: Segment, products: Sequence[_Product], tiled: Axes, target: 
         for axis in dependence.aligned & segment.reduced_by[dependence.consumer]
     }
     # Wherever a product is recomputed, its terms are summed in the same order.
-    recomputed = {p.stage: p.terms for p in products if p.is_ordered}
-    whole = segment.revisited.union(*recomputed.values())
+    recomputed = {p.stage: p.terms for p in products if p.is_recomputed}
+    # With scratch, a later loop along a side of such a product finds the tiles of an earlier one.
+    in_strips = {a for stage in recomputed for a in segment.kept_by(stage) if target.has_scratch}
+    whole = (segment.revisited - in_strips).union(*recomputed.values())
     inside = [axis for axis in segment.axes if axis not in segment.independent]
     streams = [axis for axis in inside if axis in flowing and axis not in whole]
 

@@ -95,14 +95,15 @@ def steps_of(tiling: Tiling, whole: Segment, longest_chain: int) -> list[Step]:
     segment = tiling.anchors or whole
     steps: list[Step] = []
     leaders: dict[Hashable, str] = {}
-    first = segment.stages[0].tensor.name
+    first, passes = segment.stages[0].tensor.name, segment.passes_along(tiling.streams)
     for stage in segment.stages:
         nest, name = _Nest(stage, longest_chain), stage.tensor.name
         loops = nest.shape(tiling, segment)
         steps += nest.steps
         shared = sum(loop.band <= _Band.OUTER for loop in loops)
         if tiling.matrix_axes:
-            sweep: Hashable = any(loop.band is _Band.STREAM for loop in loops)
+            is_streamed = any(loop.band is _Band.STREAM for loop in loops)
+            sweep: Hashable = passes[stage] if is_streamed else None
             deepest = _Band.STREAM
         else:
             sweep, deepest = segment.sweeps[stage], _Band.INNER

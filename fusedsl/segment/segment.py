@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -109,6 +109,15 @@ class Segment:
             in_step = axes[producer] == axes[consumer] == dependence.aligned
             turn[consumer] = max(turn[consumer], turn[producer] + (not in_step))
         return {stage: (turn[stage], axes[stage]) for stage in self.stages}
+
+    def passes_along(self, axes: Collection[Axis]) -> dict[Body, int]:
+        """Counts, for each stage, the passes along `axes` that must end before it can start."""
+        passes = dict.fromkeys(self.stages, 0)
+        for dependence in self.dependences:
+            producer, consumer = dependence.producer, dependence.consumer
+            waits = not self.reduced_by[producer].isdisjoint(axes)
+            passes[consumer] = max(passes[consumer], passes[producer] + waits)
+        return passes
 
     @property
     def revisited(self) -> set[Axis]:
