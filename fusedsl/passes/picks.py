@@ -16,9 +16,10 @@ from fusedsl.ir.dtypes import I32
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.mutator import Mutator
 from fusedsl.ir.nodes import ElementwiseOp, ViewOp
+from fusedsl.ir.pairs import is_in_step
 from fusedsl.ir.products import is_recomputed
 from fusedsl.ir.tensor import TensorView, define
-from fusedsl.ir.views import Broadcast, DynamicSlice, Gather, Reshape, Slice, Transpose, View
+from fusedsl.ir.views import DynamicSlice, Gather, Slice, View
 from fusedsl.ops.creation import constant, iota
 from fusedsl.ops.elementwise import apply, where
 from fusedsl.ops.reductions import reduce
@@ -43,12 +44,6 @@ class _ReducePicks(Mutator):
         elif sizes and isinstance(expr, ViewOp) and (pick := _Pick.of(expr, self._tiled)):
             return pick.from_(expr.inputs[0], ())
         return None
-
-
-def is_in_step(expr: Expr) -> bool:
-    if isinstance(expr, ViewOp):
-        return isinstance(expr.view, Broadcast | Reshape | Transpose)
-    return isinstance(expr, ElementwiseOp)
 
 
 @dataclass

@@ -13,6 +13,7 @@ from fusedsl.passes.in_place import update_in_place
 from fusedsl.passes.one_pass import hoist_factors, use_welford
 from fusedsl.passes.picks import reduce_picks
 from fusedsl.passes.rescale import rescale_sums
+from fusedsl.passes.short_sums import unroll_short_sums
 from fusedsl.passes.simplify import simplify
 
 
@@ -21,6 +22,7 @@ def optimize(fusion: Fusion, cache_bytes: int) -> Fusion:
     passes: list[Callable[[Fusion], Fusion]] = [
         simplify,
         use_dots,
+        unroll_short_sums,
         reduce_picks,
         simplify,
         partial(use_welford, cache_bytes=cache_bytes),

@@ -178,10 +178,15 @@ class _Simplifier(StrictVisitor):
         if isinstance(monoid, Dot) and all(x.shape[axis] == 1 for axis in expr.axes):
             return [self._view(ViewOp((self._one_term(expr),), Reshape(shape)), shape)]
         long = _long_axes(x.shape)
+        if isinstance(monoid, Dot):  # As with `ones @ v`, its rows or columns may all be equal.
+            varying = {axis for factor in expr.inputs for axis in self._spread(factor).axes}
+            long = tuple(axis for axis in long if axis in varying or axis in expr.axes)
         axes = tuple(long.index(axis) for axis in expr.axes if axis in long)
         operands = tuple(self._narrow(operand, long) for operand in expr.inputs)
         results = self._make(replace(expr, inputs=operands, axes=axes))
-        return [self._broadcast(Spread(result, _long_axes(shape)), shape) for result in results]
+        kept = [axis for axis in range(x.ndim) if axis not in expr.axes]
+        places = tuple(place for place, axis in enumerate(kept) if axis in long)
+        return [self._broadcast(Spread(result, places), shape) for result in results]
 
     def _one_term(self, dot: ReductionOp) -> TensorView:
         """As on a shard of the summed axis."""

@@ -14,6 +14,7 @@ from fusedsl.ir.products import is_worth_recomputing
 from fusedsl_primitives import called_jaxpr, is_elementwise, open_jaxpr, variables
 
 _SYMBOLIC_EXTENT = 1024  # stands in for an extent that `jax.export` leaves open
+SMALLEST = 2**16  # elements. A smaller array stays in cache, so storing it costs little.
 
 SAME_BYTES = frozenset({"copy", "name", "pvary", "reshape", "squeeze", "stop_gradient"})
 # These leave every element where a loop over the result expects it.

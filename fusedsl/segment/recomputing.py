@@ -1,13 +1,12 @@
-"""Products that are never stored: each kernel that reads one makes its tiles again."""
+"""Finds the products and arrays of pairs that are never stored, but made again by each reader."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import TypeGuard
 
 from fusedsl.ir.base import Expr
-from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp
+from fusedsl.ir.nodes import ReductionOp, ViewOp
+from fusedsl.ir.pairs import Sources, is_in_step
 from fusedsl.ir.products import is_recomputed, sides_of
 from fusedsl.ir.tensor import TensorView
-from fusedsl.ir.views import Broadcast, Reshape, Transpose
 
 
 def with_followers(exprs: Iterable[Expr], needed: Set[TensorView]) -> dict[Expr, set[TensorView]]:
@@ -16,7 +15,7 @@ def with_followers(exprs: Iterable[Expr], needed: Set[TensorView]) -> dict[Expr,
     for expr in exprs:
         if is_recomputed(expr):
             sources[expr.output] = {expr}
-        elif _stays_in_step(expr):
+        elif is_in_step(expr):
             alike = [sources[x] for x in expr.inputs if x in sources and x.size == expr.output.size]
             if alike:
                 sources[expr.output] = set().union(*alike)
@@ -41,10 +40,21 @@ def made_in_tiles(
             tensor = pending.pop()
             if tensor not in found and tensor.size >= rows * columns:
                 found.add(tensor)
-                pending += tensor.definition.inputs if _stays_in_step(tensor.definition) else ()
+                expr = tensor.definition
+                pending += expr.inputs if expr and is_in_step(expr) else ()
     return found
 
 
-def _stays_in_step(expr: Expr | None) -> TypeGuard[Expr]:
-    is_view = isinstance(expr, ViewOp) and isinstance(expr.view, Broadcast | Reshape | Transpose)
-    return is_view or isinstance(expr, ElementwiseOp)
+def reduced_pairs(
+    exprs: Sequence[Expr], uses: Mapping[TensorView, Sequence[Expr]], needed: Set[TensorView]
+) -> set[TensorView]:
+    """Finds the arrays of pairs that go only into reductions, and so need never be whole."""
+    sources, found = Sources(exprs), set[TensorView]()
+    for tensor in (expr.output for expr in reversed(exprs) if is_in_step(expr)):
+        is_reduced = all(
+            isinstance(use, ReductionOp) or not found.isdisjoint(use.outputs)
+            for use in uses[tensor]
+        )
+        if is_reduced and tensor not in needed and sources.are_dwarfed_by(tensor):
+            found.add(tensor)
+    return found

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence, Set
 from functools import partial
+from types import UnionType
 from typing import NamedTuple
 
 from fusedsl import limits
@@ -16,7 +17,7 @@ from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.nodes import ElementwiseOp, FullOp, OpaqueOp, OverwriteOp, ReductionOp, ViewOp
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView
-from fusedsl.ir.views import Broadcast, Gather, Reshape, Window
+from fusedsl.ir.views import Broadcast, Gather, Reshape, Slice, Transpose, Window
 from fusedsl.segment.bounding import within_limits
 from fusedsl.segment.cost import OPERATIONS_PER_BYTE, cost_of
 
@@ -93,7 +94,7 @@ def held_tensors(
     """The inputs, what XLA makes or needs, reductions, and what is too costly to recompute.
 
     `can_stage` says that a kernel can keep windows of a tensor in cache, instead of in memory.
-    The tensors `in_tiles` follow from a product that is never stored, and are not held either.
+    The tensors `in_tiles` follow from products or pairs that are never stored, and are not held.
     With `cuts_nests`, so many more are held that no nest is past a limit.
     """
     exprs = fusion.exprs()
@@ -101,6 +102,7 @@ def held_tensors(
     own_nest = OpaqueOp | ReductionOp | OverwriteOp
     held.update(t for expr in exprs if isinstance(expr, own_nest) for t in expr.outputs)
     uses = uses_in(exprs)
+    held.update(e.output for e in exprs if _is_transposed_for_pairs(e, uses, in_tiles))
     costly = _costly(exprs, uses, held, partial(_worth_keeping, can_stage))
     held |= _with_several_readers(exprs, uses, held, costly - in_tiles)
     if cuts_nests:
@@ -110,6 +112,24 @@ def held_tensors(
             array, *others = expr.inputs  # what reads the array is made before it is overwritten
             held.update([x for x in others if x not in held and expand(x, held).reads_of(array)])
     return held
+
+
+def _is_transposed_for_pairs(
+    expr: Expr, uses: dict[TensorView, list[Expr]], in_tiles: Set[TensorView]
+) -> bool:
+    """Tells whether `expr` lays out features, which each pair would otherwise have to gather."""
+    if not (isinstance(expr, ViewOp) and isinstance(expr.view, Transpose)):
+        return False
+    readers = uses[expr.output]
+    if len(readers) < 2 or expr.output in in_tiles or not _are_views(readers, Slice):
+        return False
+    while readers and _are_views(readers, Slice | Reshape):
+        readers = [reader for view in readers for reader in uses[view.output]]
+    return any(isinstance(e, ViewOp) and e.output in in_tiles for e in readers)
+
+
+def _are_views(exprs: Iterable[Expr], kind: type | UnionType) -> bool:
+    return all(isinstance(expr, ViewOp) and isinstance(expr.view, kind) for expr in exprs)
 
 
 def worth_staging(fusion: Fusion, held: set[TensorView]) -> set[TensorView]:

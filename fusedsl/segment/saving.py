@@ -5,13 +5,13 @@ choices the cut takes the one that moves the fewest bytes, then the one whose ba
 the fewest, then the one that repeats the fewest operations.
 """
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence, Set
 
 import networkx as nx
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from fusedsl import limits
-from fusedsl.frontend.importer import is_accepted
+from fusedsl.frontend.importer import has_rule, is_accepted
 from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.segment.equations import (
@@ -24,7 +24,9 @@ from fusedsl.segment.equations import (
     is_random,
     made_in_tiles,
     matrices,
+    within,
 )
+from fusedsl.segment.pairs import arrays_of_pairs
 from fusedsl.segment.roots import REPEAT_UP_TO
 from fusedsl_primitives import called_jaxpr, open_jaxpr, variables
 
@@ -45,13 +47,30 @@ def choose_saved(forward: Jaxpr, needed: Sequence[Var], left: Collection[int] = 
     """
     if len(forward.eqns) > limits.FUSION_OPERATIONS // _BACKWARD_GROWTH:
         return list(needed)  # either half may be left to XLA
-    _, (backward_side, _) = nx.minimum_cut(_network(forward, needed, left), _BACKWARD, _FORWARD)
+    in_kernels = (e for n, e in enumerate(forward.eqns) if n not in left and _has_rules(e))
+    pairs = arrays_of_pairs(in_kernels, through_products=False)
+    saved = _minimum_cut(forward, needed, left, pairs)
+    # A sum over the features of a stored array is not unrolled, so its order could change.
+    return saved if pairs.isdisjoint(saved) else _minimum_cut(forward, needed, left, set())
+
+
+def _has_rules(eqn: JaxprEqn) -> bool:
+    return all(map(has_rule, within(eqn)))
+
+
+def _minimum_cut(
+    forward: Jaxpr, needed: Sequence[Var], left: Collection[int], pairs: Set[Var]
+) -> list[Var]:
+    network = _network(forward, needed, left, pairs)
+    _, (backward_side, _) = nx.minimum_cut(network, _BACKWARD, _FORWARD)
     run_once = [eqn for index, eqn in enumerate(forward.eqns) if index not in backward_side]
     candidates = [*forward.invars, *(var for eqn in run_once for var in eqn.outvars)]
     return [var for var in candidates if var in backward_side]
 
 
-def _network(forward: Jaxpr, needed: Sequence[Var], left: Collection[int]) -> nx.DiGraph:
+def _network(
+    forward: Jaxpr, needed: Sequence[Var], left: Collection[int], pairs: Set[Var]
+) -> nx.DiGraph:
     """Demand flows against the data. Nodes are variables, and equations by their index.
 
     A variable on the backward side of the cut is available there, and an equation there is
@@ -67,7 +86,8 @@ def _network(forward: Jaxpr, needed: Sequence[Var], left: Collection[int]) -> nx
 
     for var in forward.invars:
         offer(var, _FORWARD)
-    tables, in_tiles = _tables(forward), _in_tiles(forward, left)
+    tables, in_tiles = _tables(forward) - pairs, _in_tiles(forward, left)
+    in_tiles |= {n for n, eqn in enumerate(forward.eqns) if _makes_pairs(eqn, pairs)}
     once = _behind_results(forward).intersection(left)
     depths: dict[Var, int] = {}  # how many equations in a row could be repeated to make it
     for index, eqn in enumerate(forward.eqns):
@@ -82,6 +102,11 @@ def _network(forward: Jaxpr, needed: Sequence[Var], left: Collection[int]) -> nx
             network.add_edge(index, _FORWARD, capacity=_operations(eqn))
             network.add_edges_from((index, operand) for operand in variables(eqn.invars))
     return network
+
+
+def _makes_pairs(eqn: JaxprEqn, pairs: Set[Var]) -> bool:
+    """Tells whether `eqn` is an outer product, or a reduction over the features of each pair."""
+    return eqn.primitive.name in ("dot_general", *REDUCTIONS) and eqn.outvars[0] in pairs
 
 
 def _behind_results(forward: Jaxpr) -> set[int]:

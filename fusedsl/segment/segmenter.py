@@ -16,7 +16,7 @@ from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.nodes import OpaqueOp
 from fusedsl.ir.tensor import TensorView
 from fusedsl.segment.ordering import OrderedGraph
-from fusedsl.segment.recomputing import made_in_tiles, with_followers
+from fusedsl.segment.recomputing import made_in_tiles, reduced_pairs, with_followers
 from fusedsl.segment.roots import held_tensors, needed_by_xla, stored_as, uses_in
 from fusedsl.segment.segment import Segment
 
@@ -51,9 +51,10 @@ def _nests(
 ) -> _Groups:
     """Each in a group of its own."""
     exprs = fusion.exprs()
-    recomputed, uses = with_followers(exprs, needed_by_xla(fusion)), uses_in(exprs)
+    needed, uses = needed_by_xla(fusion), uses_in(exprs)
+    recomputed, pairs = with_followers(exprs, needed), reduced_pairs(exprs, uses, needed)
     while True:
-        held = held_tensors(fusion, can_stage, made_in_tiles(recomputed, uses), cuts_nests)
+        held = held_tensors(fusion, can_stage, made_in_tiles(recomputed, uses) | pairs, cuts_nests)
         groups = _Groups(fusion, held, recomputed.keys(), accepts, launch_bytes)
         if not (misfits := groups.misfits()):
             return groups

@@ -1,4 +1,4 @@
-"""Large products that kernels take from XLA, because no array of their size need be stored."""
+"""Large products and arrays of pairs that kernels take from XLA, as they need not store them."""
 
 from collections.abc import Collection, Iterator
 
@@ -9,15 +9,14 @@ from fusedsl.frontend.importer import is_accepted
 from fusedsl.segment.equations import (
     REDUCTIONS,
     SLICES,
+    SMALLEST,
     elements,
     extents,
     is_in_step,
-    is_large_product,
     made_in_tiles,
 )
+from fusedsl.segment.pairs import arrays_of_pairs
 from fusedsl_primitives import variables
-
-SMALLEST = 2**16  # elements. A smaller product stays in cache, so storing it costs little.
 
 _FOLDS = REDUCTIONS | {"argmax", "argmin"}
 
@@ -27,9 +26,11 @@ def in_tiles(jaxpr: Jaxpr, fused: Collection[int]) -> set[int]:
 
     Kernels could run the equations at the positions in `fused`.
     """
-    tiled = made_in_tiles([eqn for place, eqn in enumerate(jaxpr.eqns) if place in fused])
+    eqns = [eqn for place, eqn in enumerate(jaxpr.eqns) if place in fused]
+    products, pairs = made_in_tiles(eqns), arrays_of_pairs(eqns)
     results, found = set(variables(jaxpr.outvars)), set[int]()
-    for arrays, places in _chains(jaxpr, tiled):
+    # Products are judged on their own too: one mask can join the chains of all layers.
+    for arrays, places in (*_chains(jaxpr, products), *_chains(jaxpr, products | pairs)):
         is_consumed = all(n in fused and _stores_none(jaxpr.eqns[n], arrays) for n in places)
         pays = max(elements(var.aval) for var in arrays) >= SMALLEST
         if is_consumed and pays and results.isdisjoint(arrays):
@@ -49,8 +50,8 @@ def _chains(jaxpr: Jaxpr, tiled: set[Var]) -> Iterator[tuple[set[Var], set[int]]
 
 def _stores_none(eqn: JaxprEqn, arrays: set[Var]) -> bool:
     read = [var for var in variables(eqn.invars) if var in arrays]
-    if not read:
-        return is_large_product(eqn)
+    if not read:  # it starts the chain
+        return True
     size, name = min(elements(var.aval) for var in read), eqn.primitive.name
     made = max((elements(var.aval) for var in eqn.outvars), default=0)
     if name == "dot_general":
@@ -59,4 +60,4 @@ def _stores_none(eqn: JaxprEqn, arrays: set[Var]) -> bool:
         box = eqn.params.get("slice_sizes", extents(eqn.outvars[0].aval))
         axes = zip(box, extents(eqn.invars[0].aval), strict=True)
         return read == eqn.invars[:1] and any(n == 1 and made * row == size for n, row in axes)
-    return name in _FOLDS or (is_in_step(eqn) and made <= size)
+    return name in _FOLDS or (is_in_step(eqn) and (made < size or arrays.issuperset(eqn.outvars)))

@@ -1,0 +1,141 @@
+"""Gradients of programs over all pairs are right, and store no array of pairs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from checking import assert_steps_keep_promise, random, shaped
+from fusedsl import fuse
+
+
+def attention(q, k, v):
+    return jax.nn.softmax(q @ k.mT / 8) @ v
+
+
+def by_heads(x):
+    return x.reshape(-1, 2, x.shape[-1] // 2).swapaxes(0, 1)
+
+
+def squared_distances(x, y):
+    return ((x[..., :, None, :] - y[..., None, :, :]) ** 2).sum(-1)
+
+
+def gaussian(x, y, features=3):
+    return jnp.exp(-squared_distances(x[..., :features], y[..., :features]) / features)
+
+
+def expanded_gaussian(x, y):
+    return jnp.exp((2 * x @ y.T - (x * x).sum(1)[:, None] - (y * y).sum(1)) / x.shape[1])
+
+
+def mapped_gaussian(x, y):
+    def kernel(a, b):
+        return jnp.exp(-jnp.sum((a - b) ** 2) / 5)
+
+    return jax.vmap(lambda a: jax.vmap(lambda b: kernel(a, b))(y[:, :5]))(x[:, :5])
+
+
+def lennard_jones(x):
+    is_other = ~jnp.eye(len(x), dtype=bool)
+    inverse_sixth = jnp.where(is_other, squared_distances(x, x) + 1, 1) ** -3
+    return jnp.where(is_other, inverse_sixth**2 - inverse_sixth, 0).sum()
+
+
+def coulomb(x, charges):
+    distances = jnp.linalg.norm(x[:, None] - x + jnp.eye(len(x))[..., None], axis=-1)
+    return jnp.triu(jnp.outer(charges, charges) / distances, 1).sum()
+
+
+def chamfer(x, y):
+    distances = squared_distances(x, y)
+    return distances.min(0).sum() + distances.min(1).sum()
+
+
+def squares(x):
+    return (x**2).sum()
+
+
+# Each takes n queries, m keys and m values.
+LOSSES = {
+    "attention, summed": lambda *qkv: attention(*qkv).sum(),
+    "attention, averaged": lambda *qkv: attention(*qkv).mean(),
+    "attention, rows weighted": lambda q, k, v: (attention(q, k, v) * q[:, :1]).sum(),
+    "attention, columns weighted": lambda q, k, v: (attention(q, k, v) * q[0]).sum(),
+    "attention, times a vector": lambda q, k, v: (attention(q, k, v) @ q[0]).sum(),
+    "attention, squared": lambda *qkv: squares(attention(*qkv)),
+    "attention, pooled": lambda *qkv: squares(attention(*qkv).mean(0)),
+    "attention, heads summed": lambda *qkv: attention(*map(by_heads, qkv)).sum(),
+    "attention, to a vector": lambda q, k, v: squares(attention(q, k, v[:, 0])),
+    "gaussian times a vector": lambda q, k, v: squares(gaussian(q, k) @ v[:, 0]),
+    "a vector times gaussian": lambda q, k, v: squares(v[:, 0] @ gaussian(k, q)),
+    "gaussian between vectors": lambda q, k, v: q[:, 3] @ gaussian(q, k) @ v[:, 0],
+    "gaussian times a matrix": lambda q, k, v: squares(gaussian(q, k) @ v),
+    "a matrix times gaussian": lambda q, k, v: squares(v.T @ gaussian(k, q)),
+    "gaussian times points": lambda q, k, v: squares(gaussian(q, k) @ v[:, :3]),
+    "gaussian, summed": lambda q, k, v: (gaussian(q, k) @ v).sum(),
+    "gaussian, by heads": lambda q, k, v: squares(gaussian(by_heads(q), by_heads(k)) @ by_heads(v)),
+    "gaussian, on a line": lambda q, k, v: squares(jnp.exp(-((q[:, :1] - k[:, 0]) ** 2)) @ v[:, 0]),
+    "wide gaussian times a vector": lambda q, k, v: squares(gaussian(q, k, 64) @ v[:, 0]),
+    "wide gaussian times a matrix": lambda q, k, v: squares(gaussian(q, k, 64) @ v),
+    "expanded gaussian": lambda q, k, v: squares(expanded_gaussian(q, k) @ v[:, 0]),
+    "mapped gaussian": lambda q, k, v: squares(mapped_gaussian(q, k) @ v[:, 0]),
+    "softmax of distances": lambda q, k, v: squares(jax.nn.softmax(-gaussian(q, k)) @ v),
+    "mixture": lambda q, k, v: jax.nn.logsumexp(v[:, 0] - squared_distances(q, k), 1).sum(),
+    "lennard-jones": lambda q, k, v: lennard_jones(q[:, :3]),
+    "coulomb": lambda q, k, v: coulomb(q[:, :3], q[:, 3]),
+    "chamfer": lambda q, k, v: chamfer(q[:, :3], k[:, :3]),
+}
+each_loss = pytest.mark.parametrize("name", LOSSES)
+each_place = pytest.mark.parametrize("is_inside", [False, True], ids=["outside", "inside"])
+
+
+def gradient_of(loss):
+    return jax.value_and_grad(loss, (0, 1, 2))
+
+
+def fused_gradient(wrap, loss, is_inside):
+    return jax.jit(wrap(gradient_of(loss)) if is_inside else gradient_of(wrap(loss)))
+
+
+def temporary_bytes(gradient):
+    """Of 16,384 points, whose pairs would take 1 GiB in float32."""
+    x = shaped((16_384, 64))
+    return gradient.lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
+
+
+@each_place
+@pytest.mark.parametrize("name", ["attention, summed", "gaussian times a vector"])
+def test_a_gradient_over_all_pairs_needs_little_memory(cpu, name, is_inside):
+    assert temporary_bytes(fused_gradient(fuse, LOSSES[name], is_inside)) < 2**26
+
+
+@pytest.mark.sampled(3)
+@each_place
+@each_loss
+def test_a_variant_stores_no_array_of_pairs(cpu, name, is_inside):
+    assert temporary_bytes(fused_gradient(fuse, LOSSES[name], is_inside)) < 2**28
+
+
+def points(draw):
+    return [random((n, 64), seed=3 * draw + seed) for seed, n in enumerate((531, 557, 557))]
+
+
+@pytest.mark.long
+@each_loss
+def test_a_variant_is_right(cpu, name):
+    gradient = fused_gradient(cpu.fuse, LOSSES[name], is_inside=False)
+    assert_steps_keep_promise(gradient, gradient_of(LOSSES[name]), [points(0), points(1)])
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("features", [3, 7, 33])
+@each_place
+def test_a_distance_that_is_made_again_equals_its_minimum(backend, features, is_inside):
+    """The gradient finds the nearest points by comparing each distance with the saved least."""
+    x, y = random((301, features)), random((277, features), seed=1)
+    gradient = backend.fuse(jax.grad(chamfer)) if is_inside else jax.grad(backend.fuse(chamfer))
+    differences = x[:, None].astype(np.float64) - y
+    distances = (differences**2).sum(-1, keepdims=True)
+    counts = sum((distances == distances.min(axis, keepdims=True)) * 2 for axis in (0, 1))
+    np.testing.assert_allclose(jax.jit(gradient)(x, y), (counts * differences).sum(1), atol=2e-5)
