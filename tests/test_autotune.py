@@ -146,7 +146,7 @@ def test_without_a_cache_folder_a_process_still_tunes_once(races, monkeypatch):
 def test_nothing_is_timed_that_cannot_or_need_not_be(races):
     assert explain(tuned(jnp.tanh), X).kernels
     tuned(jnp.tanh)(X[0, :8])
-    fuse(jnp.tanh, strict=True, interpret=True, autotune=True)(X)
+    jax.jit(fuse(jnp.tanh, strict=True, interpret=True, autotune=True)).lower(shaped((512, 1024)))
     if offline.is_installed() and jax.default_backend() == "cpu":
         assert offline.compile_for(offline.H100, tuned(jnp.tanh), shaped(X.shape)).ptx
     assert not races

@@ -247,10 +247,10 @@ def test_kernels_are_timed_on_request(cpu, monkeypatch):
 
 def test_only_a_device_is_timed():
     with pytest.raises(FusionError, match="interpreter's time"):
-        explain(fuse(jnp.exp, strict=True, interpret=True), X).timed()
+        explain(fuse(jnp.exp, strict=True, interpret=True), shaped((8, 128))).timed()
     if jax.default_backend() != "gpu":
         with pytest.raises(FusionError, match="this machine has none"):
-            explain(rms_norm, X, SCALE).on("triton").timed()
+            explain(rms_norm, LARGE, shaped((1024,))).on("triton").timed()
 
 
 def test_the_command_checks_each_back_end():
