@@ -45,7 +45,7 @@ TRANSFORMS: dict[tuple[str, ...], int] = {
     ("vmap", "vmap"): 1,
 }
 DEFAULTS_SHARE = 0.2  # of the CPU's programs
-SURROUNDED_SHARE = 0.2  # of all, which may have plain JAX before and after the fused call
+SURROUNDED_SHARE = 0.25  # of all, which may have plain JAX before and after the fused call
 SCHEDULES = {None: 45, "variant": 20, "by hand": 20, "mutated": 15}
 
 CPUS = ["x86-64", "nehalem", "sandybridge", "haswell", "skylake-avx512"]  # beside this machine's
@@ -87,10 +87,11 @@ def generate(seed: int, backend: str | None = None) -> Case:
         draft.largest = LARGEST[backend]
         moves = {move: weight if weight > 3.5 else weight / 5 for move, weight in moves.items()}
     draft.input(shape, dtype)
+    count = choose.randint(1, 8 // (1 + len(transforms)) + 1)
+    # `vmap` puts transposes beside the caller's update, which XLA then gets wrong with no fusion.
+    is_surrounded = draft.chance(SURROUNDED_SHARE) and "vmap" not in transforms
     with jax.enable_x64(x64), warnings.catch_warnings(action="error"):
-        before, after = _write_lines(
-            draft, moves, choose.randint(1, 8 // (1 + len(transforms)) + 1)
-        )
+        before, after = _write_lines(draft, moves, count, is_surrounded)
     read = {name for line in draft.lines for name in names_in(line)[1:]}
     made = map(target_of, draft.lines)
     outputs = [name for name in made if name not in read or choose.random() < 0.15]
@@ -121,7 +122,7 @@ def _weighted(choose: random.Random, weights: Mapping[T, float]) -> T:
 
 
 def _write_lines(
-    draft: Draft, moves: Mapping[Move, float], count: int
+    draft: Draft, moves: Mapping[Move, float], count: int, is_surrounded: bool
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Write at least `count` lines to fuse. Return the values that the caller makes around them."""
 
@@ -131,7 +132,6 @@ def _write_lines(
         value = _try_move(draft, MOVES_OF_THE_CALLER, draft.latest())
         return (value.name,) if value else ()
 
-    is_surrounded = draft.chance(SURROUNDED_SHARE)
     before = by_the_caller(0.5)
     while len(draft.lines) < len(before) + count:
         _try_move(draft, moves, draft.recent())
