@@ -31,6 +31,7 @@ ISL_OPERATIONS = 500_000  # for one question
 
 JSON_BYTES = 64 << 20
 JSON_DEPTH = 16
+FORMULA_OPERATIONS = 128  # of a term or a repair of a one-pass sum
 
 
 class LimitError(FusionError):

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from fusedsl.errors import FusionError
 from fusedsl.generate import segment_for
 from fusedsl.ir.base import Expr
 from fusedsl.ir.cloner import rewrite
 from fusedsl.ir.fusion import Fusion
-from fusedsl.ir.nodes import OverwriteOp, ViewOp
+from fusedsl.ir.nodes import OverwriteOp, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView, define, redefine
+from fusedsl.passes.rescale import Waiting
 from fusedsl.schedule.planning import Part, clone, plan
 from fusedsl.segment.segment import Segment
 from fusedsl.segmenting import prepared
@@ -21,9 +23,10 @@ def scheduled(fusion: Fusion, *arguments: Any, backend: str | None = None) -> Fu
     An argument is an array or a shape, and there need be none if all shapes are known.
     """
     optimized, target = prepared(fusion, arguments, backend)
-    whole, steps = rewrite(optimized, _as_a_view), []
+    whole, steps = rewrite(optimized, _as_saved), []
     for segment in segment_for(whole, target):
-        assert isinstance(segment, Segment)
+        if not isinstance(segment, Segment):
+            raise FusionError(f"{fusion.name} has no schedule, since XLA runs its {segment.label}")
         cloner = clone(segment, whole.name)
         names = {new.name: old.name for old, new in cloner.moved.items()}
         stages = [cloner.moved[stage.tensor] for stage in segment.stages]
@@ -38,8 +41,10 @@ def scheduled(fusion: Fusion, *arguments: Any, backend: str | None = None) -> Fu
     return whole
 
 
-def _as_a_view(expr: Expr, inputs: Sequence[TensorView]) -> Sequence[TensorView]:
-    """The language has no writing in place but that of a declared alias."""
-    if isinstance(expr, OverwriteOp):
+def _as_saved(expr: Expr, inputs: Sequence[TensorView]) -> Sequence[TensorView]:
+    """Redefine `expr`, with a plain kind of expression in place of one that only passes know."""
+    if isinstance(expr, OverwriteOp):  # only a declared alias writes in place
         return define(ViewOp(tuple(inputs), expr.view))
+    if isinstance(expr, Waiting):  # which adds only a remark for `explain`
+        return define(ReductionOp(tuple(inputs), expr.monoid, expr.axes))
     return redefine(expr, inputs)

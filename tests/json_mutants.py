@@ -60,7 +60,7 @@ def pair():
 def samples():
     """The text of each, and how often it is drawn."""
     kept = {path.stem: path.read_text() for path in SAVED.glob("*.json")}
-    weights = {"fusion_v1": 3, "scheduled_v1": 3, "map_fusion_v1": 1}
+    weights = {"fusion_v1": 3, "scheduled_v1": 3, "scheduled_v2": 2, "map_fusion_v1": 1}
     return {kept[name]: weight for name, weight in weights.items()} | {placed_boxes().to_json(): 3}
 
 
@@ -132,8 +132,11 @@ def check_kernels(fusion, arguments):
 
 
 def outcome(seed, compiles=True):
+    return outcome_of(*mutant(seed), compiles)
+
+
+def outcome_of(sample, text, compiles=True):
     """How far the mutant got. Only a FusionError may stop it."""
-    sample, text = mutant(seed)
     try:
         is_pair = "fusedsl.MapFusion" in sample
         loaded = MapFusion.from_json(text, pair()) if is_pair else Fusion.from_json(text)

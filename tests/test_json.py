@@ -54,9 +54,11 @@ def test_a_file_of_version_1_opens_and_computes_what_it_did():
     assert fusion.name == "sampler" and fusion.aliases == {0: 0} and len(fusion.assumptions) == 3
 
 
-def test_the_sample_has_every_kind_of_record():
-    kinds = {*saving.EXPRS, *saving.VIEWS, *saving.MONOIDS, "size", "argument", "formula", "input"}
-    assert set(re.findall(r'"kind": "(\w+)"', VERSION_1)) == kinds
+def test_the_samples_have_every_kind_of_record():
+    tags = {*saving.EXPRS, *saving.VIEWS, *saving.MONOIDS, *saving.FRAMES}
+    samples = VERSION_1 + (json_mutants.SAVED / "scheduled_v2.json").read_text()
+    found = set(re.findall(r'"kind": "(\w+)"', samples))
+    assert found == tags | {"size", "argument", "formula", "input"}
 
 
 def test_a_round_trip_keeps_everything_and_building_can_go_on():
@@ -104,9 +106,9 @@ SOFTMAX = softmax().to_json()
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "has version 2, and this fusedsl reads up to 1: upgrade"),
-        ('"version": 1', '"version": "1"', "'1' is no version"),
-        ('"version": 1', '"version": 1, "version": 1', "has a key twice"),
+        ('"version": 2', '"version": 3', "has version 3, and this fusedsl reads up to 2: upgrade"),
+        ('"version": 2', '"version": "2"', "'2' is no version"),
+        ('"version": 2', '"version": 2, "version": 2', "has a key twice"),
         ("fusedsl.Fusion", "onnx", "this is no saved Fusion"),
         ("\n}", "", "is not JSON, or is cut short"),
         ('"aliases"', '"alias"', "the key 'alias' is unknown"),
@@ -144,9 +146,15 @@ def test_random_damage_gives_a_fusion_that_works_or_a_fusion_error(first):
     assert 100 < outcomes["refused"] < 190 and outcomes["compiled"] > 3
 
 
-@pytest.mark.parametrize("seed", [1709, 19569], ids=["argmax of no axes", "a start that is kept"])
-def test_damage_that_leaves_a_fusion(seed):
-    assert outcome(seed) == "compiled"
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('"int32"}, "axes": [1]', '"int32"}, "axes": []'), ('"T33"],\n', '"T24"],\n')],
+    ids=["argmax of no axes", "a start that is kept"],
+)
+def test_damage_that_leaves_a_fusion(old, new):
+    sample = json_mutants.placed_boxes().to_json()
+    assert sample.count(old) == 1
+    assert json_mutants.outcome_of(sample, sample.replace(old, new)) == "compiled"
 
 
 @pytest.mark.long

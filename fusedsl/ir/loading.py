@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 import numpy as np
+from jax import lax
 
 from fusedsl import limits
 from fusedsl.errors import FusionError
@@ -17,9 +18,11 @@ from fusedsl.ir.container import is_free_name
 from fusedsl.ir.declarations import assume
 from fusedsl.ir.documents import parse_json
 from fusedsl.ir.extent import ARITHMETIC, Scalar, combine, kind_of, shared_constant
+from fusedsl.ir.formulas import Call, Formula
 from fusedsl.ir.fusion import Assumption, Fusion, FusionGuard
 from fusedsl.ir.nodes import Literal
-from fusedsl.ir.saving import EXPRS, FORMAT, MONOIDS, VERSION, VIEWS
+from fusedsl.ir.operations import OPERATIONS
+from fusedsl.ir.saving import EXPRS, FORMAT, FRAMES, MONOIDS, VERSION, VIEWS, check_formula_length
 from fusedsl.ir.tensor import TensorView, check_shape, define
 from fusedsl.ir.verifier import fault_of, verify
 
@@ -87,6 +90,17 @@ def _by_axis(read: Reader) -> Reader:
     return read_all
 
 
+def _in_turn(*readers: Reader) -> Reader:
+    """Make a reader of a list that has one entry for each of `readers`."""
+
+    def read_all(values: Any) -> Any:
+        if len(_typed(values, list)) != len(readers):
+            raise FusionError(f"expected {len(readers)} entries, found {values!r:.60}")
+        return tuple(read(value) for read, value in zip(readers, values, strict=True))
+
+    return read_all
+
+
 def _keys(record: Any, expected: list[str]) -> dict[str, Any]:
     if odd := sorted(_typed(record, dict).keys() ^ expected):
         fault = "missing" if odd[0] in expected else "unknown"
@@ -119,6 +133,28 @@ def _literal(record: Any) -> Literal:
     return Literal.of(_parsed(parse, record["value"]), dtype)
 
 
+def _term(saved: Any) -> Formula:
+    """Read a formula of a one-pass sum: a variable, a number, or a list in postfix order."""
+    parts = saved if isinstance(saved, list) else [saved]
+    check_formula_length(parts)
+    stack: list[Formula] = []
+    for part in parts:
+        if isinstance(part, str):
+            arity = _one_of(OPERATIONS, part, "operation").arity
+            if len(stack) < arity:
+                raise FusionError(f"{part!r} lacks an operand in {saved!r:.60}")
+            stack[-arity:] = [Call(part, tuple(stack[-arity:]))]
+        else:
+            stack.append(_literal(part) if isinstance(part, dict) else _integer(part))
+    if len(stack) != 1:
+        raise FusionError(f"{saved!r:.60} is not one formula")
+    return stack[0]
+
+
+def _gather_dimensions(saved: Any) -> lax.GatherDimensionNumbers:
+    return lax.GatherDimensionNumbers(*_in_turn(*[_by_axis(_integer)] * 5)(saved))
+
+
 def _step_argument(value: Any) -> Any:
     if isinstance(value, list):
         return _each(_step_argument)(value)
@@ -134,9 +170,10 @@ class _Loader:
             **dict.fromkeys(["shape", "starts", "stops"], shape),
             **dict.fromkeys(["axes", "permutation", "sizes", "strides", "dilations"], integers),
             **dict.fromkeys(["dtype", "index_dtype"], _dtype),
-            **dict.fromkeys(["operation", "part"], _text),
-            "axis": _integer,
-            "batch_axes": integers,
+            **dict.fromkeys(["operation", "part", "precision", "extremum", "relation"], _text),
+            **dict.fromkeys(["axis", "carried"], _integer),
+            **dict.fromkeys(["batch_axes", "slice_sizes"], integers),
+            "dimensions": _gather_dimensions,
             "widths": _by_axis(integers),
             "literal": _literal,
             "extent": self._number,
@@ -144,6 +181,11 @@ class _Loader:
             "view": lambda record: self._record(VIEWS, record),
             "monoid": lambda record: self._record(MONOIDS, record),
             "members": _each(lambda record: self._record(MONOIDS, record)),
+            "frame": lambda record: self._record(FRAMES, record),
+            "types": _each(_dtype),
+            "terms": _each(_term),
+            "repairs": _each(_each(_in_turn(_integer, _term))),
+            "product": lambda record: None if record is None else self._record(MONOIDS, record),
         }
 
     def load(self) -> Fusion:

@@ -349,6 +349,8 @@ class Grouped(Monoid):
 
     def fault(self, axes: tuple[int, ...]) -> str | None:
         faults = [member.fault(axes) for member in self.members] or ["a group needs a member"]
+        if not any(faults) and any(member.sides for member in self.members):
+            return "a product cannot be in a group"
         return next(filter(None, faults), None)
 
     def ignores(self, known: Sequence[float | None]) -> bool:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from fusedsl.ir.dtypes import BOOL, DType
-from fusedsl.ir.formulas import Arithmetic, Formula, evaluate
+from fusedsl.ir.dtypes import BOOL, F32, F64, FLOATS, DType
+from fusedsl.ir.formulas import Arithmetic, Call, Formula, evaluate
 from fusedsl.ir.monoids import Algebra, Monoid, Sides, State
+from fusedsl.ir.nodes import Literal
 from fusedsl.ir.products import Dot
 
 Repair = tuple[tuple[int, Formula], ...]  # a sum's new value: old sums, each with its factor
@@ -94,6 +95,33 @@ class Rescaled(Monoid):
 
     def operands_behind(self, part: int) -> Sequence[int] | None:
         return self.sides[0] if self.sides and part <= self.carried else None
+
+    def fault(self, axes: tuple[int, ...]) -> str | None:
+        return next(self._faults(axes), None)
+
+    def _faults(self, axes: tuple[int, ...]) -> Iterator[str]:
+        """Each test may rely on those above it, since only the first fault is asked for."""
+        if self.frame not in (Frame("max", "sub"), Frame("min", "sub"), Frame("max", "div")):
+            yield f"keys cannot be measured in {self.frame}"
+        types = self.types[:-1] if self.product else self.types
+        if self.carried not in range(len(types)):
+            yield f"it lacks operands for a key and {self.carried} carried values"
+        guides = types[: self._first_sum]
+        if self.dtype not in (F32, F64) or {*guides} - {*FLOATS} or {*types} - {*FLOATS, BOOL}:
+            yield "it takes floats and masks, and sums in float32 or float64"
+        if not isinstance(self.product, Dot | None):
+            yield "its product must be a dot"
+        if self.product and (fault := self.product.fault(axes)):
+            yield fault
+        if self.product and self.product.dtype != self.types[-1]:
+            yield f"its product does not take {self.types[-1]}"
+        if not self.terms or len(self.repairs) != len(self.terms) or not all(self.repairs):
+            yield "it needs terms, and a repair for each"
+        if not all(_is_number(term, types) for term in self.terms):
+            yield "a term is no formula in its operands"
+        for old, factor in (part for repair in self.repairs for part in repair):
+            if old not in range(len(self.terms)) or not _is_number(factor, guides):
+                yield "a repair is no sum of its sums, with factors in the key and carried values"
 
     def ignores(self, known: Sequence[float | None]) -> bool:
         terms = (evaluate(term, _Guessing(), known, self.dtype) for term in self.terms)
@@ -185,6 +213,19 @@ class Rescaled(Monoid):
             reduce(lambda x, y: do.compute("add", x, y), (scaled(*part) for part in repair))
             for repair in self.repairs
         )
+
+
+def _is_number(formula: Formula, types: Sequence[DType]) -> bool:
+    """Whether `formula` gives a number, from variables of these types."""
+    match formula:
+        case Call("select", (int() as mask, *choices)):
+            is_mask = mask in range(len(types)) and types[mask] == BOOL
+            return is_mask and all(_is_number(choice, types) for choice in choices)
+        case Call(operation, operands):
+            return operation in _NUMPY and all(_is_number(x, types) for x in operands)
+        case Literal(dtype=dtype):
+            return dtype == F64
+    return formula in range(len(types)) and types[formula] != BOOL
 
 
 class _Guessing:

@@ -5,21 +5,23 @@ Files outlive this code. A tag or a field may be added, with a new VERSION, but 
 
 import json
 import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from fusedsl import limits
 from fusedsl.errors import FusionError
-from fusedsl.ir import monoids, nodes, views
+from fusedsl.ir import monoids, nodes, products, rescaling, views
 from fusedsl.ir.base import Expr, Val
 from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.extent import Scalar
+from fusedsl.ir.formulas import Call, Formula
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.nodes import Literal
 from fusedsl.ir.tensor import TensorView
 
-FORMAT, VERSION = "fusedsl.Fusion", 1
+FORMAT, VERSION = "fusedsl.Fusion", 2
 
 EXPRS: dict[str, type] = {
     "full": nodes.FullOp,
@@ -43,14 +45,18 @@ VIEWS: dict[str, type] = {
     "window": views.Window,
     "dynamic_slice": views.DynamicSlice,
     "update": views.Update,
+    "gather": views.Gather,
 }
 MONOIDS: dict[str, type] = {
     "plain": monoids.Plain,
     "position": monoids.Position,
     "welford": monoids.Welford,
     "grouped": monoids.Grouped,
+    "dot": products.Dot,
+    "rescaled": rescaling.Rescaled,
 }
-_TAGS = {kind: tag for table in (EXPRS, VIEWS, MONOIDS) for tag, kind in table.items()}
+FRAMES: dict[str, type] = {"frame": rescaling.Frame}
+_TAGS = {kind: tag for table in (EXPRS, VIEWS, MONOIDS, FRAMES) for tag, kind in table.items()}
 
 
 def to_json(fusion: Fusion) -> str:
@@ -99,7 +105,7 @@ def _record(tag: str, /, **fields: Any) -> dict[str, Any]:
 def _tag(value: Any) -> str:
     if type(value) not in _TAGS:
         what = getattr(value, "label", type(value).__name__)
-        raise FusionError(f"to_json saves what fusedsl.ops can build, and {what} is not among that")
+        raise FusionError(f"to_json saves what fusedsl.ops and `scheduled` make, and not {what}")
     return _TAGS[type(value)]
 
 
@@ -112,12 +118,16 @@ def _plain(value: Any) -> Any:
             )
         case Val():
             return value.name
-        case int() | str():
+        case int() | str() | None:
             return value
         case float() | complex():
             return {type(value).__name__: repr(value)}
         case tuple() | list():
             return [_plain(item) for item in value]
+        case Call():
+            parts = list(_in_postfix(value))
+            check_formula_length(parts)
+            return _plain(parts)
         case np.dtype():
             return value.name
         case Literal(dtype=dtype):
@@ -126,3 +136,17 @@ def _plain(value: Any) -> Any:
             )
             return {"dtype": dtype.name, "value": f"{sign}{value.value}"}
     return _record(_tag(value), **vars(value))
+
+
+def _in_postfix(formula: Formula) -> Iterator[Any]:
+    """List each operation's name after its operands, so that a deep formula needs no deep JSON."""
+    if isinstance(formula, Call):
+        for operand in formula.operands:
+            yield from _in_postfix(operand)
+    yield formula.operation if isinstance(formula, Call) else formula
+
+
+def check_formula_length(parts: Sequence[Any]) -> None:
+    """Refuse a formula in postfix order that is too long to evaluate by recursion."""
+    operations = sum(isinstance(part, str) for part in parts)
+    limits.check_limit(operations, limits.FORMULA_OPERATIONS, "operations in a saved formula")

@@ -223,6 +223,26 @@ class _ViewChecks(Visitor):
             yield f"it needs an update of {x.dtype}"
         yield from _box_faults(view.batch_axes, x, others[0].shape, others[1:])
 
+    def visit_Gather(self, view: views.Gather, x: TensorView, table: TensorView) -> Faults:
+        offsets, collapsed, started, batched, paired = view.dimensions
+        sizes, dropped = view.slice_sizes, (*collapsed, *batched)
+        if table.dtype not in dtypes.INTEGERS or not _agree(table.shape[-1:], (len(started),)):
+            yield f"{table.signature} is no table of starts along the axes {started}"
+        if len(sizes) != x.ndim or not all(map(_may_rise, [0] * x.ndim, sizes, x.shape)):
+            yield f"a box of {list(sizes)} does not fit in {x.signature}"
+        groups = (collapsed, batched, sorted(dropped), sorted((*started, *batched)))
+        if not all(_are_axes(axes, x.ndim) for axes in groups):
+            yield f"{x.signature} has no distinct axes {collapsed}, {started} and {batched}"
+        if any(sizes[axis] != 1 for axis in collapsed) or any(sizes[axis] > 1 for axis in batched):
+            yield f"a box of {list(sizes)} cannot lose the axes {dropped}"
+        kept = x.ndim - len(dropped)
+        if len(offsets) != kept or not _are_axes(offsets, table.ndim - 1 + kept):
+            yield f"the {kept} axes of a box cannot lie along {offsets}"
+        if not _are_axes(sorted(paired), table.ndim - 1) or not _agree(
+            tuple(x.shape[axis] for axis in batched), tuple(table.shape[axis] for axis in paired)
+        ):
+            yield f"the batch axes {batched} of {x.signature} are not {paired} of {table.signature}"
+
 
 def _box_faults(
     batch_axes: Sequence[int], x: TensorView, box: Shape, starts: Sequence[TensorView]
