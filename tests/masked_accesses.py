@@ -33,14 +33,17 @@ class Access(NamedTuple):
     lanes: int
     window: tuple[int, int] | None  # None if the program's number gives it, at run time
     is_folded: bool = False  # the emitter computes the mask, and LLVM finds it to be constant
+    is_gated: bool = False  # the window is constant, and program 1 turns all of it off
     saturates: bool = False  # the value is clamped to the result's range, which x86 can fold in
 
     @property
     def windows(self):
         """The windows to run it with: each prefix, suffix and single lane, if it can take any."""
+        if self.window:
+            return [self.window, (0, 0)] if self.is_gated else [self.window]
         ends = range(self.lanes + 1)
         every = [(0, n) for n in ends] + [(n, self.lanes) for n in ends[1:]]
-        return [self.window] if self.window else every + [(n, n + 1) for n in ends[1:-2]]
+        return every + [(n, n + 1) for n in ends[1:-2]]
 
     @property
     def bounds(self):
@@ -93,7 +96,8 @@ def kernel_of(access, loads=True, stores=True):
     is_constant = access.window and not access.is_folded
     bounds = access.window if is_constant else access.bounds
     tile, offset, margins = layout_of(access, *map(Index.of, bounds))
-    mask, plain = Predicate.all_of(margins), row_major(tile)
+    gate = Var("off", 2)
+    mask, plain = Predicate.all_of(margins + [-Index.of(gate)] * access.is_gated), row_major(tile)
 
     def converted(value):
         if access.saturates:
@@ -122,7 +126,7 @@ def kernel_of(access, loads=True, stores=True):
             copy(offset)
     else:
         copy(offset)
-    grid = () if access.window else access.bounds
+    grid = (gate,) * access.is_gated if access.window else access.bounds
     return Kernel((partial, whole, places), (loaded, stored), grid, builder.finish())
 
 
@@ -197,7 +201,8 @@ def _run(access, program, window, at_end):
     arrays[0][active + shifts[0]] = values[is_on]
     arrays[1][plain + shifts[1]] = values
     arrays[2][used[2] + shifts[2]] = offsets[: access.lanes]
-    program(pointers, None, window[0] * (access.lanes + 1) + window[1])
+    number = window[0] * (access.lanes + 1) + window[1]
+    program(pointers, None, window != access.window if access.is_gated else number)
     expected = values[is_on].astype(access.result).tobytes()
     if arrays[3][plain[is_on] + shifts[3]].tobytes() != expected:
         return "the load gave wrong values"

@@ -42,6 +42,11 @@ def masks(layout, pair, lanes, windows, **options):
     yield Access(layout, *pair, lanes, None, **options)
 
 
+def gated(pair, lanes, windows):
+    """With masks of which LLVM knows some lanes to be off, and none to be on."""
+    return (Access("run", *pair, lanes, window, is_gated=True) for window in windows)
+
+
 def prefixes(lanes):
     return [(0, count) for count in range(1, lanes + 1)]
 
@@ -51,6 +56,7 @@ def each_kind(lanes):
         yield from masks("run", pair, lanes, edges(lanes))
     for pair in [(I32, I16), (I64, I32), (F64, F64)]:
         yield from masks("run", pair, 2 * lanes, edges(2 * lanes))
+        yield from gated(pair, 2 * lanes, edges(2 * lanes))
     for layout in LAYOUTS[1:]:
         yield from masks(layout, (I32, I16), 4, [(0, 1), (0, 4)])
         yield from masks(layout, (I64, I32), 3, [(0, 3)])
@@ -67,6 +73,7 @@ def each_count(lanes):
     for pair, own in itertools.product(PAIRS, [lanes, 2 * lanes]):
         suffixes = [(start, own) for start in range(1, own)] if own == lanes else []
         yield from masks("run", pair, own, prefixes(own) + suffixes)
+        yield from gated(pair, own, edges(own))
 
 
 def each_width(_):
