@@ -369,8 +369,12 @@ def share_of_turns(kernel):
     return taken / total if total else None
 
 
+def is_exponential(statement):
+    return isinstance(statement, Compute) and statement.operation == "exp"
+
+
 def weighs_scores(kernel):
-    return any(isinstance(s, Compute) and s.operation == "exp" for s in walk(kernel.body))
+    return any(map(is_exponential, walk(kernel.body)))
 
 
 @pytest.mark.sampled(2)
@@ -384,6 +388,8 @@ def test_hidden_tiles_are_skipped(backend, monkeypatch, name):
     shares = [share_of_turns(kernel) for kernel in kernels if weighs_scores(kernel)]
     assert len(shares) > 1 and None not in shares
     assert max(shares) < share + 0.04
+    loops = [s for kernel in kernels for s in walk(kernel.body) if isinstance(s, ForLoop)]
+    assert all(loop.limit.margins for loop in loops if any(map(is_exponential, loop.body)))
 
 
 def assert_hides_as_jax_does(backend, function):
@@ -452,6 +458,20 @@ def test_a_finite_fill_counts_where_it_is_not_the_lowest(cpu, small_machine, nam
         return attend(q, k, v, lambda scores: SECOND_MASKS[name](causal(scores), unpadded(k)))
 
     assert_hides_as_jax_does(cpu, function)
+
+
+def test_a_mask_that_multiplies_the_weights_gives_jaxs_nans(cpu, small_machine):
+    """In the early rows the maximum is the fill, so the weights that the mask hides overflow."""
+
+    def total(q, k):
+        scores = causal(q @ k.mT / 4)
+        largest = jnp.where(unpadded(k), scores, -jnp.inf).max(-1, keepdims=True)
+        return (jnp.exp(scores - largest) * unpadded(k)).sum(-1)
+
+    args = [random(shape, seed=n) for n, shape in enumerate(by_heads(131, 157)[:2])]
+    expected = jax.jit(total)(*args)
+    assert np.isnan(expected[:, :40]).all()
+    np.testing.assert_allclose(cpu.fuse(total)(*args), expected, rtol=1e-5)
 
 
 def test_a_finite_fill_can_be_the_maximum(cpu, small_machine):

@@ -98,7 +98,11 @@ def _stays_lowest(body: Body, filled: Values, values: Values) -> bool:
 
 
 def _is_masked_later(body: Body, filled: Values, margin: Index) -> bool:
-    """Whether weights meet data that varies along a row. That may have masked the maximum too."""
+    """Tells whether data that varies along a row selects weights. It may mask the maximum too.
+
+    A factor is harmless. Where the maximum is the fill, the visible weights overflow, and whatever
+    they are multiplied by, the row's result is infinite or NaN with or without the hidden tiles.
+    """
     rows = set(_subtracted_from_infinity(body, filled))
     along = set(margin.leaves) - rows
     varying: set[Node] = set()
@@ -111,6 +115,7 @@ def _is_masked_later(body: Body, filled: Values, margin: Index) -> bool:
     return bool(rows) and any(
         known == 0 and (isinstance(node, Choose) or not varying.isdisjoint(node.sources()))
         for node, known in filled.items()
+        if not (isinstance(node, Compute) and node.operation in ("mul", "div"))
     )
 
 
