@@ -122,6 +122,11 @@ def contraction_cases(dtype, backward):
     return [case for case in traffic.cases(["contractions"], dtype) if case.backward == backward]
 
 
+def kernels_that_multiply(case):
+    """The forward pass is one, and each factor's gradient one. Attention's row term is another."""
+    return 3 + (case.name == "causal_attention") if case.backward else 1
+
+
 LEAST_SHARED_BYTES = 99 << 10  # that a program can have, on any card since the A100
 ATTENTION_STEP = Case("causal_attention", "float32", backward=True)
 
@@ -142,9 +147,7 @@ def test_triton_multiplies_on_tensor_cores(case, card):
     kernels = compiled.assembled()
     assert_within_budget(case, compiled)
     unit, factors = "wgmma" if card is H100 else "mma", "tf32" if case.dtype == F32 else "bf16"
-    expected = [{f"{unit}.{factors}"}] * (3 if case.backward else 1)
-    if case == ATTENTION_STEP:  # its row term is a product of 16 rows, too few for wgmma
-        expected.append({"mma.tf32"})
+    expected = [{f"{unit}.{factors}"}] * kernels_that_multiply(case)
     used = [kernel.tensor_instructions for kernel in kernels if kernel.tensor_instructions]
     assert sorted(used, key=sorted) == sorted(expected, key=sorted)
     assert not any(kernel.is_serialized for kernel in kernels)
@@ -181,7 +184,7 @@ def assert_pipelined_wgmma(kernels, factors, count):
 def test_mosaic_multiplies_on_tensor_cores(case):
     compiled = compile_for(H100, *case.program(backend="mosaic", strict=True))
     assert_within_budget(case, compiled)
-    assert_pipelined_wgmma(compiled.assembled(), "bf16", 3)
+    assert_pipelined_wgmma(compiled.assembled(), "bf16", kernels_that_multiply(case))
 
 
 @pytest.mark.sampled(1)
