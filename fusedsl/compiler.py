@@ -24,6 +24,7 @@ from fusedsl.passes.simplify import simplify
 from fusedsl.program import Program
 from fusedsl.reproducer import report_of, script_for
 from fusedsl.rescue import Rescue
+from fusedsl.segment.pairs import sums_to_unroll
 from fusedsl.segment.placement import left_to_xla
 from fusedsl.sharding.partition import partition
 from fusedsl.siblings import share_launches
@@ -88,7 +89,8 @@ def _by_hand_or_not(
 def _compiled(jaxpr: Jaxpr, name: str, options: Options, site: Site, backend: Backend) -> Program:
     limits.check_limit(len(jaxpr.eqns), limits.FUSION_OPERATIONS, "operations in a fusion")
     jaxpr = alternate_buffers(jaxpr, partial(compile_jaxpr, site=site))
-    fusion = import_jaxpr(jaxpr, name, {} if options.strict else left_to_xla(jaxpr))
+    left = {} if options.strict else left_to_xla(jaxpr)
+    fusion = import_jaxpr(jaxpr, name, left, sums_to_unroll(jaxpr, left))
     keeps_bits = _has_repeats(jaxpr)
     generate = partial(_despite_faults, backend=backend, options=options, keeps_bits=keeps_bits)
     if site.is_partitioned:

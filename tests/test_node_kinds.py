@@ -27,7 +27,7 @@ def concrete_kinds(base):
     found = set()
     for kind in base.__subclasses__():
         if kind.__module__.startswith(("fusedsl.ir.", "fusedsl.kernel.")):
-            is_made = kind.__name__ in ("Load", "Store", "OpaqueOp", "Resumed")
+            is_made = kind.__name__ in ("Load", "Store", "OpaqueOp", "Plain", "Resumed")
             found |= concrete_kinds(kind) | (
                 {kind} if is_made or not kind.__subclasses__() else set()
             )
@@ -90,6 +90,9 @@ def test_every_kind_is_produced(made, cpu, monkeypatch):
     x = random((131, 131))
     cpu.check_exact(views, x, np.int32(5))
     cpu.check(reductions, x)
+    cpu.check(
+        lambda x: [abs(x[:, None] - x).sum(-1).max(axis) for axis in (0, 1)], random((257, 3))
+    )
     run_language(cpu)
     assert_keeps_promise(cpu.fuse(jnp.sort, strict=False)(x[0]), jnp.sort, x[0])
 

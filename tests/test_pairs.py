@@ -4,9 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.ad_checkpoint import checkpoint_name
 
-from checking import assert_steps_keep_promise, random, shaped
+from checking import assert_steps_keep_promise, op_by_op, random, shaped
 from fusedsl import fuse
+from fusedsl.segment.pairs import sums_to_unroll
+from fusedsl_primitives import flatten
 
 
 def attention(q, k, v):
@@ -47,9 +50,12 @@ def coulomb(x, charges):
     return jnp.triu(jnp.outer(charges, charges) / distances, 1).sum()
 
 
-def chamfer(x, y):
-    distances = squared_distances(x, y)
+def chamfer_of(distances):
     return distances.min(0).sum() + distances.min(1).sum()
+
+
+def chamfer(x, y):
+    return chamfer_of(squared_distances(x, y))
 
 
 def squares(x):
@@ -139,3 +145,53 @@ def test_a_distance_that_is_made_again_equals_its_minimum(backend, features, is_
     distances = (differences**2).sum(-1, keepdims=True)
     counts = sum((distances == distances.min(axis, keepdims=True)) * 2 for axis in (0, 1))
     np.testing.assert_allclose(jax.jit(gradient)(x, y), (counts * differences).sum(1), atol=2e-5)
+
+
+def nearest_to_waves(t, w, c):
+    """The waves are saved, so only the forward pass sees that small arrays are behind the pairs."""
+    return squared_distances(jnp.sin(t[:, None] * w), c).min(1).sum()
+
+
+KEEP_MINIMA = jax.checkpoint_policies.save_only_these_names("least")
+
+
+def nearest_under_a_checkpoint(t, w, c):
+    def least(t, c):
+        distances = squared_distances(t[:, None] * w, c)
+        return checkpoint_name(distances.min(1), "least").sum()
+
+    return jax.checkpoint(least, policy=KEEP_MINIMA)(t, c)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("loss", [nearest_to_waves, nearest_under_a_checkpoint])
+def test_both_passes_sum_the_features_in_one_order(cpu, loss, strict):
+    args = random((1024,)), random((24,)), random((64, 24))
+    ours = jax.jit(jax.grad(cpu.fuse(loss, strict), (0, 1, 2)))(*args)
+    for a, b in zip(ours, op_by_op(jax.grad(loss, (0, 1, 2)), *args), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-5 * abs(b).max())
+
+
+def forces(x, y):
+    return ((x[:, None] - y) * squared_distances(x, y)[..., None] ** -1.5).sum(1)
+
+
+def nested(x, y):
+    distances = jnp.sqrt(squared_distances(x, y))[..., None] * x[0]
+    return chamfer_of(jnp.tanh(distances).sum(-1))
+
+
+@pytest.mark.parametrize(
+    ("fn", "count"),
+    [
+        (squared_distances, 0),
+        (jax.value_and_grad(lambda x, y: jnp.sort(squared_distances(x, y))[:, 1].sum()), 0),
+        (forces, 0),
+        (chamfer, 1),
+        (nested, 0),
+    ],
+    ids=["a result", "sorted", "reduced along one axis", "reduced along both", "too many terms"],
+)
+def test_a_sum_is_unrolled_only_where_that_spares_an_array(fn, count):
+    jaxpr, _ = flatten(jax.make_jaxpr(fn)(shaped((512, 16)), shaped((512, 16))))
+    assert len(sums_to_unroll(jaxpr, ())) == count

@@ -28,6 +28,7 @@ pytestmark = pytest.mark.usefixtures("small_machine")
 # Written by the release that began version 2. Never regenerate it.
 VERSION_2 = (SAVED / "scheduled_v2.json").read_text()
 NEVER_SAVED = {
+    "Unrolled": "the passes write it out",
     "OverwriteOp": "`scheduled` puts a view in its place",
     "Waiting": "`scheduled` puts a plain reduction in its place",
     "OpaqueOp": "`scheduled` refuses it",

@@ -1,6 +1,6 @@
 """From a jaxpr to a Fusion, through the language's own operations."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,8 @@ from fusedsl.frontend.rules import RULES, Imported
 from fusedsl.ir import dtypes
 from fusedsl.ir.base import TensorType
 from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
-from fusedsl.ir.nodes import OpaqueOp
+from fusedsl.ir.monoids import Plain, Unrolled
+from fusedsl.ir.nodes import OpaqueOp, ReductionOp
 from fusedsl.ir.tensor import TensorView, add_input, define
 from fusedsl.ops.creation import constant
 from fusedsl_primitives import (
@@ -39,10 +40,13 @@ from fusedsl_primitives import (
 from fusedsl_primitives.builtin import builtin_name
 
 
-def import_jaxpr(jaxpr: Jaxpr, name: str, left: Mapping[int, Refusal]) -> Fusion:
+def import_jaxpr(
+    jaxpr: Jaxpr, name: str, left: Mapping[int, Refusal], unrolled: Container[int] = ()
+) -> Fusion:
     """`jaxpr` is flat and has no constants. What the language cannot say becomes an OpaqueOp.
 
-    So do the equations at the positions in `left`, which gives the reason for each.
+    So do the equations at the positions in `left`, which gives the reason for each. The reductions
+    at the positions in `unrolled` are to be written out term by term.
     """
     _check_shapes(jaxpr)
     fusion, bind = Fusion(name), binder_for(jaxpr)
@@ -56,10 +60,18 @@ def import_jaxpr(jaxpr: Jaxpr, name: str, left: Mapping[int, Refusal]) -> Fusion
             with located_at(user_location(eqn)):
                 operands = [read(atom) for atom in eqn.invars]
                 results = _import(eqn, operands, fusion, left.get(place), partial(bind, eqn))
+                results = list(map(_as_unrolled, results)) if place in unrolled else results
             tensors.update(zip(eqn.outvars, results, strict=True))
         with located_at(None):
             fusion.outputs = [read(atom) for atom in jaxpr.outvars]
     return fusion
+
+
+def _as_unrolled(total: TensorView) -> TensorView:
+    match total.definition:
+        case ReductionOp(monoid=Plain(operation, dtype)) as expr:
+            return define(ReductionOp(expr.inputs, Unrolled(operation, dtype), expr.axes))[0]
+    return total
 
 
 def import_whole(jaxpr: Jaxpr, name: str, refusal: Refusal) -> Fusion:

@@ -172,6 +172,11 @@ class Plain(Monoid):
 
 
 @dataclass(frozen=True)
+class Unrolled(Plain):
+    """A short reduction that `passes/short_sums.py` is to write out term by term."""
+
+
+@dataclass(frozen=True)
 class Position(Monoid):
     """Of the first extremum, or of the first NaN. The operands are values and their positions."""
 

@@ -8,7 +8,6 @@ from fusedsl.ir.products import is_recomputed
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Broadcast, Reshape, Transpose
 
-MOST_FEATURES = 128  # terms of a sum for each pair, such as a distance, that is made again
 LEAST_PAIRS = 2**12  # elements
 LEAST_GROWTH = 4  # times the size of the largest source
 
@@ -23,20 +22,15 @@ def is_in_step(expr: Expr | None) -> bool:
 class Sources:
     """Knows for each tensor the size of the largest array from which it can be made again."""
 
-    def __init__(self, exprs: Iterable[Expr] = ()) -> None:
+    def __init__(self, exprs: Iterable[Expr]) -> None:
         self._largest: dict[TensorView, int] = {}
         for expr in exprs:
             if is_in_step(expr) or is_recomputed(expr) or isinstance(expr, FullOp | IotaOp):
-                self.add(expr)
+                self._largest[expr.output] = max(map(self._size_behind, expr.inputs), default=0)
 
-    def add(self, expr: Expr) -> None:
-        """Records that `expr` is made again wherever it is read."""
-        self._largest[expr.output] = max(map(self._size_behind, expr.inputs), default=0)
-
-    def are_dwarfed_by(self, tensor: TensorView, size: int | None = None) -> bool:
-        """Tells whether the sources of `tensor` are small beside it, or beside another `size`."""
-        least = max(LEAST_GROWTH * self._size_behind(tensor), LEAST_PAIRS)
-        return (tensor.size if size is None else size) >= least
+    def are_dwarfed_by(self, tensor: TensorView) -> bool:
+        """Tells whether the sources of `tensor` are small beside it."""
+        return tensor.size >= max(LEAST_GROWTH * self._size_behind(tensor), LEAST_PAIRS)
 
     def _size_behind(self, tensor: TensorView) -> int:
         return self._largest.get(tensor, tensor.size)

@@ -6,7 +6,7 @@ from fusedsl.ir.base import Expr
 from fusedsl.ir.cloner import rewrite
 from fusedsl.ir.dtypes import F32, F64, widened
 from fusedsl.ir.fusion import Fusion
-from fusedsl.ir.monoids import Plain
+from fusedsl.ir.monoids import Plain, Unrolled
 from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp
 from fusedsl.ir.products import Dot, sides_of
 from fusedsl.ir.tensor import TensorView, define, redefine
@@ -33,6 +33,8 @@ def _rebuilt(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]
 def _as_dot(expr: Expr) -> ReductionOp | None:
     """Not of halves, whose products are rounded before they are summed."""
     match expr:
+        case ReductionOp(monoid=Unrolled()):
+            return None
         case ReductionOp(monoid=Plain(operation="add"), inputs=(terms,), axes=axes):
             product = terms.definition
             if terms.dtype in (F32, F64) and product and product.label == "mul":

@@ -3,7 +3,7 @@
     ((x[:, None] - y) ** 2).sum(-1)   ->   (x[:, None, 0] - y[:, 0]) ** 2 + (x[:, None, 1] - ...
 
 The result is elementwise, so each kernel that needs it can make it again, with the same bits, and
-no array of pairs is stored.
+no array of pairs is stored. `segment/pairs.py` chooses the reductions.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,12 +12,11 @@ from dataclasses import replace
 import numpy as np
 
 from fusedsl.ir.base import Expr
-from fusedsl.ir.dtypes import FLOATS, widened
+from fusedsl.ir.dtypes import widened
 from fusedsl.ir.fusion import Fusion
-from fusedsl.ir.monoids import Plain
+from fusedsl.ir.monoids import Unrolled
 from fusedsl.ir.mutator import Mutator
-from fusedsl.ir.nodes import ElementwiseOp, FullOp, IotaOp, ReductionOp, ViewOp
-from fusedsl.ir.pairs import MOST_FEATURES, Sources, is_in_step
+from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ir.views import Broadcast
 from fusedsl.ops.elementwise import apply, convert
@@ -28,31 +27,17 @@ _MOST_INTERLEAVED = 4  # features, which a vector can pick out of a few whole lo
 
 def unroll_short_sums(fusion: Fusion) -> Fusion:
     """Takes a simplified Fusion, and leaves one that has to be simplified again."""
-    short = set(_short_sums(fusion.exprs()))
-    return _Unroll(short)(fusion) if short else fusion
+    return _Unroll()(fusion) if any(map(_is_unrolled, fusion.exprs())) else fusion
 
 
-def _short_sums(exprs: Sequence[Expr]) -> Iterator[Expr]:
-    sources = Sources()  # A product counts as one, since its terms cannot be taken apart.
-    for expr in exprs:
-        if is_in_step(expr) or isinstance(expr, FullOp | IotaOp):
-            sources.add(expr)
-        elif isinstance(expr, ReductionOp) and isinstance(expr.monoid, Plain):
-            terms, size = expr.inputs[0], expr.output.size
-            is_short = terms.dtype in FLOATS and terms.size <= MOST_FEATURES * size
-            if is_short and sources.are_dwarfed_by(terms, size):
-                sources.add(expr)
-                yield expr
+def _is_unrolled(expr: Expr) -> bool:
+    return isinstance(expr, ReductionOp) and isinstance(expr.monoid, Unrolled)
 
 
 class _Unroll(Mutator):
-    def __init__(self, short: set[Expr]) -> None:
-        self._short = short
-
     def visit_ReductionOp(self, expr: ReductionOp) -> TensorView | None:
-        if self.original not in self._short:
+        if not isinstance(expr.monoid, Unrolled):
             return None
-        assert isinstance(expr.monoid, Plain)
         operation, dtype = expr.monoid.operation, expr.output.dtype
         terms = [convert(term, widened(dtype)) for term in _terms(expr.inputs[0], expr.axes)]
         total = _pairwise(operation, terms)

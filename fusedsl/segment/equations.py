@@ -23,6 +23,7 @@ SLICES = frozenset({"dynamic_slice", "gather", "slice"})
 MOVES = SLICES | {"concatenate", "pad", "rev", "split", "stack", "tile", "transpose", "unstack"}
 VIEWS = ALIGNED | MOVES | {"empty"}
 REDUCTIONS = frozenset(f"reduce_{op}" for op in ("and", "max", "min", "or", "prod", "sum", "xor"))
+FOLDS = REDUCTIONS | {"argmax", "argmin"}
 _ELEMENTWISE_WITH_OWN_RULES = frozenset({"add_any", "clamp", "convert_element_type", "select_n"})
 _RANDOM_PREFIXES = ("philox", "random_", "raw_bits", "threefry")
 

@@ -28,6 +28,7 @@ from fusedsl.segment.equations import (
 )
 from fusedsl.segment.pairs import arrays_of_pairs
 from fusedsl.segment.roots import REPEAT_UP_TO
+from fusedsl.segment.tiled import in_tiles
 from fusedsl_primitives import called_jaxpr, open_jaxpr, variables
 
 _TABLE_READS = 8  # of each element, at least; so a table is small beside the arrays that it serves
@@ -47,10 +48,13 @@ def choose_saved(forward: Jaxpr, needed: Sequence[Var], left: Collection[int] = 
     """
     if len(forward.eqns) > limits.FUSION_OPERATIONS // _BACKWARD_GROWTH:
         return list(needed)  # either half may be left to XLA
-    in_kernels = (e for n, e in enumerate(forward.eqns) if n not in left and _has_rules(e))
-    pairs = arrays_of_pairs(in_kernels, through_products=False)
+    in_kernels = {n for n, eqn in enumerate(forward.eqns) if n not in left and _has_rules(eqn)}
+    eqns = [forward.eqns[n] for n in sorted(in_kernels)]
+    pairs = arrays_of_pairs(eqns, through_products=False)
+    if pairs:  # Those that are stored anyway, as a result is, are cheaper to read than to repeat.
+        pairs &= {var for n in in_tiles(forward, in_kernels) for var in forward.eqns[n].outvars}
     saved = _minimum_cut(forward, needed, left, pairs)
-    # A sum over the features of a stored array is not unrolled, so its order could change.
+    # Once one array of pairs is saved, nothing is gained by unrolling the sums for the others.
     return saved if pairs.isdisjoint(saved) else _minimum_cut(forward, needed, left, set())
 
 
@@ -86,13 +90,13 @@ def _network(
 
     for var in forward.invars:
         offer(var, _FORWARD)
-    tables, in_tiles = _tables(forward) - pairs, _in_tiles(forward, left)
-    in_tiles |= {n for n, eqn in enumerate(forward.eqns) if _makes_pairs(eqn, pairs)}
+    tables, tiled = _tables(forward) - pairs, _products_and_draws(forward, left)
+    tiled |= {n for n, eqn in enumerate(forward.eqns) if _makes_pairs(eqn, pairs)}
     once = _behind_results(forward).intersection(left)
     depths: dict[Var, int] = {}  # how many equations in a row could be repeated to make it
     for index, eqn in enumerate(forward.eqns):
         depth = 1 + max((depths.get(var, 0) for var in variables(eqn.invars)), default=0)
-        repeatable = index in in_tiles or (_is_recomputable(eqn) and tables.isdisjoint(eqn.outvars))
+        repeatable = index in tiled or (_is_recomputable(eqn) and tables.isdisjoint(eqn.outvars))
         repeatable &= index not in once or eqn.primitive.name in VIEWS
         repeatable &= depth <= limits.RECOMPUTED_CHAIN  # the cut takes long over long paths
         for var in eqn.outvars:
@@ -119,7 +123,7 @@ def _behind_results(forward: Jaxpr) -> set[int]:
     return found
 
 
-def _in_tiles(forward: Jaxpr, left: Collection[int]) -> set[int]:
+def _products_and_draws(forward: Jaxpr, left: Collection[int]) -> set[int]:
     """Large products, and the draws of random numbers that go into arrays made from them."""
     eqns = {index: eqn for index, eqn in enumerate(forward.eqns) if index not in left}
     tiled, found = made_in_tiles(eqns.values()), set[int]()

@@ -7,7 +7,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from fusedsl.frontend.importer import is_accepted
 from fusedsl.segment.equations import (
-    REDUCTIONS,
+    FOLDS,
     SLICES,
     SMALLEST,
     elements,
@@ -17,8 +17,6 @@ from fusedsl.segment.equations import (
 )
 from fusedsl.segment.pairs import arrays_of_pairs
 from fusedsl_primitives import variables
-
-_FOLDS = REDUCTIONS | {"argmax", "argmin"}
 
 
 def in_tiles(jaxpr: Jaxpr, fused: Collection[int]) -> set[int]:
@@ -60,4 +58,4 @@ def _stores_none(eqn: JaxprEqn, arrays: set[Var]) -> bool:
         box = eqn.params.get("slice_sizes", extents(eqn.outvars[0].aval))
         axes = zip(box, extents(eqn.invars[0].aval), strict=True)
         return read == eqn.invars[:1] and any(n == 1 and made * row == size for n, row in axes)
-    return name in _FOLDS or (is_in_step(eqn) and (made < size or arrays.issuperset(eqn.outvars)))
+    return name in FOLDS or (is_in_step(eqn) and (made < size or arrays.issuperset(eqn.outvars)))

@@ -78,8 +78,8 @@ class _Cutter:
         """In at least float32, if it is of floats."""
         layout, kept, x = self.layout, self.factors[expr.output], operands[0]
         if isinstance(expr.monoid, Plain):
-            operation = expr.monoid.operation
-            own = reduce(operation, convert(x, dtypes.widened(x.dtype)), expr.axes)
+            operation, wide = expr.monoid.operation, convert(x, dtypes.widened(x.dtype))
+            own = define(ReductionOp((wide,), replace(expr.monoid, dtype=wide.dtype), expr.axes))[0]
         else:
             operation, own = "add", redefine(expr, operands)[0]
         if operation == "add":

@@ -32,7 +32,7 @@ try:
     from fusedsl_primitives.primitive import Compiler, call_fused, fusion_p, jaxpr_to_compile
     from fusedsl_primitives.queries import expected_site, is_any_order, is_elementwise
     from fusedsl_primitives.references import left_beside_refs
-    from fusedsl_primitives.repeats import is_repeated
+    from fusedsl_primitives.repeats import is_repeated, is_repeated_by_choice
     from fusedsl_primitives.replacing import Replacement, with_replaced
     from fusedsl_primitives.settings import plain_settings
     from fusedsl_primitives.sites import Site, is_offloaded, is_partial_sum
@@ -85,6 +85,7 @@ __all__ = [
     "is_offloaded",
     "is_partial_sum",
     "is_repeated",
+    "is_repeated_by_choice",
     "is_structural",
     "jaxpr_to_compile",
     "left_beside_refs",

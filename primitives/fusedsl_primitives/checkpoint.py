@@ -9,7 +9,7 @@ from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var
 
 from fusedsl_primitives.jaxprs import invert, keep, variables
 from fusedsl_primitives.primitive import Compiler, fusion_p
-from fusedsl_primitives.repeats import mark_repeated
+from fusedsl_primitives.repeats import BY_CHECKPOINT, mark_repeated
 
 Mask = Sequence[bool]
 
@@ -51,7 +51,7 @@ def _halves(
     )
     if count:  # a saved value may be compared with a recomputed one
         left = {var for place in compiler.left_to_xla(known) for var in known.eqns[place].outvars}
-        known, staged = mark_repeated(known, staged, unless=left)
+        known, staged = mark_repeated(known, staged, BY_CHECKPOINT, unless=left)
     return known, staged, unknown_outputs, staged_outputs, count
 
 

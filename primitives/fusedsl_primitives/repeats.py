@@ -9,28 +9,35 @@ from collections.abc import Collection
 
 from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var
 
-_SCOPE = "fusedsl_repeated"
+BY_CHECKPOINT = "fusedsl_repeated"
+BY_CHOICE = "fusedsl_rematerialized"  # of the compiler, which could have saved the value instead
 
 
-def is_repeated(eqn: JaxprEqn) -> bool:
-    return any(scope.name == _SCOPE for scope in eqn.source_info.name_stack.stack)
+def is_repeated(eqn: JaxprEqn, causes: Collection[str] = (BY_CHECKPOINT, BY_CHOICE)) -> bool:
+    return any(scope.name in causes for scope in eqn.source_info.name_stack.stack)
 
 
-def mark_repeated(first: Jaxpr, second: Jaxpr, unless: Collection[Var] = ()) -> tuple[Jaxpr, Jaxpr]:
+def is_repeated_by_choice(eqn: JaxprEqn) -> bool:
+    return is_repeated(eqn, [BY_CHOICE])
+
+
+def mark_repeated(
+    first: Jaxpr, second: Jaxpr, cause: str, unless: Collection[Var] = ()
+) -> tuple[Jaxpr, Jaxpr]:
     """Mark in both the equations that define the same variable, `unless` it is one of these."""
     shared = (_defined(first) & _defined(second)).difference(unless)
-    return _marked(first, shared), _marked(second, shared)
+    return _marked(first, shared, cause), _marked(second, shared, cause)
 
 
 def _defined(jaxpr: Jaxpr) -> set[Var]:
     return {var for eqn in jaxpr.eqns for var in eqn.outvars if not isinstance(var, DropVar)}
 
 
-def _marked(jaxpr: Jaxpr, shared: set[Var]) -> Jaxpr:
+def _marked(jaxpr: Jaxpr, shared: set[Var], cause: str) -> Jaxpr:
     def mark(eqn: JaxprEqn) -> JaxprEqn:
-        if shared.isdisjoint(eqn.outvars) or is_repeated(eqn):
+        if shared.isdisjoint(eqn.outvars) or is_repeated(eqn, [cause]):
             return eqn
-        name_stack = eqn.source_info.name_stack.extend(_SCOPE)
+        name_stack = eqn.source_info.name_stack.extend(cause)
         return eqn.replace(source_info=eqn.source_info.replace(name_stack=name_stack))
 
     return jaxpr.replace(eqns=[mark(eqn) for eqn in jaxpr.eqns])

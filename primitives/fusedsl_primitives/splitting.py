@@ -25,7 +25,7 @@ from fusedsl_primitives.jaxprs import (
     variables,
 )
 from fusedsl_primitives.primitive import Compiler, bind_fusion
-from fusedsl_primitives.repeats import mark_repeated
+from fusedsl_primitives.repeats import BY_CHOICE, mark_repeated
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def split(whole: Jaxpr, is_late_input: Sequence[bool], compiler: Compiler) -> Ha
         keep(whole.outvars, is_late_output),
         whole.debug_info,
     )
-    early, late = mark_repeated(early, late)
+    early, late = mark_repeated(early, late, BY_CHOICE)
     positions = {atom: i for i, atom in enumerate([*inputs, *outputs]) if isinstance(atom, Var)}
     return Halves(early, late, is_late_output, [positions[var] for var in saved])
 
