@@ -78,7 +78,8 @@ FAULTS = {
     "a narrow store at the wide type": Fault(
         "backends/cpu/masked.py", "own = _opaque_booleans(own)", "pass", needs="AVX-512"
     ),
-    # Each leaves out the fences only where the program itself has no reshape to blame.
+    # Each leaves out the fences only where the program itself has no reshape to blame: around
+    # elementwise code, in the loop body that has the large carry's `tanh`, and beside a reduction.
     "an update after a result with unit axes": Fault(
         f"{_PRIMITIVES}/primitive.py",
         "run_between_fences(program, *plain)",

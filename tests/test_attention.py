@@ -194,11 +194,12 @@ def with_a_dominant_key(strength, shape, dtype="float32"):
     return [jnp.asarray(x, dtype) for x in (cotangent, q, k, v)]
 
 
-def test_a_dominant_key_gets_a_gradient_as_exact_as_with_jit(cpu):
+def test_a_dominant_key_gets_a_gradient_as_exact_as_with_jit(backend):
     """Trained models have such a key. The gradient of its score is a difference that cancels."""
     function = masked(lambda i, j: j <= i)
-    steps = [jax.jit(with_backward(f)) for f in (cpu.fuse(function), function)]
-    for strength in (8, 10, 12):
+    steps = [jax.jit(with_backward(f)) for f in (backend.fuse(function), function)]
+    # At 8 the rounding of the scores decides, and an interpreter's products are not a card's.
+    for strength in (8, 10, 12) if backend.name == "cpu" else (10, 12):
         args = with_a_dominant_key(strength, (2, 512, 64))
         with jax.enable_x64():
             exact = np.asarray(steps[1](*(np.asarray(x, np.float64) for x in args))[1][1])

@@ -15,7 +15,7 @@ from processes import finish, start
 from scripts import operations
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 IN_OWN_PROCESS = {"extending": 1, "devices": 4}  # with so many devices
 
 
@@ -56,7 +56,7 @@ def test_links(page):
 
 
 def test_the_readme_lists_every_page():
-    assert all(f"(docs/{page.name})" in PAGES[0].read_text("utf-8") for page in PAGES[1:])
+    assert all(f"({x.relative_to(ROOT)})" in PAGES[0].read_text("utf-8") for x in PAGES[1:])
 
 
 def test_the_list_of_operations_is_that_of_the_tables():

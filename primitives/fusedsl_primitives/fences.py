@@ -5,7 +5,8 @@ sees that the box reads `y`. A reshape of `y` hides that from it, and the box is
 elements that are already overwritten. XLA makes reshapes of its own, and moves them across calls
 and out of short loops, so no look at a jaxpr can rule one out.
 
-A fence is a call that XLA cannot look through. It copies nothing.
+A fence is a call that XLA cannot look through. It copies nothing. On a GPU there is none, since
+XLA gets these updates right there (https://github.com/openxla/xla/issues/49176).
 
     inside a fusion:      y.at[2:].set(box)      ->  y.at[2:].set(fence(box))
     beside such updates:  fusion(x)              ->  fence(fusion(fence(x)))
