@@ -86,10 +86,13 @@ def generate(seed: int, backend: str | None = None) -> Case:
         shape = (*rows, draft.one_of(32, 64, 128, 136, 256))
         draft.largest = LARGEST[backend]
         moves = {move: weight if weight > 3.5 else weight / 5 for move, weight in moves.items()}
-    draft.input(shape, dtype)
     count = choose.randint(1, 8 // (1 + len(transforms)) + 1)
     # `vmap` puts transposes beside the caller's update, which XLA then gets wrong with no fusion.
     is_surrounded = draft.chance(SURROUNDED_SHARE) and "vmap" not in transforms
+    if is_surrounded and draft.chance(0.6):  # a kernel drops unit axes, and a reshape restores them
+        place, count = draft.between(0, len(shape)), draft.one_of(1, 1, 2)
+        shape = (*shape[:place], 1, *shape[place:])
+    draft.input(shape, dtype)
     with jax.enable_x64(x64), warnings.catch_warnings(action="error"):
         before, after = _write_lines(draft, moves, count, is_surrounded)
     read = {name for line in draft.lines for name in names_in(line)[1:]}
