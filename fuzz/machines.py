@@ -17,7 +17,7 @@ from fusedsl.backends.cpu import runtime
 from fusedsl.backends.cpu.host import OLDER_CPUS, host
 from fusedsl.errors import Refusal
 from fusedsl.generate import Generator
-from fusedsl.kernel.nodes import Block, Kernel, Statement, Store
+from fusedsl.kernel.nodes import Block, Kernel, Load, Statement, Store, walk
 from fusedsl.schedule import target
 from fusedsl.schedule.planning import Part, cut_out, try_plan
 from fusedsl.schedule.variants import Variant, variants
@@ -27,6 +27,7 @@ from fuzz import guarded
 from fuzz.cases import Case
 
 MOST_INTERPRETED_STORES = 600  # Mosaic GPU's search for races compares each with all before it
+MOST_COMPILED_LOADS = 500  # each is a callback, and XLA takes minutes to compile so many
 
 
 @contextmanager
@@ -72,7 +73,9 @@ def scattered(array: np.ndarray, seed: int) -> jax.Array:
 
 def _unless_slow(for_mosaic: Any) -> Any:
     def checked(backend: registry.Backend, kernel: Kernel) -> Kernel | Refusal:
-        if kernel.programs * _stores(kernel.body) > MOST_INTERPRETED_STORES:
+        loads = sum(isinstance(statement, Load) for statement in walk(kernel.body))
+        stores = kernel.programs * _stores(kernel.body)
+        if loads > MOST_COMPILED_LOADS or stores > MOST_INTERPRETED_STORES:
             return Refusal("the interpreter would take minutes")
         return for_mosaic(backend, kernel)
 
