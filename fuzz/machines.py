@@ -73,11 +73,13 @@ def scattered(array: np.ndarray, seed: int) -> jax.Array:
 
 def _unless_slow(for_mosaic: Any) -> Any:
     def checked(backend: registry.Backend, kernel: Kernel) -> Kernel | Refusal:
-        loads = sum(isinstance(statement, Load) for statement in walk(kernel.body))
+        if isinstance(legal := for_mosaic(backend, kernel), Refusal):
+            return legal
+        loads = sum(isinstance(statement, Load) for statement in walk(legal.body))
         stores = kernel.programs * _stores(kernel.body)
         if loads > MOST_COMPILED_LOADS or stores > MOST_INTERPRETED_STORES:
             return Refusal("the interpreter would take minutes")
-        return for_mosaic(backend, kernel)
+        return legal
 
     return checked
 
