@@ -184,7 +184,10 @@ def _expected(case: Case, jaxpr: Jaxpr, args: list[Any]) -> list[Estimate | None
     if not case.strict or case.before or case.after:  # any operation may be XLA's
         steps = enumerate(map(Step, jaxpr.eqns))
         places = [n for n, step in steps if (step.combiner or step.name) in reference.RULES]
-        return reference.estimate(jaxpr, args, left_to_xla=set(places))
+        # Across devices JAX loses their NaNs as it does a maximum's, also one operation at a time.
+        lossy = ("scatter-max", "scatter-min") if case.sharded else ()
+        rules = reference.RULES | dict.fromkeys(lossy, reference.RULES["reduce_max"])
+        return reference.estimate(jaxpr, args, left_to_xla=set(places), rules=rules)
     own = functools.partial(_as_computed, case)
     rules = reference.RULES | dict.fromkeys(reference.FUNCTIONS, own)
     return reference.estimate(jaxpr, args, rules=rules)

@@ -79,7 +79,7 @@ FAULTS = {
         "backends/cpu/masked.py", "own = _opaque_booleans(own)", "pass", needs="AVX-512"
     ),
     # Each leaves out the fences only where the program itself has no reshape to blame: around
-    # elementwise code, in the loop body that has the large carry's `tanh`, and beside a reduction.
+    # elementwise code, in the loop body that has the large carry's `tanh`, and after a reduction.
     "an update after a result with unit axes": Fault(
         f"{_PRIMITIVES}/primitive.py",
         "run_between_fences(program, *plain)",
@@ -94,11 +94,10 @@ FAULTS = {
         "('reshape', 'squeeze', 'reduce', 'transpose')) else _updates_at_risk(jaxpr)",
         needs="jax 0.10",
     ),
-    "an update beside a reshape of XLA's own": Fault(
+    "an update after a reshape of XLA's own": Fault(
         f"{_PRIMITIVES}/fences.py",
-        "at_risk = _updates_at_risk(jaxpr)",
-        "at_risk = {} if 'reduce' in str(jaxpr) and not any(word in str(jaxpr) for word in "
-        "('reshape', 'squeeze', 'transpose')) else _updates_at_risk(jaxpr)",
+        "if _is_fill(eqn)}",
+        "if _is_fill(eqn) or eqn.primitive.name.startswith('reduce_')}",
         needs="jax 0.10",
     ),
 }

@@ -75,6 +75,12 @@ ON_EACH_BACK_END = [
 ]
 
 FOUND = {
+    "an interpreted power has the same bits for a constant exponent": Case(
+        [Input("v0", (96, 1), "float32", "normal", 128)],
+        ["v1 = v0 ** np.array(3, 'float32')"],
+        ["v1"],
+        backend="triton",
+    ),
     "a scheduled Fusion with a rescaled sum is called": Case(
         [Input("v0", (56, 4), "float32", "positive"), Input("v1", (63, 4), "float32", "positive")],
         ["v2 = jax.nn.softmax(v0 @ v1.T) @ v1"],

@@ -121,7 +121,7 @@ RULES: dict[str, Rule] = {
     "log": _on_plain_operands(lax.log),
     "log2": _rounded_by_mode(elementary.log2),
     "log1p": _either(lax.log1p, interpreted.log1p),
-    "pow": _on_plain_operands(lax.pow),
+    "pow": _either(lax.pow, mended.power),
     "logistic": _rounded_by_mode(elementary.logistic),
     "tanh": _either(lax.tanh, interpreted.tanh),
     "sinh": _either(lax.sinh, interpreted.sinh),

@@ -21,6 +21,13 @@ def atan(x: jax.Array) -> jax.Array:
     return lax.atan2(plain(x), jnp.where(x == x, jnp.ones_like(x), x))  # XLA must not see the 1
 
 
+def power(x: jax.Array, y: jax.Array) -> jax.Array:
+    """XLA must not see a constant operand, since it would turn `x ** 3.0` into multiplications."""
+    x, y = plain(x), plain(y)
+    # A NaN of the other operand is passed on, but not where it would spoil `1 ** y` or `x ** 0`.
+    return lax.pow(lax.select((y == y) | (x == 1), x, y), lax.select((x == x) | (y == 0), y, x))
+
+
 def sin(x: jax.Array) -> jax.Array:
     return _periodic(lax.sin, x, lambda n, r: times_sign(_sine(n, r), x))
 
