@@ -15,7 +15,7 @@ from jax.extend.core import Jaxpr
 
 from fusedsl import FusionError, fuse
 from fusedsl.checking import reference
-from fusedsl.checking.estimates import Estimate, difference, exactly, smallest, within
+from fusedsl.checking.estimates import Estimate, difference, exactly, same_bits, smallest, within
 from fusedsl.checking.stepping import Step, in_chunks
 from fusedsl.errors import InternalError
 from fusedsl.frontend.importer import import_jaxpr
@@ -78,6 +78,10 @@ def judge(case: Case) -> Verdict:
                 looped = _on_host(plain(*map(jnp.asarray, args)))
                 expected = list(map(_or_as_loop, expected, looped, results))
             verdict = _compared(results, expected)
+            if verdict.outcome == WRONG and case.sharded and not case.strict:
+                with jax.disable_jit():
+                    sharded = _on_host(plain(*placed))
+                verdict = _compared(results, list(map(_or_as_sharded, expected, sharded, results)))
         except _WrongError as error:
             return Verdict(WRONG, str(error))
         except jax.errors.JaxRuntimeError as error:
@@ -184,10 +188,7 @@ def _expected(case: Case, jaxpr: Jaxpr, args: list[Any]) -> list[Estimate | None
     if not case.strict or case.before or case.after:  # any operation may be XLA's
         steps = enumerate(map(Step, jaxpr.eqns))
         places = [n for n, step in steps if (step.combiner or step.name) in reference.RULES]
-        # Across devices JAX loses their NaNs as it does a maximum's, also one operation at a time.
-        lossy = ("scatter-max", "scatter-min") if case.sharded else ()
-        rules = reference.RULES | dict.fromkeys(lossy, reference.RULES["reduce_max"])
-        return reference.estimate(jaxpr, args, left_to_xla=set(places), rules=rules)
+        return reference.estimate(jaxpr, args, left_to_xla=set(places))
     own = functools.partial(_as_computed, case)
     rules = reference.RULES | dict.fromkeys(reference.FUNCTIONS, own)
     return reference.estimate(jaxpr, args, rules=rules)
@@ -200,6 +201,16 @@ def _or_as_loop(unrolled: Any, looped: np.ndarray, result: np.ndarray) -> Estima
     error = unrolled.error + (looped == 0) * smallest(looped.dtype)
     value = np.where(result == looped, looped, unrolled.value)
     return within(value, np.where(looped != looped, np.inf, error))
+
+
+def _or_as_sharded(on_one_device: Any, sharded: np.ndarray, result: np.ndarray) -> Estimate:
+    """Also allow the bits that JAX gives one operation at a time on the sharded arguments.
+
+    Its gathers and scatters across devices lose a NaN, or the sign of a zero.
+    """
+    is_jaxs = same_bits(result, sharded)
+    value, error = on_one_device
+    return within(np.where(is_jaxs, sharded, value), np.where(is_jaxs, 0, error))
 
 
 def _as_computed(case: Case, step: Step, operands: Sequence[Estimate]) -> list[Estimate]:

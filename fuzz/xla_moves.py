@@ -25,7 +25,13 @@ def _reshaped_somehow(d: Draft, x: Value) -> str:
     return f"jnp.{d.one_of('sum', 'max')}({y}, {place})"
 
 
+def _small_like(d: Draft, x: Value) -> Value:
+    """Return an array whose updates default options leave to XLA."""
+    return d.like(x, (d.between(3, 50), d.between(1, 4)))
+
+
 def _update_beside_a_reshape(d: Draft, x: Value) -> str:
+    x = _small_like(d, x) if d.chance(0.7) else x
     first, second = d.choose.sample([_reshaped_somehow, _shifted_onto_itself], 2)
     return second(d, d.line(first(d, x)))
 
@@ -41,7 +47,7 @@ def _loop(d: Draft, x: Value) -> str:
 
 def _loop_with_an_update(d: Draft, x: Value) -> str:
     """A kernel on the large carry gets the loop unrolled, and XLA updates the small one."""
-    small = d.line(_reshaped_somehow(d, d.like(x, (d.between(3, 50), d.between(1, 4)))))
+    small = d.line(_reshaped_somehow(d, _small_like(d, x)))
     large = d.input((d.one_of(8200, 16_384),), "float32")
     body = f"(jnp.tanh(c[0]), {_shifted_onto_itself(d, small, 'c[1]')})"
     loop = f"lax.fori_loop(0, {d.between(1, 4)}, lambda _, c: {body}, ({large}, {small}))"
@@ -62,7 +68,7 @@ MOVES_FOR_XLA: dict[Move, float] = {
     _loop: 6,
     _loop_with_an_update: 3,
     _shifted_onto_itself: 3,
-    _update_beside_a_reshape: 6,
+    _update_beside_a_reshape: 12,
     _without_kernel: 6,
 }
 # For the line before the fused call and the one after. XLA gets each right when it stands alone.
