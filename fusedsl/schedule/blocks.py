@@ -61,6 +61,7 @@ def _limits_on_gpu(segment: Segment, roles: Roles, side: int) -> _Limits:
     return _Limits(side, side, terms, 256)
 
 
+_MOST_CROSSWISE_TILES = 8  # that may each leave partial sums, to save a small problem a kernel
 _SHORTEST_ON_GPU = 16  # side that tensor cores take
 _LINE_ON_GPU = 128  # bytes
 _SMALLEST_SIDE = 64  # that is worth having for the sake of more programs
@@ -213,7 +214,7 @@ def _obstacle(segment: Segment, roles: Roles, tiling: Tiling, target: Target) ->
             if tiling.tiles[stage][axis] != (_side(axis.extent, limits.terms_of(axis), target),):
                 return "a product would be summed in another order than where it is recomputed"
     spanning = [s for s in segment.stages if _outlives_a_loop(segment, roles, tiling, s)]
-    if spanning and not target.has_scratch:
+    if not target.has_scratch and (spanning or _leaves_sums_for_each_tile(segment, roles, tiling)):
         return f"sums along both sides of a product need scratch, and {target.name} has none"
     if sum(s.tensor.nbytes for s in spanning) > target.fast_memory // 2 and not roles.recomputed:
         return "sums along both sides of a product would not stay in cache"
@@ -256,6 +257,17 @@ def _bytes_held(segment: Segment, tiling: Tiling, stage: Body) -> int:
         math.prod(tile.get(axis, ())) if axis in tiling.outer else axis.extent
         for axis in segment.kept_by(stage)
     )
+
+
+def _leaves_sums_for_each_tile(segment: Segment, roles: Roles, tiling: Tiling) -> bool:
+    """Tells whether sums along both sides of a large product would leave many partial sums.
+
+    Those grow like the product. Attention's row term would, beside the gradient of its values.
+    """
+    sides = {axis for product in roles.recomputed for axis in segment.kept_by(product)}
+    summed = [axis for axis in roles.outer if axis in sides & segment.reduced & roles.tiled]
+    counts = [tiling.tile_count(segment.stages[0], axis) for axis in summed]
+    return len(counts) > 1 and min(counts) > _MOST_CROSSWISE_TILES
 
 
 def _outlives_a_loop(segment: Segment, roles: Roles, tiling: Tiling, stage: Body) -> bool:
