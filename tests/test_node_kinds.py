@@ -69,6 +69,11 @@ def reductions(x):
     return x.var(0), x.argmax(1), jax.nn.softmax(x)
 
 
+def farthest_points(x):
+    distances = abs(x[:, None] - x).sum(-1)
+    return distances.max(0), distances.max(1)
+
+
 def run_language(cpu):
     fusion = Fusion()
     with FusionGuard(fusion):
@@ -90,9 +95,7 @@ def test_every_kind_is_produced(made, cpu, monkeypatch):
     x = random((131, 131))
     cpu.check_exact(views, x, np.int32(5))
     cpu.check(reductions, x)
-    cpu.check(
-        lambda x: [abs(x[:, None] - x).sum(-1).max(axis) for axis in (0, 1)], random((257, 3))
-    )
+    cpu.check(farthest_points, random((257, 3)))
     run_language(cpu)
     assert_keeps_promise(cpu.fuse(jnp.sort, strict=False)(x[0]), jnp.sort, x[0])
 
