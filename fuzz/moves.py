@@ -320,10 +320,13 @@ def _pool(d: Draft, x: Value) -> str:
     if d.chance(0.15):
         dilations = f", window_dilation={tuple(d.between(1, 2) for _ in sizes)}"
     combiner = d.one_of("lax.{}", "lax.{}", "lambda a, b: lax.{}(a, b)").format(operation)
-    return (
-        f"lax.reduce_window({x}, np.array({first}, '{x.dtype}'), {combiner}, {sizes}, "
+    pool = (
+        f"lax.reduce_window({{}}, np.array({first}, '{x.dtype}'), {combiner}, {sizes}, "
         f"{strides}, '{d.one_of('SAME', 'VALID')}'{dilations})"
     )
+    if is_float and d.chance(0.25):  # its tangent is a primitive of its own, and `jvp` is rare
+        return f"jax.jvp(lambda a: {pool.format('a')}, [{x}], [{d.like(x)}])[1]"
+    return pool.format(x)
 
 
 @move(2)

@@ -1,6 +1,7 @@
 """Ways to strain a process through `fuse`. `python tests/loads.py NAME NUMBER` runs one."""
 
 import atexit
+import ctypes
 import gc
 import itertools
 import mmap
@@ -64,6 +65,7 @@ def check(program, x):
 
 def resident_bytes():
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # malloc keeps up to megabytes of what is already freed
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 

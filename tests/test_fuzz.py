@@ -40,7 +40,8 @@ def test_programs_have_every_operation_type_and_degenerate_shape():
         x.name for x in vars(jax.lax).values() if isinstance(x, jax.extend.core.Primitive)
     }
     wanted = (RULES.keys() & primitives | KEY_RULES.keys()) - NOT_TRACED
-    assert not wanted - {eqn.primitive.name for eqn in eqns}
+    missing = wanted - {eqn.primitive.name for eqn in eqns}
+    assert not missing
     results = [eqn.outvars[0].aval for eqn in eqns]
     assert {x.dtype for x in results} >= set(dtypes.ALL)
     assert {x.shape for x in results} >= {(), (0,), (1,), (1, 1)}
