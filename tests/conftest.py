@@ -113,6 +113,13 @@ def x64():
 
 
 @pytest.fixture
+def exact_products():
+    """A GPU would round float32 factors."""
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture
 def small_machine(monkeypatch):
     """Four processors with 16 KiB of cache, on which small arrays are scheduled as large ones."""
     facts = {

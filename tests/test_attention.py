@@ -1,6 +1,5 @@
 """Attention and losses over products, in many variants: right, and with linear memory."""
 
-import math
 from functools import partial
 
 import flax.linen as nn
@@ -10,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 
+from attending import attend, by_heads, masked, softmax_where, with_cotangent
 from benchmarks import workloads
 from benchmarks.workloads import WORKLOADS, causal_attention, with_backward
 from checking import (
@@ -23,7 +23,9 @@ from checking import (
 )
 from fusedsl import explain, fuse
 from fusedsl.backends.registry import Backend
-from fusedsl.kernel.nodes import Compute, Contract, ForLoop, walk
+from fusedsl.kernel.nodes import Contract, walk
+
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 CONTRACTIONS = {name: w for name, w in WORKLOADS.items() if w.family == "contractions"}
 SMALL = {
@@ -36,13 +38,6 @@ each_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 MiB = 2**20
 
 
-@pytest.fixture(autouse=True)
-def exact_products():
-    """A GPU would round float32 factors."""
-    with jax.default_matmul_precision("highest"):
-        yield
-
-
 def full_size(name, dtype):
     with pytest.MonkeyPatch.context() as patch:  # so that no large array is drawn
         patch.setattr(workloads, "normal", lambda shape, dtype, *_: shaped(shape, dtype))
@@ -52,10 +47,6 @@ def full_size(name, dtype):
 def small(name, dtype, draw=0):
     args = [random(shape, dtype, 10 * draw + seed) for seed, shape in enumerate(SMALL[name])]
     return [*args, workloads.labels(70, 300)] if name == "linear_cross_entropy" else args
-
-
-def with_cotangent(function, args):
-    return jax.eval_shape(function, *args), *args
 
 
 def temporary_bytes(function, *args):
@@ -110,18 +101,6 @@ def test_attention_grows_linearly(cpu):
         assert temporary_bytes(step, *[heads] * 4) <= 32 * MiB * length // 4096
 
 
-def attend(q, k, v, weigh):
-    return weigh(q @ k.mT / math.sqrt(q.shape[-1])) @ v
-
-
-def masked(visible, fill=-jnp.inf):
-    def weigh(scores):
-        i, j = (jnp.arange(n) for n in scores.shape[-2:])
-        return jax.nn.softmax(jnp.where(visible(i[:, None], j), scores, fill))
-
-    return lambda q, k, v: attend(q, k, v, weigh)
-
-
 def with_bias(q, k, v, slopes):
     distance = abs(jnp.arange(q.shape[-2])[:, None] - jnp.arange(k.shape[-2]))
     bias = -abs(slopes[..., None]) * distance / 16
@@ -140,10 +119,6 @@ def contrastive(images, texts):
     logits, pairs = images @ texts.T / 4, jnp.arange(len(images))
     loss = optax.softmax_cross_entropy_with_integer_labels
     return loss(logits, pairs) + loss(logits.T, pairs)
-
-
-def by_heads(n, m):
-    return [(2, n, 16), (2, m, 16), (2, m, 24)]
 
 
 def by_positions(heads, shared):
@@ -187,24 +162,37 @@ def test_a_lone_key_leaves_its_query_no_gradient_as_in_jax(backend, small_machin
     assert not of_q.any() and not of_k.any()
 
 
-def with_a_dominant_key(strength, shape, dtype="float32"):
+def with_a_dominant_key(strength, shape, dtype="float32", seed=0):
     """Draws a cotangent, queries, keys and values. All queries prefer the first key."""
-    q, k, v, cotangent = np.random.default_rng(0).standard_normal((4, *shape))
+    q, k, v, cotangent = np.random.default_rng(seed).standard_normal((4, *shape))
     q[..., 0], k[..., 0], k[..., 0, 0] = strength, 0, strength
     return [jnp.asarray(x, dtype) for x in (cotangent, q, k, v)]
 
 
-def test_a_dominant_key_gets_a_gradient_as_exact_as_with_jit(backend):
-    """Trained models have such a key. The gradient of its score is a difference that cancels."""
+def worst_errors_of_keys(backend, draws):
+    """Gives, for each draw, the largest error of the keys' gradient under `fuse` and under jit."""
     function = masked(lambda i, j: j <= i)
     steps = [jax.jit(with_backward(f)) for f in (backend.fuse(function), function)]
-    # At 8 the rounding of the scores decides, and an interpreter's products are not a card's.
-    for strength in (8, 10, 12) if backend.name == "cpu" else (10, 12):
-        args = with_a_dominant_key(strength, (2, 512, 64))
+    for args in draws:
         with jax.enable_x64():
             exact = np.asarray(steps[1](*(np.asarray(x, np.float64) for x in args))[1][1])
-        ours, jits = (np.abs(np.asarray(step(*args)[1][1]) - exact).max() for step in steps)
-        assert ours <= 2 * jits, strength
+        yield [np.abs(np.asarray(step(*args)[1][1]) - exact).max() for step in steps]
+
+
+def test_a_dominant_key_gets_a_gradient_as_exact_as_with_jit(backend):
+    """Trained models have such a key. The gradient of its score is a difference that cancels."""
+    strengths = (8, 10, 12) if backend.name == "cpu" else (10, 12)
+    draws = [with_a_dominant_key(strength, (2, 512, 64)) for strength in strengths]
+    for ours, jits in worst_errors_of_keys(backend, draws):
+        assert ours <= 2 * jits
+
+
+@pytest.mark.long
+def test_a_key_that_barely_dominates_gets_a_gradient_as_exact_as_with_jit(backend):
+    """The rounding of a few scores decides, so jit's own error varies sevenfold between draws."""
+    draws = [with_a_dominant_key(8, (2, 512, 64), seed=seed) for seed in range(8)]
+    ours, jits = np.max(list(worst_errors_of_keys(backend, draws)), axis=0)
+    assert ours <= 2 * jits
 
 
 def test_a_custom_rule_for_weights_is_followed(cpu):
@@ -329,157 +317,6 @@ def test_nearest_neighbours(backend, form):
     backend.check_exact(NEAREST[form], x, y)
     report = backend.explain(NEAREST[form], shaped((16384, 32)), shaped((2**20, 32)))
     assert report.bytes_moved < 3 * report.minimum_bytes  # the norms are a pass of their own
-
-
-def from_library(attention):
-    return lambda *qkv: attention(*(x[None].swapaxes(1, 2) for x in qkv))
-
-
-def flax_causal(q, k, v):
-    return nn.dot_product_attention(q, k, v, mask=nn.make_causal_mask(q[..., 0, 0]))
-
-
-# Each with the share of its scores that is visible.
-MASKED = {
-    "causal": (masked(lambda i, j: j <= i), 1 / 2),
-    "anticausal": (masked(lambda i, j: ~(j < i)), 1 / 2),
-    "window": (masked(lambda i, j: (j <= i) & (i - j < 256)), 1 / 16),
-    "blocks": (masked(lambda i, j: i // 512 == j // 512), 1 / 8),
-    "jax.nn": (from_library(partial(jax.nn.dot_product_attention, is_causal=True)), 1 / 2),
-    "flax": (from_library(flax_causal), 1 / 2),
-}
-
-
-def share_of_turns(kernel):
-    """Of the loops that have a limit, over all programs."""
-
-    def count(statements, at):
-        taken = total = 0
-        for loop in (s for s in statements if isinstance(s, ForLoop)):
-            points = [at | {loop.variable: turn} for turn in range(loop.variable.extent)]
-            if margins := loop.limit.margins:
-                taken += sum(all(m.evaluate(point) >= 0 for m in margins) for point in points)
-                total += len(points)
-            else:
-                taken, total = np.sum([(taken, total), *(count(loop.body, p) for p in points)], 0)
-        return taken, total
-
-    programs = np.ndindex(*(variable.extent for variable in kernel.grid))
-    counts = [count(kernel.body, dict(zip(kernel.grid, p, strict=True))) for p in programs]
-    taken, total = np.sum(counts, 0)
-    return taken / total if total else None
-
-
-def is_exponential(statement):
-    return isinstance(statement, Compute) and statement.operation == "exp"
-
-
-def weighs_scores(kernel):
-    return any(map(is_exponential, walk(kernel.body)))
-
-
-@pytest.mark.sampled(2)
-@pytest.mark.parametrize("name", MASKED)
-def test_hidden_tiles_are_skipped(backend, monkeypatch, name):
-    function, share = MASKED[name]
-    kernels, legalize = [], Backend.legalize
-    monkeypatch.setattr(Backend, "legalize", lambda b, k: kernels.append(k) or legalize(b, k))
-    args = [shaped((4, 4096, 64))] * 3
-    explain(with_backward(backend.fuse(function)), *with_cotangent(function, args))
-    shares = [share_of_turns(kernel) for kernel in kernels if weighs_scores(kernel)]
-    assert len(shares) > 1 and None not in shares
-    assert max(shares) < share + 0.04
-    loops = [s for kernel in kernels for s in walk(kernel.body) if isinstance(s, ForLoop)]
-    assert all(loop.limit.margins for loop in loops if any(map(is_exponential, loop.body)))
-
-
-def assert_hides_as_jax_does(backend, function):
-    args = [random(shape, seed=n) for n, shape in enumerate([(2, 131, 24), *by_heads(131, 157)])]
-    ours = jax.jit(with_backward(backend.fuse(function)))(*args)
-    assert_keeps_promise(ours, with_backward(function), *args, scale=1.0)
-    return ours[0]
-
-
-@pytest.mark.long
-def test_rows_that_are_wholly_hidden_give_nan_as_in_jax(backend, small_machine):
-    function = masked(lambda i, j: j < i - 70)
-    result = assert_hides_as_jax_does(backend, function)
-    assert np.isnan(result[:, :71]).all()
-
-
-@pytest.mark.long
-def test_a_finite_mask_leaves_hidden_rows_their_mean(backend, small_machine):
-    """Whether data hides them, or indices."""
-    low = -1e30
-
-    def selected(q, k, v):
-        return attend(q, k, v, lambda s: jax.nn.softmax(causal(jnp.where(q[..., :1] > 0, s, low))))
-
-    def added(q, k, v):
-        padding = jnp.where(abs(k[:, None, :, 0]) + jnp.arange(157) < 50, low, 0)
-        return attend(q, k, v, lambda s: jax.nn.softmax(causal(s) + padding))
-
-    assert_hides_as_jax_does(backend, selected)
-    assert_hides_as_jax_does(backend, added)
-    by_indices = masked(lambda i, j: j < i - 70, low)
-    assert_hides_as_jax_does(backend, by_indices)
-
-
-def causal(scores):
-    return jnp.where(jnp.tri(131, 157, dtype=bool), scores, -1e30)
-
-
-def unpadded(k):
-    """A mask from data, which hides all that a causal one leaves of the early rows."""
-    return abs(k[:, None, :, 0]) + jnp.arange(157) > 50
-
-
-def by_hand(scores, visible):
-    largest = jnp.where(visible, scores, -jnp.inf).max(-1, keepdims=True)
-    weights = jnp.where(visible, jnp.exp(scores - jax.lax.stop_gradient(largest)), 0)
-    return weights / weights.sum(-1, keepdims=True)
-
-
-def softmax_where(visible, scores):
-    return jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
-
-
-SECOND_MASKS = {
-    "from data": lambda s, visible: softmax_where(visible, s),
-    "from indices": lambda s, _: softmax_where(abs(jnp.arange(157) - 20) > 30, s),
-    "of the weights": by_hand,
-    "none, but scaled away": lambda s, _: jax.nn.softmax(math.prod([1e-5] * 6, start=s)),
-}
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("name", SECOND_MASKS)
-def test_a_finite_fill_counts_where_it_is_not_the_lowest(cpu, small_machine, name):
-    def function(q, k, v):
-        return attend(q, k, v, lambda scores: SECOND_MASKS[name](causal(scores), unpadded(k)))
-
-    assert_hides_as_jax_does(cpu, function)
-
-
-def test_a_mask_that_multiplies_the_weights_gives_jaxs_nans(cpu, small_machine):
-    """In the early rows the maximum is the fill, so the weights that the mask hides overflow."""
-
-    def total(q, k):
-        scores = causal(q @ k.mT / 4)
-        largest = jnp.where(unpadded(k), scores, -jnp.inf).max(-1, keepdims=True)
-        return (jnp.exp(scores - largest) * unpadded(k)).sum(-1)
-
-    args = [random(shape, seed=n) for n, shape in enumerate(by_heads(131, 157)[:2])]
-    expected = jax.jit(total)(*args)
-    assert np.isnan(expected[:, :40]).all()
-    np.testing.assert_allclose(cpu.fuse(total)(*args), expected, rtol=1e-5)
-
-
-def test_a_finite_fill_can_be_the_maximum(cpu, small_machine):
-    def largest(q, k):
-        return jnp.where(unpadded(k), causal(q @ k.mT), -jnp.inf).max(-1)
-
-    cpu.check_exact(largest, *(np.round(random(shape)) for shape in by_heads(131, 157)[:2]))
 
 
 softmax = jax.nn.softmax

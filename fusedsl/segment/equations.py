@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from fusedsl.frontend.importer import is_accepted
+from fusedsl.frontend.importer import has_rule, is_accepted
 from fusedsl.frontend.products import Matrices
 from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.products import is_worth_recomputing
@@ -46,6 +46,15 @@ def within(eqn: JaxprEqn) -> list[JaxprEqn]:
     return [eqn] if body is None else [e for x in open_jaxpr(body)[0].eqns for e in within(x)]
 
 
+def has_rules(eqn: JaxprEqn) -> bool:
+    """Tells whether the importer has a rule for all that `eqn` comes to."""
+    return all(map(has_rule, within(eqn)))
+
+
+def makes_floats(eqn: JaxprEqn) -> bool:
+    return any(getattr(var.aval, "dtype", None) in FLOATS for var in eqn.outvars)
+
+
 def is_arithmetic(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _ELEMENTWISE_WITH_OWN_RULES or is_elementwise(eqn.primitive)
 
@@ -71,8 +80,8 @@ def is_large_product(eqn: JaxprEqn) -> bool:
     """Whether kernels would make its tiles again wherever they read it, and never store it."""
     if eqn.primitive.name != "dot_general":
         return False
-    sizes, result = matrices(eqn), eqn.outvars[0].aval
-    is_tiled = sizes.reuses_both and getattr(result, "dtype", None) in FLOATS
+    sizes = matrices(eqn)
+    is_tiled = sizes.reuses_both and makes_floats(eqn)
     is_large = is_tiled and is_worth_recomputing(sizes.rows, sizes.columns, sizes.terms)
     return is_large and is_accepted(eqn)
 

@@ -5,7 +5,6 @@ from collections.abc import Container, Hashable, Iterable
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.pairs import LEAST_GROWTH
 from fusedsl.segment.equations import (
     FOLDS,
@@ -15,6 +14,7 @@ from fusedsl.segment.equations import (
     is_arithmetic,
     is_in_step,
     is_large_product,
+    makes_floats,
     matrices,
 )
 from fusedsl_primitives import is_repeated, is_repeated_by_choice, variables
@@ -82,7 +82,7 @@ def sums_to_unroll(jaxpr: Jaxpr, left: Container[int]) -> set[int]:
 
 def _may_be_unrolled(eqn: JaxprEqn) -> bool:
     """Tells it from the equation alone, so that both passes of a gradient agree."""
-    if eqn.primitive.name not in REDUCTIONS or not _is_float(eqn):
+    if eqn.primitive.name not in REDUCTIONS or not makes_floats(eqn):
         return False
     is_short = 1 < _terms_of(eqn) <= MOST_FEATURES and elements(eqn.outvars[0].aval) >= SMALLEST
     # The copy that a checkpoint makes is in another fusion, which might decide otherwise.
@@ -118,8 +118,4 @@ def _is_made_again(eqn: JaxprEqn, most_terms: int) -> bool:
 def _joins(eqn: JaxprEqn, sources: list[int]) -> bool:
     """Tells whether `eqn` combines two arrays of data, which a mask from indices does not."""
     combines = is_arithmetic(eqn) or eqn.primitive.name == "dot_general"
-    return combines and _is_float(eqn) and sum(size > 1 for size in sources) > 1
-
-
-def _is_float(eqn: JaxprEqn) -> bool:
-    return getattr(eqn.outvars[0].aval, "dtype", None) in FLOATS
+    return combines and makes_floats(eqn) and sum(size > 1 for size in sources) > 1

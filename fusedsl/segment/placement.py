@@ -20,6 +20,7 @@ from fusedsl.segment.equations import (
     SLICES,
     VIEWS,
     elements,
+    has_rules,
     is_arithmetic,
     matrices,
     within,
@@ -200,7 +201,7 @@ def _has_kernel(eqn: JaxprEqn, from_data: set[Var]) -> bool:
     )
     if has_data_indices or name == "conv_general_dilated":
         return is_accepted(eqn)
-    return all(map(has_rule, within(eqn)))
+    return has_rules(eqn)
 
 
 def _size(eqn: JaxprEqn) -> int:

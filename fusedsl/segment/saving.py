@@ -11,20 +11,20 @@ import networkx as nx
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from fusedsl import limits
-from fusedsl.frontend.importer import has_rule, is_accepted
-from fusedsl.ir.dtypes import FLOATS
+from fusedsl.frontend.importer import is_accepted
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.segment.equations import (
     REDUCTIONS,
     VIEWS,
     bytes_of,
     elements,
+    has_rules,
     is_arithmetic,
     is_large_product,
     is_random,
     made_in_tiles,
+    makes_floats,
     matrices,
-    within,
 )
 from fusedsl.segment.pairs import arrays_of_pairs
 from fusedsl.segment.roots import REPEAT_UP_TO
@@ -48,7 +48,7 @@ def choose_saved(forward: Jaxpr, needed: Sequence[Var], left: Collection[int] = 
     """
     if len(forward.eqns) > limits.FUSION_OPERATIONS // _BACKWARD_GROWTH:
         return list(needed)  # either half may be left to XLA
-    in_kernels = {n for n, eqn in enumerate(forward.eqns) if n not in left and _has_rules(eqn)}
+    in_kernels = {n for n, eqn in enumerate(forward.eqns) if n not in left and has_rules(eqn)}
     eqns = [forward.eqns[n] for n in sorted(in_kernels)]
     pairs = arrays_of_pairs(eqns, through_products=False)
     if pairs:  # Those that are stored anyway, as a result is, are cheaper to read than to repeat.
@@ -56,10 +56,6 @@ def choose_saved(forward: Jaxpr, needed: Sequence[Var], left: Collection[int] = 
     saved = _minimum_cut(forward, needed, left, pairs)
     # Once one array of pairs is saved, nothing is gained by unrolling the sums for the others.
     return saved if pairs.isdisjoint(saved) else _minimum_cut(forward, needed, left, set())
-
-
-def _has_rules(eqn: JaxprEqn) -> bool:
-    return all(map(has_rule, within(eqn)))
 
 
 def _minimum_cut(
@@ -158,8 +154,7 @@ def _tables(forward: Jaxpr) -> set[Var]:
 
 def _is_costly(eqn: JaxprEqn) -> bool:
     """Arithmetic on integers is mostly indices and masks, which a kernel has to see through."""
-    is_float = any(getattr(var.aval, "dtype", None) in FLOATS for var in eqn.outvars)
-    return is_float and _cost(eqn) > REPEAT_UP_TO
+    return makes_floats(eqn) and _cost(eqn) > REPEAT_UP_TO
 
 
 def _is_recomputable(eqn: JaxprEqn) -> bool:
