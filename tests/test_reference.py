@@ -47,6 +47,20 @@ def test_special_values_are_exact_even_after_a_sum():
     assert "3 of 3" in difference(np.array([np.inf, np.inf, 0], np.float32), expected)
 
 
+@pytest.mark.parametrize(("pick", "sign"), [(lax.max, 1), (lax.min, -1)])
+def test_a_large_pool_keeps_its_nans_and_the_signs_of_its_zeros(pick, sign):
+    """XLA gives it to a library that loses both."""
+    rows = [[-0.0, 0.0, -1], [-1, 0.0, -0.0], [-0.0, -0.0, -1], [np.nan, 1, 2], [1, 2, np.nan]]
+    x = np.tile(sign * np.array(rows, np.float32).T, (500, 1, 1))
+    right = np.tile(sign * np.array([0.0, 0.0, -0.0, np.nan, np.nan], np.float32), (500, 1, 1))
+    window = (1, 3, 1)
+    expected = allowed(
+        lambda x: lax.reduce_window(x, -sign * np.inf, pick, window, window, "VALID"), x
+    )
+    assert difference(right, expected) is None
+    assert "1500 of 2500" in difference(-right, expected)
+
+
 @pytest.mark.parametrize(
     "decide",
     [

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from fusedsl.checking.estimates import wide
+from fusedsl.checking.estimates import same_bits, wide
 from fusedsl.ir import dtypes
 from fusedsl.ir.dtypes import ALL, F64, FLOATS, DType
 from fusedsl_primitives import bind, open_jaxpr
@@ -108,11 +108,20 @@ class Step:
             return list(map(np.asarray, results if isinstance(results, list) else [results]))
         results = self._bind(operands, self.eqn.params)
         if (best := _BEST.get(self.combiner or self.name)) and self.result.dtype in FLOATS:
-            # As for `_extremum`: with the best value in their place, the NaNs cannot be lost.
-            marks = [np.where(x != x, best, -best).astype(x.dtype) for x in operands]
-            is_nan = self._bind(marks, self.eqn.params)[0] == best
-            return [np.where(is_nan, np.nan, results[0]).astype(self.result.dtype)]
+            return [self._with_nans_and_signs(results[0], operands, best)]
         return results
+
+    def _with_nans_and_signs(self, result: Any, operands: Sequence[Any], best: float) -> Any:
+        """Restores the NaNs and the zeros' signs that XLA loses in large arrays' extrema."""
+
+        def meets(is_sought: Callable[[Any], Any]) -> Any:
+            marks = [np.where(is_sought(x), best, -best).astype(x.dtype) for x in operands]
+            return self._bind(marks, self.eqn.params)[0] == best
+
+        zero = math.copysign(0, best)
+        has_best_zero = meets(lambda x: same_bits(x, np.asarray(zero)))
+        result = np.where(result == 0, np.where(has_best_zero, zero, -zero), result)
+        return np.where(meets(np.isnan), np.nan, result).astype(self.result.dtype)
 
     def __call__(self, *operands: Any) -> np.ndarray:
         return self.all_results(*operands)[0]
