@@ -195,6 +195,18 @@ def test_a_key_that_barely_dominates_gets_a_gradient_as_exact_as_with_jit(backen
     assert ours <= 2 * jits
 
 
+def test_an_infinite_value_gives_the_infinite_gradients_that_jax_gives(cpu, small_machine):
+    def function(q, k, v, bias):
+        return attend(q, k, v, lambda scores: jax.nn.softmax(scores + bias))
+
+    shapes = [(2, 131, 24), *by_heads(131, 157), (2, 131, 157)]
+    args = [random(shape, seed=n) for n, shape in enumerate(shapes)]
+    args[3][0, 5, 7] = np.inf
+    _, ours = jax.jit(with_backward(cpu.fuse(function)))(*args)
+    assert np.isinf(ours[3][0]).mean() > 0.9
+    assert_keeps_promise(ours, lambda *args: with_backward(function)(*args)[1], *args)
+
+
 def test_a_custom_rule_for_weights_is_followed(cpu):
     """Its tangents do not sum to zero along a row, although the weights sum to one."""
 

@@ -176,4 +176,6 @@ def _centred(dot: JaxprEqn, side: int, result: Var, values: Mapping[Var, Any]) -
     total = lax.transpose(tangent.sum(summed), [kept.index(axis) for axis in order])
     first = len(batch) if side else total.ndim  # of the axes that only the other factor has
     total = lax.expand_dims(total, range(first, first + product.ndim - total.ndim))
-    return [bind(dot, *operands)[0] - total * product]
+    # Any multiple will do, and an infinite one would turn the whole row's gradient into NaN.
+    finite = lax.select(lax.is_finite(product), product, lax.full_like(product, 0))
+    return [bind(dot, *operands)[0] - total * finite]
