@@ -75,6 +75,12 @@ ON_EACH_BACK_END = [
 ]
 
 FOUND = {
+    "a square that wraps below zero, in an interpreter": Case(
+        [Input("v0", (64,), "int32", "extreme")],
+        ["v1 = lax.square(v0 + 50_000)", "v2 = lax.sign(v1)", "v3 = lax.div(v1, 4)"],
+        ["v2", "v3"],
+        backend="triton",
+    ),
     "an interpreted power has the same bits for a constant exponent": Case(
         [Input("v0", (96, 1), "float32", "normal", 128)],
         ["v1 = v0 ** np.array(3, 'float32')"],

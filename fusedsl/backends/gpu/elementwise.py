@@ -85,7 +85,7 @@ RULES: dict[str, Rule] = {
     "sign": _exact(arithmetic.sign),
     "add": _either(lax.add, interpreted.add),
     "sub": _either(lax.sub, interpreted.sub),
-    "mul": _rounded(lax.mul),
+    "mul": _either(lax.mul, interpreted.mul),
     "mulhi": _direct(arithmetic.multiply_high),
     "div": _rounded_by_mode(arithmetic.divide),
     "rem": _exact(arithmetic.remainder),

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fusedsl.backends import polynomials
-from fusedsl.backends.gpu.floats import multiply_add, pinned, times_sign
+from fusedsl.backends.gpu.floats import bitcast, multiply_add, pinned, times_sign
 from fusedsl.backends.gpu.series import (
     at_most,
     expm1_near_zero,
@@ -20,7 +20,7 @@ from fusedsl.backends.gpu.series import (
     power_of_two,
 )
 from fusedsl.backends.polynomials import LOG_2, LOG_2_PIECES
-from fusedsl.ir.dtypes import FLOATS, DType
+from fusedsl.ir.dtypes import FLOATS, SIGNED, DType
 
 
 def add(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -29,6 +29,14 @@ def add(x: jax.Array, y: jax.Array) -> jax.Array:
 
 def sub(x: jax.Array, y: jax.Array) -> jax.Array:
     return lax.sub(*_entangled(x, y))
+
+
+def mul(x: jax.Array, y: jax.Array) -> jax.Array:
+    """Multiplies integers as unsigned ones, since XLA holds that no square wraps below zero."""
+    if x.dtype not in SIGNED:
+        return lax.mul(x, y)
+    unsigned = jnp.dtype(f"u{x.dtype}")
+    return bitcast(lax.mul(bitcast(x, unsigned), bitcast(y, unsigned)), x.dtype)
 
 
 def _entangled(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
