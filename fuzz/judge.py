@@ -5,7 +5,7 @@ import random
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +23,7 @@ from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.nodes import OpaqueOp
 from fusedsl_primitives import bind
 from fusedsl_primitives.inlining import flatten_to_operands
-from fuzz.cases import Case
+from fuzz.cases import Case, Input
 from fuzz.machines import machine_of, scattered
 from fuzz.schedules import SCHEDULES
 from fuzz.transforms import transformed
@@ -62,7 +62,7 @@ def judge(case: Case) -> Verdict:
         except Exception as error:
             return Verdict(INVALID, f"JAX refuses it: {type(error).__name__}")
         try:
-            placed = list(map(scattered, args, (x.seed for x in inputs))) if case.sharded else args
+            placed = _placed(case, inputs, args)
             with machine_of(case):
                 by_hand = _run_by_hand(case, jaxpr, [*consts, *placed])
                 results = _run_fused(case, placed) if by_hand is None else by_hand
@@ -87,6 +87,17 @@ def judge(case: Case) -> Verdict:
         except jax.errors.JaxRuntimeError as error:
             return Verdict(INVALID, f"XLA refuses it: {error}")
         return verdict._replace(by_hand=by_hand is not None)
+
+
+def compile_plainly(case: Case) -> None:
+    """Compiles `case` with no fusion, to see whether the process survives that."""
+    with _x64_in_all_threads(case.x64), suppress(Exception):
+        plain, inputs = transformed(case.function(), case.inputs, case.transforms)
+        jax.jit(plain).lower(*_placed(case, inputs, [given.draw() for given in inputs])).compile()
+
+
+def _placed(case: Case, inputs: Sequence[Input], args: list[Any]) -> list[Any]:
+    return list(map(scattered, args, (x.seed for x in inputs))) if case.sharded else args
 
 
 @contextmanager

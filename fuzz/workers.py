@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from fuzz.cases import Case
-from fuzz.judge import CRASHED, WRONG, Verdict, judge
+from fuzz.judge import CRASHED, INVALID, WRONG, Verdict, compile_plainly, judge
 
 MOST_SECONDS = 300
 TASKS_EACH = 1500  # JAX keeps all that it has compiled
@@ -36,11 +36,20 @@ class Worker:
         try:
             verdict = self.call(judge, case)
         except BrokenProcessPool:
+            if self._aborts_xla(case):
+                return Verdict(INVALID, "XLA aborts on the plain program")
             return Verdict(CRASHED, f"the process died, or took over {MOST_SECONDS} seconds")
         if verdict.outcome == WRONG and case.backend != "cpu" and self._xla_flags:
             # The interpreters run on XLA, whose unoptimized `log` rounds by an array's shape.
             return self._as_for_users.judge(case)
         return verdict
+
+    def _aborts_xla(self, case: Case) -> bool:
+        try:
+            self.call(compile_plainly, case)
+        except BrokenProcessPool:
+            return True
+        return False
 
     @functools.cached_property
     def _as_for_users(self) -> "Worker":

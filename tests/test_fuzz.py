@@ -14,6 +14,7 @@ from fusedsl_primitives import flatten
 from fuzz import guarded, planted
 from fuzz.cases import Case, Input
 from fuzz.generator import generate
+from fuzz.judge import CRASHED, INVALID
 from fuzz.shrinking import shrink
 from fuzz.transforms import transformed
 from fuzz.workers import BrokenProcessPool, Worker
@@ -74,6 +75,18 @@ def test_a_failure_shrinks_to_the_lines_that_matter():
 @pytest.mark.parametrize("name", planted.FAULTS)
 def test_each_planted_fault_still_fits_the_source(name):
     compile(planted.planted(planted.FAULTS[name]), name, "exec")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("is_fused", "outcome"), [(False, INVALID), (True, CRASHED)])
+def test_a_crash_counts_unless_the_plain_program_crashes_too(is_fused, outcome):
+    in_a_fusion = (
+        "any('fusedsl/api' in x.filename for x in __import__('traceback').extract_stack())"
+    )
+    line = f"v1 = __import__('os').abort() if {in_a_fusion if is_fused else True} else v0 + 1"
+    with closing(Worker()) as worker:
+        verdict = worker.judge(Case([Input("v0", (3,), "float32", "normal")], [line], ["v1"]))
+    assert verdict.outcome == outcome
 
 
 def copy_between_guards(source, target, count=5):
