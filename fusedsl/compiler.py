@@ -90,7 +90,7 @@ def _compiled(jaxpr: Jaxpr, name: str, options: Options, site: Site, backend: Ba
     limits.check_limit(len(jaxpr.eqns), limits.FUSION_OPERATIONS, "operations in a fusion")
     jaxpr = alternate_buffers(jaxpr, partial(compile_jaxpr, site=site))
     left = {} if options.strict else left_to_xla(jaxpr)
-    fusion = import_jaxpr(jaxpr, name, left, sums_to_unroll(jaxpr, left))
+    fusion = import_jaxpr(jaxpr, name, left, sums_to_unroll(jaxpr))
     keeps_bits = _has_repeats(jaxpr)
     generate = partial(_despite_faults, backend=backend, options=options, keeps_bits=keeps_bits)
     if site.is_partitioned:

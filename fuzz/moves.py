@@ -385,7 +385,7 @@ def _product(d: Draft, x: Value) -> str:
 
 @move(1.5)
 def _chained_products(d: Draft, x: Value) -> str:
-    """A large product that is reduced again, as in attention."""
+    """A large product, or distances between all pairs, reduced again as in attention."""
     if x.dtype not in FLOATS:
         return f"{x}.astype('{d.dtype(FLOATS)}')"
     batch = x.shape[:1] if x.ndim > 1 and x.shape[0] <= 4 else ()
@@ -393,7 +393,9 @@ def _chained_products(d: Draft, x: Value) -> str:
     rows, keys = (d.one_of(side, side // 8 * 8, d.between(1, side)) for _ in "ab")
     depth = d.one_of(1, 3, 4, 8, 16, 20, 32)
     q, k = (d.like(x, (*batch, n, depth)) for n in (rows, keys))
-    scores = d.line(f"{q} @ {k}.mT / {d.one_of(1, 3, 4, 4)}")
+    distances = f"-(({q}[..., None, :] - {k}[..., None, :, :]) ** 2).sum(-1)"
+    is_distance = depth <= 8 and d.chance(0.6)
+    scores = d.line(distances if is_distance else f"{q} @ {k}.mT / {d.one_of(1, 3, 4, 4)}")
     for step in d.choose.sample([unary, _binary], d.one_of(0, 0, 1)):
         scores = d.line(step(d, scores))
     if d.chance(0.6):

@@ -1,13 +1,15 @@
 """Gradients of programs over all pairs are right, and store no array of pairs."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.ad_checkpoint import checkpoint_name
 
-from checking import assert_steps_keep_promise, op_by_op, random, shaped
-from fusedsl import fuse
+from checking import assert_same_bits, assert_steps_keep_promise, op_by_op, random, shaped
+from fusedsl import Fusion, fuse
 from fusedsl.segment.pairs import sums_to_unroll
 from fusedsl_primitives import flatten
 
@@ -172,8 +174,103 @@ def test_both_passes_sum_the_features_in_one_order(cpu, loss, strict):
         np.testing.assert_allclose(a, b, atol=1e-5 * abs(b).max())
 
 
+@jax.custom_jvp
+def least_by_a_jvp(x, y):
+    return squared_distances(x, y).min(1)
+
+
+@least_by_a_jvp.defjvp
+def _(points, tangents):
+    least = least_by_a_jvp(*points)
+    distances, moved = jax.jvp(squared_distances, points, tangents)
+    return least, jnp.where(distances == least[:, None], moved, 0).sum(1)
+
+
+def least_by_a_vjp(keeps_differences):
+    def forward(x, y):
+        least = squared_distances(x, y).min(1)
+        return least, (x[:, None] - y if keeps_differences else (x, y), least)
+
+    def backward(saved, cotangent):
+        kept, least = saved
+        differences = kept if keeps_differences else kept[0][:, None] - kept[1]
+        is_least = (differences**2).sum(-1) == least[:, None]
+        terms = 2 * differences * jnp.where(is_least, cotangent[:, None], 0)[..., None]
+        return terms.sum(1), -terms.sum(0)
+
+    function = jax.custom_vjp(lambda x, y: forward(x, y)[0])
+    function.defvjp(forward, backward)
+    return function
+
+
+def under_a_policy(saves):
+    def least(x, y):
+        return squared_distances(x, y).min(1)
+
+    return jax.checkpoint(least, policy=lambda primitive, *_, **__: saves(primitive.name))
+
+
+MADE_TWICE = {
+    "custom_jvp": least_by_a_jvp,
+    "custom_vjp": least_by_a_vjp(keeps_differences=False),
+    "custom_vjp with the differences": least_by_a_vjp(keeps_differences=True),
+    "the minimum is saved": under_a_policy(lambda name: name == "reduce_min"),
+    "all but the sum is saved": under_a_policy(lambda name: name != "reduce_sum"),
+}
+
+
+@pytest.mark.sampled(8)
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("features", [3, 7, 16, 33])
+@pytest.mark.parametrize("name", MADE_TWICE)
+def test_a_distance_that_the_user_makes_again_equals_its_minimum(cpu, name, features, strict):
+    x, y = random((301, features)), random((277, features), seed=1)
+    loss = cpu.fuse(lambda x, y: MADE_TWICE[name](x, y).sum(), strict)
+    nearest = squared_distances(x.astype(np.float64), y).argmin(1)
+    _, (of_x, _) = jax.jit(jax.value_and_grad(loss, (0, 1)))(x, y)
+    np.testing.assert_allclose(of_x, 2 * (x - y[nearest]), atol=1e-5)
+    np.testing.assert_allclose(jax.jit(jax.grad(loss))(x, y), of_x, atol=1e-5)
+
+
+def both_minima(x, y):
+    distances = squared_distances(x, y)
+    return distances.min(0), distances.min(1)
+
+
+@each_place
+def test_a_repeat_with_fewer_readers_has_the_same_bits(cpu, is_inside):
+    """The backward pass needs only one of the minima, and compares it with a saved maximum."""
+
+    def count(minima, weight, x, y):
+        of_columns, of_rows = minima(x, y)
+        is_same = of_rows == checkpoint_name(of_rows, "least")
+        return jnp.where(is_same, weight, 0).sum() + of_columns.sum()
+
+    minima = both_minima if is_inside else cpu.fuse(both_minima)
+    loss = jax.checkpoint(partial(count, minima), policy=KEEP_MINIMA)
+    # JAX's checkpoint adds a `reduce_precision`, which has no kernel.
+    step = jax.jit(jax.value_and_grad(cpu.fuse(loss, strict=False) if is_inside else loss))
+    assert step(np.float32(1), random((301, 7)), random((277, 7), seed=1))[1] == 301
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("features", [3, 7, 12, 16])
+def test_a_sum_within_one_vector_has_the_bits_of_an_unrolled_one(cpu, features):
+    x, y = random((301, features)), random((277, features), seed=1)
+    distances = cpu.fuse(squared_distances)
+    for rows in (1, 100):  # too few pairs to unroll
+        assert_same_bits(distances(x[:rows], y), distances(x, y)[:rows])
+
+
 def forces(x, y):
     return ((x[:, None] - y) * squared_distances(x, y)[..., None] ** -1.5).sum(1)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("features", [3, 7, 33])
+def test_forces_are_right_and_store_no_pairs(cpu, features):
+    cpu.check(forces, random((301, features)), random((277, features), seed=1))
+    assert cpu.explain(forces, *[shaped((16_384, features))] * 2).bytes_moved < 2**26
 
 
 def nested(x, y):
@@ -184,14 +281,22 @@ def nested(x, y):
 @pytest.mark.parametrize(
     ("fn", "count"),
     [
-        (squared_distances, 0),
-        (jax.value_and_grad(lambda x, y: jnp.sort(squared_distances(x, y))[:, 1].sum()), 0),
-        (forces, 0),
+        (squared_distances, 1),
+        (lambda x, y: jnp.sort(squared_distances(x, y)), 1),
         (chamfer, 1),
-        (nested, 0),
+        (nested, 1),
+        (lambda x, y: (squared_distances(x, y), x.sum(1)), 1),
+        (lambda x, y: ((d := x[:, None] - y), (d**2).sum(-1)), 0),
+        (lambda x, y: squared_distances(x, y[:100]), 0),
     ],
-    ids=["a result", "sorted", "reduced along one axis", "reduced along both", "too many terms"],
+    ids=["a result", "sorted", "reduced", "too many terms", "no pairs", "stored terms", "few"],
 )
-def test_a_sum_is_unrolled_only_where_that_spares_an_array(fn, count):
-    jaxpr, _ = flatten(jax.make_jaxpr(fn)(shaped((512, 16)), shaped((512, 16))))
-    assert len(sums_to_unroll(jaxpr, ())) == count
+def test_what_makes_a_sum_decides_whether_it_is_unrolled(fn, count):
+    jaxpr, _ = flatten(jax.make_jaxpr(fn)(shaped((1024, 16)), shaped((1024, 16))))
+    assert len(sums_to_unroll(jaxpr)) == count
+
+
+def test_a_pass_can_save_the_fusion_that_it_is_given(cpu):
+    x, y = random((301, 7)), random((277, 7), seed=1)
+    reloaded = fuse(both_minima, strict=True, passes=[lambda own: Fusion.from_json(own.to_json())])
+    assert_same_bits(reloaded(x, y), cpu.fuse(both_minima)(x, y))

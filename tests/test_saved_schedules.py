@@ -28,7 +28,6 @@ pytestmark = pytest.mark.usefixtures("small_machine")
 # Written by the release that began version 2. Never regenerate it.
 VERSION_2 = (SAVED / "scheduled_v2.json").read_text()
 NEVER_SAVED = {
-    "Unrolled": "the passes write it out",
     "OverwriteOp": "`scheduled` puts a view in its place",
     "Waiting": "`scheduled` puts a plain reduction in its place",
     "OpaqueOp": "`scheduled` refuses it",
@@ -152,6 +151,12 @@ def test_every_kind_of_expression_view_and_monoid_can_be_saved():
 
 def test_a_file_of_version_2_opens_and_computes_what_it_did(cpu):
     assert_keeps_promise(cpu.fuse(Fusion.from_json(VERSION_2))(*SAMPLED), sampler, *SAMPLED)
+
+
+def test_a_file_with_an_unrolled_sum_opens_and_computes_what_it_did(cpu):
+    loaded = Fusion.from_json((SAVED / "unrolled_v2.json").read_text())
+    args = random((301, 3)), random((277, 3), seed=1)
+    assert_keeps_promise(cpu.fuse(loaded)(*args), lambda x, y: abs(x[:, None] - y).sum(-1), *args)
 
 
 def records_in(node):

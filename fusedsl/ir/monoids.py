@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import jax.numpy as jnp
 
@@ -13,6 +13,7 @@ from fusedsl.ir.dtypes import DType
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.whole import EVERYWHERE, Whole, fold_array
 
+T = TypeVar("T")
 State = tuple[Any, ...]
 Sides = tuple[tuple[int, ...], tuple[int, ...]]  # of a product: the operands behind each factor
 
@@ -169,6 +170,16 @@ class Plain(Monoid):
 
     def evaluate(self, operands: Sequence[Any], axes: tuple[int, ...]) -> list[Any]:
         return [fold_array(self.operation, operands[0], axes)]
+
+
+def fold_in_halves(combine: Callable[[T, T], T], terms: Sequence[T]) -> T:
+    """Combines `terms` as a vector's lanes are, upper half onto lower, and so to the same bits.
+
+    [a, b, c, d, e]   ->   ((a + e) + c) + (b + d)
+    """
+    if len(terms) == 1:
+        return terms[0]
+    return combine(fold_in_halves(combine, terms[::2]), fold_in_halves(combine, terms[1::2]))
 
 
 @dataclass(frozen=True)

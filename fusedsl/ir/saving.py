@@ -54,6 +54,7 @@ MONOIDS: dict[str, type] = {
     "grouped": monoids.Grouped,
     "dot": products.Dot,
     "rescaled": rescaling.Rescaled,
+    "unrolled": monoids.Unrolled,
 }
 FRAMES: dict[str, type] = {"frame": rescaling.Frame}
 _TAGS = {kind: tag for table in (EXPRS, VIEWS, MONOIDS, FRAMES) for tag, kind in table.items()}

@@ -8,13 +8,14 @@ no array of pairs is stored. `segment/pairs.py` chooses the reductions.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from fusedsl.ir.base import Expr
 from fusedsl.ir.dtypes import widened
 from fusedsl.ir.fusion import Fusion
-from fusedsl.ir.monoids import Unrolled
+from fusedsl.ir.monoids import Unrolled, fold_in_halves
 from fusedsl.ir.mutator import Mutator
 from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView, define
@@ -40,16 +41,9 @@ class _Unroll(Mutator):
             return None
         operation, dtype = expr.monoid.operation, expr.output.dtype
         terms = [convert(term, widened(dtype)) for term in _terms(expr.inputs[0], expr.axes)]
-        total = _pairwise(operation, terms)
+        total = fold_in_halves(partial(apply, operation), terms)
         # A sum starts from 0.0, so it is never -0.0.
         return convert(total + 0.0 if operation == "add" else total, dtype)
-
-
-def _pairwise(operation: str, terms: Sequence[TensorView]) -> TensorView:
-    if not (middle := len(terms) // 2):
-        return terms[0]
-    halves = (_pairwise(operation, half) for half in (terms[:middle], terms[middle:]))
-    return apply(operation, *halves)
 
 
 def _terms(x: TensorView, axes: Sequence[int]) -> Iterator[TensorView]:

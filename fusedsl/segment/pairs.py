@@ -1,13 +1,12 @@
 """Finds in a jaxpr the arrays of pairs, such as `x[:, None] - y`, that kernels need not store."""
 
-from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Container, Iterable
+from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from fusedsl.ir.pairs import LEAST_GROWTH
 from fusedsl.segment.equations import (
-    FOLDS,
     REDUCTIONS,
     SMALLEST,
     elements,
@@ -17,76 +16,78 @@ from fusedsl.segment.equations import (
     makes_floats,
     matrices,
 )
-from fusedsl_primitives import is_repeated, is_repeated_by_choice, variables
+from fusedsl_primitives import is_repeated_by_choice, variables
 
 MOST_FEATURES = 128  # terms that are summed for each pair, in all of its nested sums together
 _LEAST_GROWTH = 2 * LEAST_GROWTH  # so that `ir/pairs.py` finds all that is found here
-_STORED = "stored"  # stands among the reductions that read an array for any other reader
 
 
-def arrays_of_pairs(eqns: Iterable[JaxprEqn], through_products: bool = True) -> set[Var]:
+class _Origin(NamedTuple):
+    """What it takes to make an array again."""
+
+    source: int  # the size of the largest array that is read or spread for it
+    terms: int = 1  # that are summed for each element
+    has_product: bool = False
+
+
+def arrays_of_pairs(
+    eqns: Iterable[JaxprEqn], through_products: bool = True, stored: Container[Var] = ()
+) -> set[Var]:
     """Finds the arrays in which two smaller ones meet, and the large ones that follow from them.
 
-    With `through_products`, a large product is such an array too.
+    With `through_products`, a large product is such an array too. What is `stored` is not.
     """
-    behind: dict[Var, int] = {}  # the size of the largest array that a value is made again from
-    terms: dict[Var, int] = {}  # how many terms that takes for each element
-    pairs, of_products = set[Var](), set[Var]()
+    origins: dict[Var, _Origin] = {}
+    pairs = set[Var]()
+
+    def origin_of(operand: Var, size: int) -> _Origin:
+        """An array that is spread counts whole, since another fusion may get it as an input."""
+        own = _Origin(elements(operand.aval))
+        found = origins.get(operand, own)
+        is_spread = own.source < size and operand not in pairs and found.source > 1
+        return own if is_spread else found
+
     for eqn in eqns:
         operands = variables(eqn.invars)
+        size = max((elements(var.aval) for var in eqn.outvars), default=0)
+        parts = [origin_of(var, size) for var in operands]
         is_product = through_products and is_large_product(eqn)
-        follows_product = not of_products.isdisjoint(operands)
-        inner = max((terms.get(var, 1) for var in operands), default=1)
-        most = 1 if follows_product or not _may_be_unrolled(eqn) else MOST_FEATURES // inner
-        if not (is_product or _is_made_again(eqn, most)):
+        origin = _Origin(
+            max((part.source for part in parts), default=0),
+            max((part.terms for part in parts), default=1) * _terms_of(eqn),
+            is_product or any(part.has_product for part in parts),
+        )
+        if not (is_product or _is_made_again(eqn, origin)):
             continue
-        sources = [behind.get(var, elements(var.aval)) for var in operands]
-        largest = max(sources, default=0)
-        is_reached = is_product or _joins(eqn, sources) or not pairs.isdisjoint(operands)
-        for var in eqn.outvars:
-            is_large = elements(var.aval) >= max(_LEAST_GROWTH * largest, SMALLEST)
-            if is_large or eqn.primitive.name not in REDUCTIONS:
-                behind[var], terms[var] = largest, inner * _terms_of(eqn)
-            if is_large and is_reached:
-                pairs.add(var)
-                of_products.update([var] if is_product or follows_product else [])
+        is_large = size >= max(_LEAST_GROWTH * origin.source, SMALLEST)
+        is_reached = is_product or _joins(eqn, parts) or not pairs.isdisjoint(operands)
+        made = [var for var in eqn.outvars if var not in stored]
+        if is_large or eqn.primitive.name not in REDUCTIONS:
+            origins.update(dict.fromkeys(made, origin))
+        if is_large and is_reached:
+            pairs.update(made)
     return pairs
 
 
-def sums_to_unroll(jaxpr: Jaxpr, left: Container[int]) -> set[int]:
-    """Finds the reductions over features that kernels write out, by their positions.
+def sums_to_unroll(jaxpr: Jaxpr) -> set[int]:
+    """Finds the reductions over the features of pairs, by their positions.
 
-    An unrolled sum is slower, and rounds in an order of its own. So it is unrolled where two passes
-    of a gradient both make it, which each can tell from its mark, and where it would otherwise be
-    stored for reductions along different axes. XLA runs the equations at the positions in `left`.
+    Kernels write them out term by term, in an order that no schedule changes. What reads a sum has
+    no say, because a custom rule or a checkpoint may make it again in another fusion, for other
+    readers, and compare the two.
     """
-    eqns = {n: eqn for n, eqn in enumerate(jaxpr.eqns) if n not in left}
-    short = {n for n, eqn in eqns.items() if _may_be_unrolled(eqn)}
+    short = {n: eqn for n, eqn in enumerate(jaxpr.eqns) if _is_short_sum(eqn)}
     if not short:
         return set()
-    pairs = arrays_of_pairs(eqns.values(), through_products=False)
-    readers: dict[Var, set[Hashable]] = defaultdict(set)
-    readers.update((var, {_STORED}) for var in variables(jaxpr.outvars))
-    chosen = {_outline(eqns[n]) for n in short if is_repeated_by_choice(eqns[n])}
-    for n, eqn in reversed(list(enumerate(jaxpr.eqns))):
-        later = set().union(*(readers[var] for var in eqn.outvars))
-        is_shared = n in short and eqn.outvars[0] in pairs and len(later) > 1
-        if is_unrolled := is_shared and _STORED not in later:
-            chosen.add(_outline(eqn))
-        passes_on = n in eqns and (is_unrolled or _is_made_again(eqn, 1))
-        for var in variables(eqn.invars):
-            readers[var] |= later if passes_on else _axes_reduced(eqn) if n in eqns else {_STORED}
-    # A value that is written twice must have the same bits both times.
-    return {n for n in short if _outline(eqns[n]) in chosen}
+    # Whoever gets the terms as a result sums them in a loop.
+    terms = set(variables(jaxpr.outvars)) - {eqn.outvars[0] for eqn in short.values()}
+    pairs = arrays_of_pairs(jaxpr.eqns, through_products=False, stored=terms)
+    return {n for n, eqn in short.items() if eqn.outvars[0] in pairs or is_repeated_by_choice(eqn)}
 
 
-def _may_be_unrolled(eqn: JaxprEqn) -> bool:
-    """Tells it from the equation alone, so that both passes of a gradient agree."""
-    if eqn.primitive.name not in REDUCTIONS or not makes_floats(eqn):
-        return False
-    is_short = 1 < _terms_of(eqn) <= MOST_FEATURES and elements(eqn.outvars[0].aval) >= SMALLEST
-    # The copy that a checkpoint makes is in another fusion, which might decide otherwise.
-    return is_short and (is_repeated_by_choice(eqn) or not is_repeated(eqn))
+def _is_short_sum(eqn: JaxprEqn) -> bool:
+    is_short = 1 < _terms_of(eqn) <= MOST_FEATURES
+    return is_short and makes_floats(eqn) and elements(eqn.outvars[0].aval) >= SMALLEST
 
 
 def _terms_of(eqn: JaxprEqn) -> int:
@@ -95,27 +96,16 @@ def _terms_of(eqn: JaxprEqn) -> int:
     return max(elements(eqn.invars[0].aval) // max(elements(eqn.outvars[0].aval), 1), 1)
 
 
-def _outline(reduction: JaxprEqn) -> Hashable:
-    return reduction.primitive, elements(reduction.invars[0].aval), _terms_of(reduction)
-
-
-def _axes_reduced(eqn: JaxprEqn) -> set[Hashable]:
-    """Describes how `eqn` reads an array. A product takes it in tiles, along both of its axes."""
-    if eqn.primitive.name == "dot_general":
-        return {"rows", "columns"}
-    return {eqn.params["axes"] if eqn.primitive.name in FOLDS else _STORED}
-
-
-def _is_made_again(eqn: JaxprEqn, most_terms: int) -> bool:
+def _is_made_again(eqn: JaxprEqn, origin: _Origin) -> bool:
     """Tells whether a kernel that reads the result of `eqn` can compute it on the spot."""
     if eqn.primitive.name == "dot_general":
         return matrices(eqn).terms == 1
-    if eqn.primitive.name in REDUCTIONS:
-        return _terms_of(eqn) <= most_terms
+    if _terms_of(eqn) > 1:
+        return _is_short_sum(eqn) and origin.terms <= MOST_FEATURES and not origin.has_product
     return is_in_step(eqn)
 
 
-def _joins(eqn: JaxprEqn, sources: list[int]) -> bool:
+def _joins(eqn: JaxprEqn, operands: list[_Origin]) -> bool:
     """Tells whether `eqn` combines two arrays of data, which a mask from indices does not."""
     combines = is_arithmetic(eqn) or eqn.primitive.name == "dot_general"
-    return combines and makes_floats(eqn) and sum(size > 1 for size in sources) > 1
+    return combines and makes_floats(eqn) and sum(x.source > 1 for x in operands) > 1

@@ -8,6 +8,8 @@ from fusedsl.ir.pairs import Sources, is_in_step
 from fusedsl.ir.products import is_recomputed, sides_of
 from fusedsl.ir.tensor import TensorView
 
+_LEAST_SPREAD = 5  # features. With fewer, a kernel has code for each, and those share the work.
+
 
 def with_followers(exprs: Iterable[Expr], needed: Set[TensorView]) -> dict[Expr, set[TensorView]]:
     """Each, with the tensors of its size that are made from it. None of them is `needed`."""
@@ -48,13 +50,24 @@ def made_in_tiles(
 def reduced_pairs(
     exprs: Sequence[Expr], uses: Mapping[TensorView, Sequence[Expr]], needed: Set[TensorView]
 ) -> set[TensorView]:
-    """Finds the arrays of pairs that go only into reductions, and so need never be whole."""
-    sources, found = Sources(exprs), set[TensorView]()
+    """Finds the arrays of pairs that go only into reductions, and so need never be whole.
+
+    One that is spread over features for a single reduction is left out. That kernel keeps a row of
+    it, which is quicker than making it again for each feature.
+    """
+    sources, readers = Sources(exprs), dict[TensorView, set[Expr]]()
+
+    def reductions_after(use: Expr) -> set[Expr]:
+        if isinstance(use, ReductionOp):
+            return {use}
+        return readers.get(use.output, set()) if is_in_step(use) else set()
+
     for tensor in (expr.output for expr in reversed(exprs) if is_in_step(expr)):
-        is_reduced = all(
-            isinstance(use, ReductionOp) or not found.isdisjoint(use.outputs)
-            for use in uses[tensor]
-        )
-        if is_reduced and tensor not in needed and sources.are_dwarfed_by(tensor):
-            found.add(tensor)
-    return found
+        ends = list(map(reductions_after, uses[tensor]))
+        if all(ends) and tensor not in needed and sources.are_dwarfed_by(tensor):
+            readers[tensor] = set().union(*ends)
+    return {t for t, ends in readers.items() if len(ends) > 1 or not _is_spread(t, uses[t])}
+
+
+def _is_spread(tensor: TensorView, uses: Iterable[Expr]) -> bool:
+    return any(x.size >= _LEAST_SPREAD * tensor.size for use in uses for x in use.outputs)

@@ -16,6 +16,7 @@ from fusedsl.ir.base import Expr
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.nodes import ElementwiseOp, FullOp, OpaqueOp, OverwriteOp, ReductionOp, ViewOp
 from fusedsl.ir.operations import OPERATIONS
+from fusedsl.ir.pairs import LEAST_GROWTH
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Broadcast, Gather, Reshape, Slice, Transpose, Window
 from fusedsl.segment.bounding import within_limits
@@ -125,7 +126,8 @@ def _is_transposed_for_pairs(
         return False
     while readers and _are_views(readers, Slice | Reshape):
         readers = [reader for view in readers for reader in uses[view.output]]
-    return any(isinstance(e, ViewOp) and e.output in in_tiles for e in readers)
+    least = LEAST_GROWTH * expr.output.size
+    return any(_are_views([e], Broadcast) and e.output.size >= least for e in readers)
 
 
 def _are_views(exprs: Iterable[Expr], kind: type | UnionType) -> bool:

@@ -21,6 +21,7 @@ from fusedsl.backends.cpu.memory import Accesses
 from fusedsl.backends.cpu.objects import frame_limit
 from fusedsl.backends.cpu.runtime import NativeKernel
 from fusedsl.ir.dtypes import BOOL
+from fusedsl.ir.monoids import fold_in_halves
 from fusedsl.kernel import nodes
 from fusedsl.kernel.nodes import Kernel, Statement, Value, vector_of
 from fusedsl.kernel.scratch import ALIGNMENT, homes_of
@@ -181,10 +182,8 @@ class _Emitter:
             self._value_in(fold.operand, Chunk(chunk.at | c.at, along))
             for c in chunks_of(fold.axes)
         ]
-        while len(parts) > 1:
-            pairs = [parts[start : start + 2] for start in range(0, len(parts), 2)]
-            parts = [apply(fold.operation, p, fold.dtype) if len(p) == 2 else p[0] for p in pairs]
-        total, points = parts[0], Chunk(along=along).points()
+        total = fold_in_halves(lambda a, b: apply(fold.operation, [a, b], fold.dtype), parts)
+        points = Chunk(along=along).points()
         for variable in (v for v in along if v in fold.axes):
             half = variable.extent
             assert half.bit_count() == 1
