@@ -56,7 +56,7 @@ def test_a_file_of_version_1_opens_and_computes_what_it_did():
 
 def test_the_samples_have_every_kind_of_record():
     tags = {*saving.EXPRS, *saving.VIEWS, *saving.MONOIDS, *saving.FRAMES}
-    samples = VERSION_1 + (json_mutants.SAVED / "scheduled_v2.json").read_text()
+    samples = VERSION_1 + "".join(x.read_text() for x in json_mutants.SAVED.glob("*_v2.json"))
     found = set(re.findall(r'"kind": "(\w+)"', samples))
     assert found == tags | {"size", "argument", "formula", "input"}
 

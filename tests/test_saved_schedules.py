@@ -159,6 +159,17 @@ def test_a_file_with_an_unrolled_sum_opens_and_computes_what_it_did(cpu):
     assert_keeps_promise(cpu.fuse(loaded)(*args), lambda x, y: abs(x[:, None] - y).sum(-1), *args)
 
 
+@pytest.mark.parametrize(("dtype", "terms"), [("float32", 0), ("float32", 10**6), ("int32", 3)])
+def test_a_file_cannot_have_any_sum_written_out(cpu, dtype, terms):
+    with FusionGuard(Fusion()) as fusion:
+        fusion.output(fusion.input((2, terms), dtype).sum(1))
+    text = fusion.to_json()
+    assert '"plain"' in text
+    x = np.full((2, terms), 2**24 + 1 if dtype == "int32" else 1, dtype)
+    total = cpu.fuse(Fusion.from_json(text.replace('"plain"', '"unrolled"')))(x)
+    assert_same_bits(total, x.sum(1, dtype))
+
+
 def records_in(node):
     if isinstance(node, dict):
         yield node

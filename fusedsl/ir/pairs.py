@@ -10,6 +10,7 @@ from fusedsl.ir.views import Broadcast, Reshape, Transpose
 
 LEAST_PAIRS = 2**12  # elements
 LEAST_GROWTH = 4  # times the size of the largest source
+MOST_FEATURES = 128  # terms that are summed for each pair, in all of its nested sums together
 
 
 def is_in_step(expr: Expr | None) -> bool:

@@ -6,6 +6,7 @@ The result is elementwise, so each kernel that needs it can make it again, with 
 no array of pairs is stored. `segment/pairs.py` chooses the reductions.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,11 +14,12 @@ from functools import partial
 import numpy as np
 
 from fusedsl.ir.base import Expr
-from fusedsl.ir.dtypes import widened
+from fusedsl.ir.dtypes import FLOATS, widened
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.monoids import Unrolled, fold_in_halves
 from fusedsl.ir.mutator import Mutator
 from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp
+from fusedsl.ir.pairs import MOST_FEATURES
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ir.views import Broadcast
 from fusedsl.ops.elementwise import apply, convert
@@ -32,13 +34,18 @@ def unroll_short_sums(fusion: Fusion) -> Fusion:
 
 
 def _is_unrolled(expr: Expr) -> bool:
-    return isinstance(expr, ReductionOp) and isinstance(expr.monoid, Unrolled)
+    """A saved Fusion may ask for it of any reduction. Others than these stay loops."""
+    match expr:
+        case ReductionOp(monoid=Unrolled(dtype=dtype), inputs=(terms,), axes=axes):
+            return dtype in FLOATS and 1 < math.prod(terms.sizes[a] for a in axes) <= MOST_FEATURES
+    return False
 
 
 class _Unroll(Mutator):
     def visit_ReductionOp(self, expr: ReductionOp) -> TensorView | None:
-        if not isinstance(expr.monoid, Unrolled):
+        if not _is_unrolled(expr):
             return None
+        assert isinstance(expr.monoid, Unrolled)
         operation, dtype = expr.monoid.operation, expr.output.dtype
         terms = [convert(term, widened(dtype)) for term in _terms(expr.inputs[0], expr.axes)]
         total = fold_in_halves(partial(apply, operation), terms)

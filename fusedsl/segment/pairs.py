@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from fusedsl.ir.pairs import LEAST_GROWTH
+from fusedsl.ir.pairs import LEAST_GROWTH, MOST_FEATURES
 from fusedsl.segment.equations import (
     REDUCTIONS,
     SMALLEST,
@@ -18,7 +18,6 @@ from fusedsl.segment.equations import (
 )
 from fusedsl_primitives import is_repeated_by_choice, variables
 
-MOST_FEATURES = 128  # terms that are summed for each pair, in all of its nested sums together
 _LEAST_GROWTH = 2 * LEAST_GROWTH  # so that `ir/pairs.py` finds all that is found here
 
 
