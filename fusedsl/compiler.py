@@ -24,6 +24,7 @@ from fusedsl.passes.simplify import simplify
 from fusedsl.program import Program
 from fusedsl.reproducer import report_of, script_for
 from fusedsl.rescue import Rescue
+from fusedsl.segment.centring import centre_cotangents
 from fusedsl.segment.pairs import sums_to_unroll
 from fusedsl.segment.placement import left_to_xla
 from fusedsl.sharding.partition import partition
@@ -90,6 +91,8 @@ def _compiled(jaxpr: Jaxpr, name: str, options: Options, site: Site, backend: Ba
     limits.check_limit(len(jaxpr.eqns), limits.FUSION_OPERATIONS, "operations in a fusion")
     jaxpr = alternate_buffers(jaxpr, partial(compile_jaxpr, site=site))
     left = {} if options.strict else left_to_xla(jaxpr)
+    if (centred := centre_cotangents(jaxpr, left)) is not jaxpr:
+        jaxpr, left = centred, {} if options.strict else left_to_xla(centred)
     fusion = import_jaxpr(jaxpr, name, left, sums_to_unroll(jaxpr))
     keeps_bits = _has_repeats(jaxpr)
     generate = partial(_despite_faults, backend=backend, options=options, keeps_bits=keeps_bits)

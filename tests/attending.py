@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 def with_cotangent(function, args):
@@ -28,3 +29,10 @@ def softmax_where(visible, scores):
 
 def by_heads(n, m):
     return [(2, n, 16), (2, m, 16), (2, m, 24)]
+
+
+def with_a_dominant_key(strength, shape, dtype="float32", seed=0):
+    """Draws a cotangent, queries, keys and values. All queries prefer the first key."""
+    q, k, v, cotangent = np.random.default_rng(seed).standard_normal((4, *shape))
+    q[..., 0], k[..., 0], k[..., 0, 0] = strength, 0, strength
+    return [jnp.asarray(x, dtype) for x in (cotangent, q, k, v)]

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 
-from attending import attend, by_heads, masked, softmax_where, with_cotangent
+from attending import attend, by_heads, masked, softmax_where, with_a_dominant_key, with_cotangent
 from benchmarks import workloads
 from benchmarks.workloads import WORKLOADS, causal_attention, with_backward
 from checking import (
@@ -160,13 +160,6 @@ def test_a_lone_key_leaves_its_query_no_gradient_as_in_jax(backend, small_machin
     result, (of_q, of_k, of_v) = step(weights, q, k, v)
     assert_same_bits((result, of_v), (v, weights))
     assert not of_q.any() and not of_k.any()
-
-
-def with_a_dominant_key(strength, shape, dtype="float32", seed=0):
-    """Draws a cotangent, queries, keys and values. All queries prefer the first key."""
-    q, k, v, cotangent = np.random.default_rng(seed).standard_normal((4, *shape))
-    q[..., 0], k[..., 0], k[..., 0, 0] = strength, 0, strength
-    return [jnp.asarray(x, dtype) for x in (cotangent, q, k, v)]
 
 
 def worst_errors_of_keys(backend, draws):

@@ -29,7 +29,7 @@ from fusedsl_primitives import (
 )
 
 
-class _Weights(NamedTuple):
+class Weights(NamedTuple):
     """An array that sums to one along `axes`."""
 
     array: Var
@@ -47,7 +47,7 @@ def exchange_sums(
     results = [var for var in variables(joint.outvars) if var not in tangents]
     left = left_to_xla(joint.replace(eqns=early, outvars=results))
     tiled = made_in_tiles(eqn for place, eqn in enumerate(early) if place not in left)
-    graph, replacements = _Graph(joint), {}
+    graph, replacements = Graph(joint), {}
     dots: list[JaxprEqn] = []  # the primal ones so far
     for place, eqn in enumerate(joint.eqns):
         if eqn.primitive.name != "dot_general":
@@ -59,8 +59,8 @@ def exchange_sums(
     return with_replaced(joint, replacements) if replacements else joint
 
 
-class _Graph:
-    """Follows the values of a JVP back to the equations that make them."""
+class Graph:
+    """Follows the values of a jaxpr back to the equations that make them."""
 
     def __init__(self, joint: Jaxpr) -> None:
         self.producers = {var: eqn for eqn in joint.eqns for var in eqn.outvars}
@@ -95,6 +95,14 @@ class _Graph:
                 return self.summed_axes(total, terms)
         return frozenset()
 
+    def weights_of(self, dot: JaxprEqn, side: int) -> Weights | None:
+        """Returns the factor on that side of `dot`, if it sums to one along the summed axes."""
+        array, axes = dot.invars[side], frozenset(dot.params["dimension_numbers"][0][side])
+        is_wide = {x.aval.dtype for x in (array, *dot.outvars)} in ({F32}, {F64})  # type: ignore[attr-defined]
+        if isinstance(array, Var) and is_wide and axes and self.normalized_axes(array) == axes:
+            return Weights(array, axes)
+        return None
+
     def _without_rule(self, atom: Any) -> Any:
         """Looks through a call that returns its operand, and serves only to carry a custom rule."""
         if not (operands := self.operands(atom, "custom_jvp_call")):
@@ -106,11 +114,11 @@ class _Graph:
             (x for x, own in zip(operands, body.invars, strict=False) if own is result), atom
         )
 
-    def sums_to_zero(self, tangent: Any, weights: _Weights) -> bool:
+    def sums_to_zero(self, tangent: Any, weights: Weights) -> bool:
         """Tells whether `tangent` is that of a normalization, which a custom rule may not give."""
         return self._is_of_quotient(tangent, weights) or self._is_projected(tangent, weights)
 
-    def _is_of_quotient(self, tangent: Any, weights: _Weights) -> bool:
+    def _is_of_quotient(self, tangent: Any, weights: Weights) -> bool:
         """Matches `de / l + -sum(de) * e * l**-2`, where the weights are `e / l`."""
         match self.operands(weights.array, "div"), self.operands(tangent, "add_any"):
             case (terms, total), (first, second):
@@ -128,7 +136,7 @@ class _Graph:
                 return any(self.summed_axes(x, moved) == weights.axes for x in sums)
         return False
 
-    def _is_projected(self, tangent: Any, weights: _Weights) -> bool:
+    def _is_projected(self, tangent: Any, weights: Weights) -> bool:
         """Matches `p * (dx - sum(p * dx))`, where the weights are `p`."""
         match self.operands(tangent, "mul"):
             case factor, difference if factor is weights.array:
@@ -147,20 +155,14 @@ def _is_sorted(axes: Sequence[int]) -> bool:
     return list(axes) == sorted(axes)
 
 
-def _centring(dot: JaxprEqn, primals: Sequence[JaxprEqn], graph: _Graph) -> Replacement | None:
+def _centring(dot: JaxprEqn, primals: Sequence[JaxprEqn], graph: Graph) -> Replacement | None:
     """Returns what replaces `dot`, if it is the tangent of one of `primals` along its weights."""
     for primal in (eqn for eqn in primals if eqn.params == dot.params):
-        for side, summed in enumerate(dot.params["dimension_numbers"][0]):
-            array, tangent = primal.invars[side], dot.invars[side]
-            if not isinstance(array, Var) or primal.invars[1 - side] is not dot.invars[1 - side]:
+        for side, tangent in enumerate(dot.invars):
+            if primal.invars[1 - side] is not dot.invars[1 - side]:
                 continue
-            weights, result = _Weights(array, frozenset(summed)), primal.outvars[0]
-            if (
-                {x.aval.dtype for x in (array, result)} in ({F32}, {F64})  # type: ignore[attr-defined]
-                and weights.axes
-                and graph.normalized_axes(array) == weights.axes
-                and graph.sums_to_zero(tangent, weights)
-            ):
+            weights, result = graph.weights_of(primal, side), primal.outvars[0]
+            if weights and graph.sums_to_zero(tangent, weights):
                 reads = variables([*dot.invars, result])
                 return Replacement(reads, partial(_centred, dot, side, result))
     return None
@@ -176,6 +178,9 @@ def _centred(dot: JaxprEqn, side: int, result: Var, values: Mapping[Var, Any]) -
     total = lax.transpose(tangent.sum(summed), [kept.index(axis) for axis in order])
     first = len(batch) if side else total.ndim  # of the axes that only the other factor has
     total = lax.expand_dims(total, range(first, first + product.ndim - total.ndim))
-    # Any multiple will do, and an infinite one would turn the whole row's gradient into NaN.
-    finite = lax.select(lax.is_finite(product), product, lax.full_like(product, 0))
-    return [bind(dot, *operands)[0] - total * finite]
+    return [bind(dot, *operands)[0] - total * finite_part(product)]
+
+
+def finite_part(result: Any) -> Any:
+    """Any multiple of a row will do, and an infinite one would turn its whole gradient into NaN."""
+    return lax.select(lax.is_finite(result), result, lax.full_like(result, 0))
