@@ -188,6 +188,13 @@ FOUND = {
         ["v4"],
         transforms=("grad",),
     ),
+    "the interpreter's exp2 has the same bits under any schedule": Case(
+        [Input("v0", (31,), "float32", "normal", 263)],
+        ["v4 = lax.exp2(v0)"],
+        ["v4"],
+        backend="triton",
+        schedule=("by hand", 259),
+    ),
 }
 
 

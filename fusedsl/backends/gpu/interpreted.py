@@ -70,7 +70,7 @@ def exp(x: jax.Array) -> jax.Array:
 def exp2(x: jax.Array) -> jax.Array:
     x = _clamp(x, 1.0)
     n = lax.floor(x + 0.5)
-    return _scale(1 + expm1_near_zero((x - n) * LOG_2, interpret=True), n)
+    return _scale(1 + expm1_near_zero(pinned((x - n) * LOG_2), interpret=True), n)
 
 
 def expm1(x: jax.Array) -> jax.Array:
