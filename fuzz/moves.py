@@ -402,6 +402,9 @@ def _chained_products(d: Draft, x: Value) -> str:
         scores = d.line(f"jnp.where({_condition(d, scores)}, {scores}, {d.one_of('-inf', -1e4)})")
     if d.chance(0.25):
         return _reduce(d, scores)
+    if d.chance(0.25):  # the fusion gets a backward pass that JAX has transposed already
+        attend, v = "lambda q, k, v: jax.nn.softmax(q @ k.mT / 4) @ v", d.like(x, k.shape)
+        return f"jax.vjp({attend}, {q}, {k}, {v})[1]({d.like(x, q.shape)})[{d.between(0, 1)}]"
     weights = d.line(d.one_of(*["jax.nn.softmax({})"] * 4, "jax.nn.relu({})").format(scores))
     return f"{weights} @ {d.like(x, (*batch, keys, d.one_of(depth, 5, 16)))}"
 
