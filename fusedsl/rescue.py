@@ -4,25 +4,25 @@ That is XLA, except where the two halves of a gradient both compute some value. 
 equality, as in the gradient of `max`, and XLA rounds differently from the other half's kernels.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from jax import lax
 
 from fusedsl.backends.registry import Backend
 from fusedsl.errors import DeclinedError, Refusal
 from fusedsl.faults import Faults
-from fusedsl.frontend.unfused import unfused
+from fusedsl.frontend.unfused import run_by_xla
 from fusedsl.generate import Generator, StandIn, generate_kernels
 from fusedsl.ir.base import Expr
 from fusedsl.ir.cloner import Cloner, extract, rewrite
 from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
-from fusedsl.ir.nodes import ElementwiseOp, FullOp, OpaqueOp, OverwriteOp, ReductionOp, ViewOp
+from fusedsl.ir.nodes import ElementwiseOp, FullOp, OpaqueOp, ReductionOp, ViewOp
 from fusedsl.ir.products import is_recomputed
 from fusedsl.ir.tensor import TensorView, define, redefine
-from fusedsl.ir.views import Broadcast, Update
+from fusedsl.ir.views import Broadcast
 from fusedsl.padding import Run, compile_padded
 from fusedsl.program import Program
 from fusedsl_primitives import fence
@@ -40,7 +40,7 @@ class Rescue:
         refusal = self.faults.reason_for(error)
         is_declined = isinstance(error, DeclinedError)
         if not self.keeps_bits or (is_declined and not any(map(_rounds, fusion.exprs()))):
-            return StandIn(fusion, refusal, _in_xla(fusion))
+            return StandIn(fusion, refusal, run_by_xla(fusion))
         reason = f"{refusal.reason}. For a gradient's sake, it runs as one kernel an operation"
         reason += " that rounds" if is_declined else ""
         run = self._one_by_one(fusion, only_rounding=is_declined)
@@ -83,9 +83,9 @@ class Rescue:
             alone, types = extract(name, list(stored), expr.outputs), tuple(expr.result_types())
             inputs: Sequence[TensorView] = list(stored.values())
             try:
-                run = _in_xla(alone) if only_rounding and not _rounds(expr) else compiled(alone)
+                run = run_by_xla(alone) if only_rounding and not _rounds(expr) else compiled(alone)
             except Exception as error:
-                run = _in_xla(alone)
+                run = run_by_xla(alone)
                 if isinstance(error, DeclinedError) and _can_be_padded(expr):
                     try:
                         run, inputs = compile_padded(expr, name, compiled), operands
@@ -110,19 +110,6 @@ def _can_be_padded(expr: Expr) -> bool:
 def _apart(run: Run) -> Run:
     """Keeps XLA from merging `run` with its readers, which would change how it is rounded."""
     return lambda *operands: fence(*lax.optimization_barrier(run(*operands)))
-
-
-def _in_xla(fusion: Fusion) -> Callable[..., list[Any]]:
-    return unfused(rewrite(fusion, _with_fence))
-
-
-def _with_fence(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
-    """Fence the box and the starts of an update, which XLA must not compute while it writes."""
-    if not (isinstance(expr, OverwriteOp | ViewOp) and isinstance(expr.view, Update)):
-        return redefine(expr, operands)
-    x, *others = operands
-    stored = define(OpaqueOp(tuple(others), "fence", None, fence, tuple(y.type for y in others)))
-    return redefine(expr, [x, *stored])
 
 
 def _is_free(expr: Expr | None) -> TypeGuard[ViewOp]:

@@ -100,6 +100,9 @@ FAULTS = {
         "if _is_fill(eqn) or eqn.primitive.name.startswith('reduce_')}",
         needs="jax 0.10",
     ),
+    "slices that XLA may merge": Fault(
+        f"{_PRIMITIVES}/slices.py", "jax.__version_info__ < (0, 12, 1)", "False", needs="jax 0.10"
+    ),
 }
 
 

@@ -54,6 +54,18 @@ def _loop_with_an_update(d: Draft, x: Value) -> str:
     return f"(lambda c: jnp.where(c[0].max() < 2, c[1], jnp.flip(c[1])))({loop})"
 
 
+def _slice_of_a_slice(d: Draft, x: Value) -> str:
+    """XLA merges the two, and makes the second of a gather or a scatter with one index."""
+    x = _small_like(d, x) if d.chance(0.7) else x
+    start, size = d.indices((), x.shape[0]), d.between(1, x.shape[0])
+    part, at = d.line(f"lax.dynamic_slice_in_dim({x}, {start}, {size})"), d.indices((), size)
+    return d.one_of(
+        f"lax.dynamic_slice_in_dim({part}, {at}, {d.between(1, size)})",
+        f"jnp.take({part}, {at}, 0, mode='{d.one_of('clip', 'fill')}')",
+        f"{part}.at[{at}].{d.one_of('set', 'add')}({d.like(x, x.shape[1:])})",
+    )
+
+
 def _without_kernel(d: Draft, x: Value) -> str:
     at = d.indices(x.shape[:1], x.shape[0])
     return d.one_of(f"jnp.sort({x}, {d.axis(x)})", f"{x}.at[{at}].max({d.like(x)})")
@@ -68,6 +80,7 @@ MOVES_FOR_XLA: dict[Move, float] = {
     _loop: 6,
     _loop_with_an_update: 3,
     _shifted_onto_itself: 3,
+    _slice_of_a_slice: 4,
     _update_beside_a_reshape: 12,
     _without_kernel: 6,
 }

@@ -162,6 +162,17 @@ def test_a_shift_along_a_sharded_axis_is_left_to_xla():
 
 
 @needs_four
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("how", ["set", "add", "max"])
+def test_one_index_updates_one_of_uneven_shards(how, backend):
+    def updated(head, tail):
+        return getattr(jnp.concatenate([head, tail]).at[3], how)(7.0)
+
+    result = fuse(updated, backend=backend)(X[:1], put(X, P(("a", "b"))))
+    np.testing.assert_array_equal(result, updated(X[:1], X))
+
+
+@needs_four
 def test_one_vector_along_both_axes():
     def forces(x):
         return jnp.tanh(x[:, None] - x).sum(1)

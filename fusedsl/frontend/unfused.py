@@ -11,13 +11,35 @@ from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.monoids import Plain, Position, Welford
 from fusedsl.ir.nodes import OpaqueOp, OverwriteOp, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView, define, redefine
-from fusedsl.ir.views import Broadcast
+from fusedsl.ir.views import Broadcast, DynamicSlice, Gather, Update
 from fusedsl.ops.views import reshape
+from fusedsl_primitives import as_whole_array, fence
 
 
 def unfused(fusion: Fusion) -> Callable[..., list[Any]]:
     plain = rewrite(fusion, _plain)
     return lambda *args: evaluate(plain, args)
+
+
+def run_by_xla(fusion: Fusion) -> Callable[..., list[Any]]:
+    """Like `unfused`, with what `binder_for` does for equations to keep XLA's known faults out."""
+    return unfused(rewrite(fusion, _guarded))
+
+
+def _guarded(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
+    match expr:
+        case OverwriteOp(view=Update()) | ViewOp(view=Update()):
+            operands = [operands[0], *_passed_through(fence, operands[1:])]
+        case ViewOp(view=DynamicSlice() | Gather()):
+            whole = _passed_through(lambda x: [as_whole_array(x)], operands[:1])
+            operands = [*whole, *operands[1:]]
+    return redefine(expr, operands)
+
+
+def _passed_through(
+    identity: Callable[..., list[Any]], tensors: Sequence[TensorView]
+) -> Sequence[TensorView]:
+    return define(OpaqueOp(tuple(tensors), "fence", None, identity, tuple(x.type for x in tensors)))
 
 
 def _plain(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:

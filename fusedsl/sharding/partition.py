@@ -10,6 +10,7 @@ from functools import cache, partial
 import jax
 
 from fusedsl.errors import Refusal
+from fusedsl.frontend.unfused import run_by_xla
 from fusedsl.generate import segment_for
 from fusedsl.ir.base import Expr, TensorType
 from fusedsl.ir.cloner import Cloner, extract, rewrite
@@ -73,7 +74,7 @@ def _by_xla(
     fusion: Fusion, operands: Sequence[TensorView], refusal: Refusal | None
 ) -> Sequence[TensorView]:
     label, types = fusion.exprs()[-1].label, tuple(tensor.type for tensor in fusion.outputs)
-    return define(OpaqueOp(tuple(operands), label, refusal, Program(fusion), types))
+    return define(OpaqueOp(tuple(operands), label, refusal, run_by_xla(fusion), types))
 
 
 class _Call:

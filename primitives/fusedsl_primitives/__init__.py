@@ -36,6 +36,7 @@ try:
     from fusedsl_primitives.replacing import Replacement, with_replaced
     from fusedsl_primitives.settings import plain_settings
     from fusedsl_primitives.sites import Site, is_offloaded, is_partial_sum
+    from fusedsl_primitives.slices import as_whole_array
     from fusedsl_primitives.tracing import cached_by_jaxpr, transparent_jit
     from fusedsl_primitives.tracking import FusedCall, Origin, fused_calls
     from fusedsl_primitives.unrolling import body_of_loop, two_steps_at_a_time
@@ -65,6 +66,7 @@ __all__ = [
     "Partitionable",
     "Replacement",
     "Site",
+    "as_whole_array",
     "bind",
     "binder_for",
     "body_of_loop",
