@@ -73,6 +73,7 @@ BACKWARD_PASSES = {
     "another row's mean": (lambda p, x: p * (x - mean(p, x)[..., 0][:, None]), False),
     "other weights": (lambda p, x: p * (x - mean(p * p, x)), False),
     "not linear": (lambda p, x: p * (x * x - mean(p, x * x)), False),
+    "with an extremum": (lambda p, x: (d := p * (x - mean(p, x))) - d.max(-1)[..., None], False),
     "read beside": (lambda p, x: p * (x - mean(p, x)) + x / 100, False),
 }
 
@@ -84,6 +85,17 @@ def test_only_a_backward_pass_that_cancels_it_is_centred(cpu, name):
     jaxpr, _ = flatten(jax.make_jaxpr(step)(*args))
     assert (centre_cotangents(jaxpr, ()) is not jaxpr) == is_centred
     assert_keeps_promise(cpu.fuse(step)(*args), step, *args)
+
+
+def test_a_product_is_not_its_own_cotangent():
+    def replicator(q, k, payoffs):
+        shares = normalized(q @ k.T / 8)
+        fitness = shares @ payoffs
+        return shares * (fitness - mean(shares, fitness))
+
+    args = [random(shape, seed=n) for n, shape in enumerate([(301, 24), (301, 24), (301, 301)])]
+    jaxpr, _ = flatten(jax.make_jaxpr(replicator)(*args))
+    assert centre_cotangents(jaxpr, ()) is jaxpr
 
 
 @pytest.mark.sampled(1)

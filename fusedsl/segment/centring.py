@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from fusedsl.segment.equations import extents, made_in_tiles
+from fusedsl.segment.equations import elements, extents, made_in_tiles
 from fusedsl.segment.exchange import Graph, Weights, finite_part
 from fusedsl_primitives import Replacement, bind, variables, with_replaced
 
@@ -35,6 +35,10 @@ class _Monomial(NamedTuple):
 
 
 _MINUS = _Monomial(sign=-1)
+_COMPARING = frozenset(
+    {"eq", "ne", "ge", "gt", "le", "lt"}
+    | {kind + end for kind in ("", "cum", "reduce_", "reduce_window_") for end in ("max", "min")}
+)
 
 
 def centre_cotangents(jaxpr: Jaxpr, left: Collection[int]) -> Jaxpr:
@@ -47,20 +51,25 @@ def centre_cotangents(jaxpr: Jaxpr, left: Collection[int]) -> Jaxpr:
     for place, eqn in enumerate(jaxpr.eqns):
         if (dot := _product_behind(eqn, graph)) is None:
             continue
-        if eqn is dot:
-            sides = (n for n, x in enumerate(dot.invars) if isinstance(x, Var) and x in tiled)
-            weighted += [(dot, n, w) for n in sides if (w := graph.weights_of(dot, n))]
         for primal, side, weights in weighted:
             is_its_cotangent = (
-                dot.invars[1] is primal.invars[1 - side]
+                dot is not primal  # which a transpose of it leads back to
+                and dot.invars[1] is primal.invars[1 - side]
                 and dot.invars[0].aval.strip_weak_type() == primal.outvars[0].aval.strip_weak_type()
                 and eqn.outvars[0].aval == weights.array.aval
                 and _columns(eqn, dot) == weights.axes
             )
-            if is_its_cotangent and _cancels_ones(jaxpr, eqn.outvars[0], weights, graph):
+            if (
+                is_its_cotangent
+                and _cancels_ones(jaxpr, eqn.outvars[0], weights, graph)
+                and not _is_compared(jaxpr, eqn.outvars[0])
+            ):
                 reads = variables([*dot.invars, *primal.outvars])
                 centred = partial(_centred, eqn, dot, primal.outvars[0])
                 replacements[place] = Replacement(reads, centred)
+        if eqn is dot:
+            sides = (n for n, x in enumerate(dot.invars) if isinstance(x, Var) and x in tiled)
+            weighted += [(dot, n, w) for n in sides if (w := graph.weights_of(dot, n))]
     return with_replaced(jaxpr, replacements) if replacements else jaxpr
 
 
@@ -77,6 +86,20 @@ def _columns(eqn: JaxprEqn, dot: JaxprEqn) -> set[int]:
     rows = len(extents(dot.invars[0].aval)) - len(summed)
     order = eqn.params.get("permutation", range(len(extents(dot.outvars[0].aval))))
     return {axis for axis, source in enumerate(order) if source >= rows}
+
+
+def _is_compared(jaxpr: Jaxpr, cotangent: Var) -> bool:
+    """Tells whether an array that follows from `cotangent` is compared, or has an extremum taken.
+
+    Its gradient may compute it again where there is no `O` to centre with, and needs the same bits.
+    """
+    following = {cotangent}
+    for eqn in jaxpr.eqns:
+        if operands := following.intersection(variables(eqn.invars)):
+            if eqn.primitive.name in _COMPARING and any(elements(x.aval) > 1 for x in operands):
+                return True
+            following.update(eqn.outvars)
+    return False
 
 
 def _cancels_ones(jaxpr: Jaxpr, cotangent: Var, weights: Weights, graph: Graph) -> bool:
