@@ -173,6 +173,17 @@ def test_one_index_updates_one_of_uneven_shards(how, backend):
 
 
 @needs_four
+def test_an_update_on_shards_reads_the_old_elements():
+    def shifted(y, x):
+        flat = y.reshape(-1)
+        return flat.at[2:].set(flat[:-2]), jnp.tanh(x).sum(0)
+
+    # The update is large enough to be imported, and goes to XLA only because of the shards.
+    y, x = normal(4201, 2), put(X, P("a"))
+    np.testing.assert_array_equal(fuse(shifted)(y, x)[0], shifted(jnp.asarray(y), x)[0])
+
+
+@needs_four
 def test_one_vector_along_both_axes():
     def forces(x):
         return jnp.tanh(x[:, None] - x).sum(1)

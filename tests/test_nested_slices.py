@@ -35,6 +35,7 @@ NESTED = {
     "add": lambda x, a, i: rows(x, a).at[i].add(-1),
     "of a gather": lambda x, a, i: rows(gathered(x, a), i, 2),
     "of a roll": lambda x, a, i: rows(jnp.roll(x, a, 0), 2 * i),
+    "through views": lambda x, a, i: rows((rows(x, a).T * 1).T, i, 2),
     "put back": put_back,
 }
 
@@ -63,6 +64,14 @@ def test_slices_stay_apart_after_an_internal_error(name, monkeypatch):
     monkeypatch.setattr(compiler, "optimize", lambda *_: 1 / 0)
     with pytest.warns(FusionWarning):
         assert_right_for_any_starts(fuse(lambda *args: NESTED[name](*args)), NESTED[name])
+
+
+def test_a_loop_stores_no_broadcast_of_which_it_reads_one_row():
+    def total(row):
+        return lax.fori_loop(0, 9, lambda i, c: c + jnp.broadcast_to(row, (4096, 256))[i], row)
+
+    compiled = jax.jit(fuse(total)).lower(jnp.ones(256)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4096
 
 
 def test_a_loop_still_updates_its_array_in_place():

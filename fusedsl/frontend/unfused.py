@@ -22,24 +22,27 @@ def unfused(fusion: Fusion) -> Callable[..., list[Any]]:
 
 
 def run_by_xla(fusion: Fusion) -> Callable[..., list[Any]]:
-    """Like `unfused`, with what `binder_for` does for equations to keep XLA's known faults out."""
-    return unfused(rewrite(fusion, _guarded))
+    """Like `unfused`, for results that must be right where XLA has a known fault."""
+    return unfused(rewrite(fusion, lambda expr, operands: redefine(expr, guarded(expr, operands))))
 
 
-def _guarded(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
+def guarded(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
+    """Return the operands behind the fences and barriers that `binder_for` gives an equation."""
     match expr:
         case OverwriteOp(view=Update()) | ViewOp(view=Update()):
-            operands = [operands[0], *_passed_through(fence, operands[1:])]
+            return [operands[0], *map(fenced, operands[1:])]
         case ViewOp(view=DynamicSlice() | Gather()):
-            whole = _passed_through(lambda x: [as_whole_array(x)], operands[:1])
-            operands = [*whole, *operands[1:]]
-    return redefine(expr, operands)
+            return [_behind(lambda x: [as_whole_array(x)], operands[0]), *operands[1:]]
+    return operands
 
 
-def _passed_through(
-    identity: Callable[..., list[Any]], tensors: Sequence[TensorView]
-) -> Sequence[TensorView]:
-    return define(OpaqueOp(tuple(tensors), "fence", None, identity, tuple(x.type for x in tensors)))
+def fenced(x: TensorView) -> TensorView:
+    """Return `x` as an array that XLA stores before anything reads it."""
+    return _behind(fence, x)
+
+
+def _behind(guard: Callable[..., list[Any]], x: TensorView) -> TensorView:
+    return define(OpaqueOp((x,), "fence", None, guard, (x.type,)))[0]
 
 
 def _plain(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:

@@ -10,14 +10,14 @@ from functools import cache, partial
 import jax
 
 from fusedsl.errors import Refusal
-from fusedsl.frontend.unfused import run_by_xla
+from fusedsl.frontend.unfused import fenced, guarded
 from fusedsl.generate import segment_for
 from fusedsl.ir.base import Expr, TensorType
 from fusedsl.ir.cloner import Cloner, extract, rewrite
 from fusedsl.ir.dtypes import BOOL
 from fusedsl.ir.fusion import Fusion, FusionGuard, exprs_behind, located_at
 from fusedsl.ir.identity import structure
-from fusedsl.ir.nodes import OpaqueOp, ReductionOp, ViewOp
+from fusedsl.ir.nodes import ElementwiseOp, OpaqueOp, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView, add_input, define, redefine
 from fusedsl.ir.views import Broadcast, Reshape, Transpose
 from fusedsl.ops.creation import constant
@@ -65,6 +65,9 @@ def _kept_or_left(expr: Expr, operands: Sequence[TensorView], strict: bool) -> S
     is_free = isinstance(expr, ViewOp) and isinstance(expr.view, Reshape)
     if strict and not is_free:
         return redefine(expr, operands)
+    # Arithmetic ends in a kernel's call, and a fence after that would only cost communication.
+    pairs = zip(operands, guarded(expr, operands), strict=True)
+    operands = [x if isinstance(x.definition, ElementwiseOp | ReductionOp) else y for x, y in pairs]
     distinct = dict(zip(expr.inputs, operands, strict=True))
     alone = extract(expr.label, list(distinct), expr.outputs)
     return _by_xla(alone, list(distinct.values()), None if is_free else _MOVES_DATA)
@@ -74,7 +77,7 @@ def _by_xla(
     fusion: Fusion, operands: Sequence[TensorView], refusal: Refusal | None
 ) -> Sequence[TensorView]:
     label, types = fusion.exprs()[-1].label, tuple(tensor.type for tensor in fusion.outputs)
-    return define(OpaqueOp(tuple(operands), label, refusal, run_by_xla(fusion), types))
+    return define(OpaqueOp(tuple(operands), label, refusal, Program(fusion), types))
 
 
 class _Call:
@@ -106,7 +109,7 @@ class _Call:
     def define(self, inputs: Sequence[TensorView]) -> Sequence[TensorView]:
         operands = tuple(inputs[source] for source in self.sources) or (constant(False, BOOL),)
         if self.is_left:
-            return _by_xla(self.fusion, operands, _MOVES_DATA)
+            return list(map(fenced, _by_xla(self.fusion, operands, _MOVES_DATA)))  # like a kernel's
         types = tuple(tensor.type for tensor in self.fusion.outputs)
         run, name = shielded(self.run), self.fusion.name
         return define(ShardedCall(operands, name, None, run, types, self.on_shards))

@@ -26,7 +26,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 from fusedsl_primitives.builtin import builtin_name
 from fusedsl_primitives.jaxprs import interleave, invert, keep, reads_any, variables
 from fusedsl_primitives.sites import bind_on_mesh, jaxpr_being_lowered
-from fusedsl_primitives.slices import as_whole_array, becomes_dynamic_slice
+from fusedsl_primitives.slices import as_whole_array, slices_at_risk
 
 
 def fence(*values: Any) -> list[Any]:
@@ -48,9 +48,10 @@ def _fence_some(values: Sequence[Any], chosen: Sequence[bool]) -> list[Any]:
 def binder_for(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
     """Return `bind_on_mesh` for the equations of `jaxpr`, with XLA's known faults kept out."""
     at_risk = _updates_at_risk(jaxpr)
+    slices = slices_at_risk(jaxpr)
 
     def bind(eqn: JaxprEqn, *operands: Any) -> list[Any]:
-        if becomes_dynamic_slice(eqn):
+        if not slices.isdisjoint(eqn.outvars):
             operands = (as_whole_array(operands[0]), *operands[1:])
         chosen = at_risk.get(eqn.outvars[0]) if eqn.outvars else None
         return bind_on_mesh(eqn, *(_fence_some(operands, chosen) if chosen else operands))
