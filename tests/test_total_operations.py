@@ -15,7 +15,7 @@ from jax import lax
 from checking import Backend
 from elementwise_cases import jax_results, operands, special_values
 from fusedsl import FusionError
-from fusedsl.ir.dtypes import ALL, F32, FLOATS, I32, I64, INTEGERS, U32, U64
+from fusedsl.ir.dtypes import ALL, F16, F32, FLOATS, HALVES, I32, I64, INTEGERS, U32, U64
 from fusedsl.ir.folding import fold, unchanged_operand
 from fusedsl.ir.nodes import Literal
 from scripts.accuracy.errors import same_bits
@@ -106,6 +106,18 @@ def test_casts_out_of_range(backend, dtype):
 
     with np.errstate(invalid="ignore"):
         backend.check_exact(casts, around_the_limits_of_integers(dtype))
+
+
+@each_dtype(HALVES, quick=[("cpu", F16), ("triton", F16)])
+def test_a_float64_beside_a_tie_rounds_as_in_jax(backend, dtype):
+    """By way of float32 it would become the tie. Whether JAX goes that way depends on the CPU."""
+    halves = np.arange(0, int(np.array(np.inf, dtype).view(np.uint16)) + 1, dtype=np.uint16)
+    low, high = (x.view(dtype).astype(float) for x in (halves[:-1], halves[1:]))
+    ties = np.where(high < np.inf, (low + high) / 2, low + (low - low[-2]) / 2)[::-37]
+    ties = ties[ties > np.finfo(F32).tiny]
+    sizes = np.outer(ties, [1 - 2.0**-40, 1, 1 + 2.0**-40]).ravel()
+    values = np.hstack([sizes, -sizes, [0.0, -0.0, 1e-300, 1e300, np.inf, np.nan]])
+    backend.check_exact(lambda x: x.astype(dtype), values)
 
 
 @pytest.mark.long

@@ -4,7 +4,22 @@ import numpy as np
 
 from fusedsl.backends.cpu.code import Code, Vec, where
 from fusedsl.backends.cpu.halves import half_from_bits, half_to_bits, round_to_half
-from fusedsl.ir.dtypes import BOOL, F32, FLOATS, HALVES, I32, SIGNED, U8, U16, DType, widened
+from fusedsl.backends.cpu.host import host
+from fusedsl.ir.dtypes import (
+    BOOL,
+    F16,
+    F32,
+    F64,
+    FLOATS,
+    HALVES,
+    I32,
+    SIGNED,
+    U8,
+    U16,
+    U32,
+    DType,
+    widened,
+)
 
 
 def from_memory(code: Code, ref: str, dtype: DType, lanes: int) -> Vec:
@@ -35,6 +50,8 @@ def convert(x: Vec, dtype: DType) -> Vec:
         return x
     if dtype == BOOL:
         return x.ne(0)
+    if (x.dtype, dtype) == (F64, F16) and host().xla_rounds_once:
+        return round_to_half(_round_to_odd(x), dtype)
     if dtype in HALVES:  # XLA, too, rounds to float32 first
         return round_to_half(convert(x, F32), dtype, short_nans=x.dtype not in FLOATS)
     x = x.view(widened(x.dtype))
@@ -45,6 +62,14 @@ def convert(x: Vec, dtype: DType) -> Vec:
     if x.dtype == BOOL:
         return x.cast("zext", dtype)
     return _resize(x, dtype, "sext" if x.dtype in SIGNED else "zext", "trunc")
+
+
+def _round_to_odd(x: Vec) -> Vec:
+    """Narrow a float64 to a float32 that rounds to the same half, since it makes no false tie."""
+    nearest = x.cast("fptrunc", F32)
+    bits, wide = nearest.view(U32), nearest.cast("fpext", F64)
+    truncated = where(abs(wide) > abs(x), bits - 1, bits)
+    return where(wide.ne(x), truncated | 1, bits).view(F32)
 
 
 def _resize(x: Vec, dtype: DType, extend: str, truncate: str) -> Vec:

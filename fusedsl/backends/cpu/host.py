@@ -46,6 +46,8 @@ class Host:
     cores: int  # those this process may run on
     l1_bytes: int  # data cache of one core
     l2_bytes: int
+    # XLA's float64 to float16 is one instruction where there is one, and else goes by float32.
+    xla_rounds_once: bool = False
 
     @property
     def is_x86(self) -> bool:
@@ -68,6 +70,7 @@ def host() -> Host:
     features = frozenset(name for name, enabled in detected_features().items() if enabled)
     if triple.startswith(("aarch64", "arm64")):  # all have these, and not every system says so
         features |= {"fp-armv8", "neon"}
+    xla_rounds_once = not features.isdisjoint({"avx512fp16", "neon"})
     if older := os.environ.get("FUSEDSL_CPU"):
         cpu_name, features = older, _features_of_older_cpu(older, features)
     return Host(
@@ -77,6 +80,7 @@ def host() -> Host:
         cores=_usable_cores(),
         l1_bytes=_cache_bytes(_SC_LEVEL1_DCACHE_SIZE) or 32 << 10,
         l2_bytes=_cache_bytes(_SC_LEVEL2_CACHE_SIZE) or 512 << 10,
+        xla_rounds_once=xla_rounds_once,
     )
 
 

@@ -10,7 +10,20 @@ from jax import lax
 
 from fusedsl.backends.gpu import floats
 from fusedsl.backends.gpu.floats import bits_of, from_bits, sign_bit, times_sign
-from fusedsl.ir.dtypes import BOOL, F32, FLOATS, HALVES, I32, SIGNED, U32, DType, lowest, widened
+from fusedsl.ir.dtypes import (
+    BOOL,
+    F16,
+    F32,
+    F64,
+    FLOATS,
+    HALVES,
+    I32,
+    SIGNED,
+    U32,
+    DType,
+    lowest,
+    widened,
+)
 
 
 def _width(x: jax.Array) -> int:
@@ -33,7 +46,9 @@ def invert(x: jax.Array) -> jax.Array:
 def convert(x: jax.Array, dtype: DType, interpret: bool) -> jax.Array:
     if x.dtype == dtype:
         return x
-    if F32 not in (x.dtype, dtype) and (x.dtype in HALVES or dtype in HALVES):
+    has_half = x.dtype in HALVES or dtype in HALVES
+    # A GPU has an instruction for float64 to float16, which rounds once.
+    if has_half and F32 not in (x.dtype, dtype) and (x.dtype, dtype) != (F64, F16):
         return convert(convert(x, F32, interpret), dtype, interpret)  # as XLA:CPU does
     if dtype == BOOL:
         return x != 0
