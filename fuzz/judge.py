@@ -61,8 +61,8 @@ def judge(case: Case) -> Verdict:
                 jaxpr, consts = flatten_to_operands(jax.make_jaxpr(plain)(*args))
         except Exception as error:
             return Verdict(INVALID, f"JAX refuses it: {type(error).__name__}")
+        placed = _placed(case, inputs, args)
         try:
-            placed = _placed(case, inputs, args)
             with machine_of(case):
                 by_hand = _run_by_hand(case, jaxpr, [*consts, *placed])
                 results = _run_fused(case, placed) if by_hand is None else by_hand
@@ -71,7 +71,8 @@ def judge(case: Case) -> Verdict:
         except _WrongError as error:
             return Verdict(WRONG, str(error))
         except Exception as error:
-            return Verdict(INVALID, str(error)) if _is_xlas(error, plain, args) else _raised(error)
+            is_xlas = _is_xlas(error, plain, placed)
+            return Verdict(INVALID, str(error)) if is_xlas else _raised(error)
         try:
             expected = _expected(case, jaxpr, [*consts, *args])
             if case.transforms and any("fori_loop" in line for line in case.lines):
