@@ -12,6 +12,7 @@ from fusedsl.checking.reference import estimate
 from fusedsl_primitives.inlining import flatten_to_operands
 
 X = random((7, 33))
+ONLY_BATCH = (((), ()), ((0,), (0,)))
 
 
 def allowed(function, *args, **options):
@@ -45,6 +46,14 @@ def test_special_values_are_exact_even_after_a_sum():
     expected = allowed(lambda x: -jnp.sum(x, 1), x)
     assert difference(np.array([-np.inf, np.nan, -0.0], np.float32), expected) is None
     assert "3 of 3" in difference(np.array([np.inf, np.inf, 0], np.float32), expected)
+
+
+@pytest.mark.parametrize("times", [jnp.multiply, lambda a, b: lax.dot_general(a, b, ONLY_BATCH)])
+def test_a_product_with_zero_has_an_open_sign_only_if_its_other_factor_has(times):
+    x = np.array([[1, -1], [1, 1]], np.float32)
+    expected = allowed(lambda x, y: times(x.sum(1), y), x, np.zeros(2, np.float32))
+    assert difference(np.array([-0.0, 0], np.float32), expected) is None
+    assert "2 of 2" in difference(np.array([1e-30, -0.0], np.float32), expected)
 
 
 @pytest.mark.parametrize(("pick", "sign"), [(lax.max, 1), (lax.min, -1)])

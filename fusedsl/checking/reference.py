@@ -258,6 +258,10 @@ def _on_terms(
     return step.in_float64(*given)
 
 
+def _has_known_sign(x: Estimate) -> np.ndarray:
+    return wide(x.error <= _size(x.value) / 2)
+
+
 def _sum(step: Step, operands: Sequence[Estimate], roundings: int = SUM_ERROR) -> list[Estimate]:
     """A sum of products of its operands, in any order."""
     dtype, narrowest = step.result.dtype, operands[0].value.dtype
@@ -278,9 +282,12 @@ def _sum(step: Step, operands: Sequence[Estimate], roundings: int = SUM_ERROR) -
     # XLA starts some sums from their first term, and others from 0.0.
     may_vanish = (most > 0) | np.signbit(exact) | step.is_xlas
     may_vanish |= dtype == F64 and len(operands) > 1  # then `most` itself may have underflowed
+    if step.name == "dot_general" and not step.eqn.params["dimension_numbers"][0][0]:
+        # No 0.0 is added to a lone product, so a zero has the sign of its factors.
+        may_vanish |= _on_terms(step, operands, _has_known_sign) == 0
     error = most - size + unit * most + may_vanish * SUM_ERROR * float(jnp.finfo(dtype).tiny)
     # An infinite term decides the sum, unless it has a factor of unknown sign.
-    is_signed = len(operands) == 1 or all(np.all(x.error <= _size(x.value) / 2) for x in operands)
+    is_signed = len(operands) == 1 or all(_has_known_sign(x).all() for x in operands)
     # XLA multiplies a group's channels by zeros for the other groups, and so spreads infinities.
     is_signed &= step.name != "conv_general_dilated"
     error = np.where(np.isfinite(exact), error, 0 if is_signed else np.inf)
