@@ -184,6 +184,34 @@ def test_an_update_on_shards_reads_the_old_elements():
 
 
 @needs_four
+@pytest.mark.parametrize("options", [{}, {"strict": True}, {"backend": "xla"}], ids=str)
+@pytest.mark.parametrize("rows", [2, 1025])
+@pytest.mark.parametrize("widths", [(0, -1, 0), (0, -2, 0), (1, -5, 0), (-3, -1, 1)], ids=str)
+def test_a_pad_that_crops_leaves_its_sharded_operand_whole(widths, rows, options):
+    def shifted(x):
+        cropped = lax.pad(x, 0.0, [(0, 0, 0), widths])
+        moved = jnp.zeros((rows, 40)).at[:, 1 : 1 + cropped.shape[1]].add(cropped)
+        return moved, x.at[:, 1:].set(0.0)
+
+    x = normal(rows, 16)
+    results = fuse(shifted, **options)(put(x, P(None, ("a", "b"))))
+    jax.tree.map(np.testing.assert_array_equal, results, shifted(jnp.asarray(x)))
+
+
+@needs_four
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_a_pad_that_crops_keeps_its_place_on_a_mesh(backend):
+    def shifted(x):
+        return lax.pad(x, 0.0, [(1, -1, 0), (0, 0, 0)]) * 2
+
+    fused, x = fuse(shifted, backend=backend), put(X, P("a"), AxisType.Explicit)
+    assert jax.typeof(fused(x)) == jax.typeof(x)
+    np.testing.assert_array_equal(fused(x), shifted(X))
+    per_shard = jax.shard_map(fused, mesh=mesh_of(AxisType.Explicit), out_specs=P("a"))
+    np.testing.assert_array_equal(per_shard(x), np.vstack([*map(shifted, np.split(X, 2))]))
+
+
+@needs_four
 def test_one_vector_along_both_axes():
     def forces(x):
         return jnp.tanh(x[:, None] - x).sum(1)

@@ -16,6 +16,7 @@ from fusedsl.ir.dtypes import I32, I64, highest
 from fusedsl.ir.extent import Shape, ceil_div, combine
 from fusedsl.ir.index import Coordinates, Index, flatten, unflatten
 from fusedsl.ir.predicate import ALWAYS, Predicate
+from fusedsl_primitives import pad_then_slice
 
 
 class Piece(NamedTuple):
@@ -171,7 +172,7 @@ class Pad(View):
         return [Piece(0, tuple(coordinates), guard), Piece(1, ())]
 
     def evaluate(self, *operands: Any) -> Any:
-        return lax.pad(operands[0], operands[1], self.widths)
+        return pad_then_slice(operands[0], operands[1], self.widths)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """The JAX primitive behind `fuse`, and all that depends on JAX's internals or its version.
 
 Importing it succeeds under any JAX. Under one that lacks what it needs, `UNSUPPORTED_JAX` says why,
-and only the functions of `stand_ins` can be had.
+and only `pad_then_slice` and the functions of `stand_ins` can be had.
 """
 
 from typing import TYPE_CHECKING, Any
 
 import jax
 
+from fusedsl_primitives.pads import pad_then_slice
 from fusedsl_primitives.requirements import check_names
 
 UNSUPPORTED_JAX: str | None = None
@@ -92,6 +93,7 @@ __all__ = [
     "jaxpr_to_compile",
     "left_beside_refs",
     "open_jaxpr",
+    "pad_then_slice",
     "plain_settings",
     "replay",
     "transparent_jit",
