@@ -195,6 +195,15 @@ FOUND = {
         backend="triton",
         schedule=("by hand", 259),
     ),
+    "a second derivative follows each of two equal values on its own": Case(
+        [
+            Input("v0", (7, 9), "float32", "positive", 520),
+            Input("v1", (7, 9), "float32", "positive", 0),
+        ],
+        ["v2 = lax.atan2(v0, v1)"],
+        ["v2"],
+        transforms=("grad", "grad"),
+    ),
 }
 
 

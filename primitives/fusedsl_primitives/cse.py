@@ -1,29 +1,38 @@
 """Common subexpression elimination, so that a value computed twice is saved once."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Literal, Var
 
-from fusedsl_primitives.jaxprs import Atom, assemble, rewire, substitute
+from fusedsl_primitives.jaxprs import assemble, rewire, substitute
+from fusedsl_primitives.repeats import is_repeated_by_choice
 
 _STATEFUL_WITHOUT_EFFECT = frozenset({"rng_uniform"})
 
 
-def merge_duplicates(jaxpr: Jaxpr, leave: set[Var]) -> Jaxpr:
-    """`jaxpr` with repeated equations computed once, except those that define any of `leave`."""
-    renamed: dict[Var, Atom] = {}
+def find_duplicates(eqns: Sequence[JaxprEqn]) -> dict[Var, Var]:
+    """Map each result of an equation that repeats an earlier one to that one's result."""
+    originals: dict[Var, Var] = {}
     first_seen: dict[Hashable, JaxprEqn] = {}
-    eqns = []
-    for original in jaxpr.eqns:
-        eqn = rewire(original, renamed)
-        mergeable = leave.isdisjoint(eqn.outvars) and _is_pure(eqn)
-        earlier = first_seen.setdefault(_signature(eqn), eqn) if mergeable else eqn
-        if earlier is eqn:
-            eqns.append(eqn)
-        else:
-            renamed.update(zip(eqn.outvars, earlier.outvars, strict=True))
-    return assemble(jaxpr.invars, eqns, substitute(jaxpr.outvars, renamed), jaxpr.debug_info)
+    for eqn in filter(_is_pure, eqns):
+        first = first_seen.setdefault(_signature(rewire(eqn, originals)), eqn)
+        if first is not eqn:
+            originals.update(zip(eqn.outvars, first.outvars, strict=True))
+    return originals
+
+
+def without_duplicates(eqns: Sequence[JaxprEqn], originals: Mapping[Var, Var]) -> list[JaxprEqn]:
+    return [rewire(eqn, originals) for eqn in eqns if originals.keys().isdisjoint(eqn.outvars)]
+
+
+def merge_rematerialized(jaxpr: Jaxpr) -> Jaxpr:
+    """Compute once each value that `jaxpr` rematerializes, when no derivative can follow."""
+    originals = find_duplicates(list(filter(is_repeated_by_choice, jaxpr.eqns)))
+    if not originals:
+        return jaxpr
+    eqns, outputs = without_duplicates(jaxpr.eqns, originals), substitute(jaxpr.outvars, originals)
+    return assemble(jaxpr.invars, eqns, outputs, jaxpr.debug_info)
 
 
 def _is_pure(eqn: JaxprEqn) -> bool:

@@ -18,6 +18,7 @@ from jax.experimental import jet
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun, new_jaxpr_eqn
 
 from fusedsl_primitives.control_flow import defining_constants, map_bodies
+from fusedsl_primitives.cse import merge_rematerialized
 from fusedsl_primitives.fences import run_between_fences
 from fusedsl_primitives.inlining import flatten_to_operands, inline
 from fusedsl_primitives.jaxprs import assemble, close, keep, replay, substitute, variables
@@ -124,7 +125,7 @@ def jaxpr_to_compile(jaxpr: Jaxpr, compiler: Compiler) -> tuple[Jaxpr, list[Any]
     """What a fusion's compiler is given, and the constants that go before the operands."""
     flat, consts = flatten_to_operands(jaxpr)
     # Transformations split a body's fusion, and custom rules bring loops of their own.
-    return _with_fused_bodies(flat, compiler), consts
+    return _with_fused_bodies(merge_rematerialized(flat), compiler), consts
 
 
 def _abstract_eval(*_: Any, jaxpr: Jaxpr, compiler: Compiler) -> tuple[list[Any], Any]:

@@ -5,7 +5,7 @@ rounds differently from a kernel. The mark keeps an equation in kernels. It is a
 stack, which every transformation carries along.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var
 
@@ -22,10 +22,20 @@ def is_repeated_by_choice(eqn: JaxprEqn) -> bool:
 
 
 def mark_repeated(
-    first: Jaxpr, second: Jaxpr, cause: str, unless: Collection[Var] = ()
+    first: Jaxpr,
+    second: Jaxpr,
+    cause: str,
+    unless: Collection[Var] = (),
+    originals: Mapping[Var, Var] | None = None,
 ) -> tuple[Jaxpr, Jaxpr]:
-    """Mark in both the equations that define the same variable, `unless` it is one of these."""
-    shared = (_defined(first) & _defined(second)).difference(unless)
+    """Mark in both the equations that define the same variable, `unless` it is one of these.
+
+    `originals` gives, for each duplicate in `second`, the variable that it counts as.
+    """
+    in_first, shared = _defined(first).difference(unless), set()
+    for var in _defined(second):
+        if (original := (originals or {}).get(var, var)) in in_first:
+            shared |= {var, original}
     return _marked(first, shared, cause), _marked(second, shared, cause)
 
 

@@ -4,14 +4,14 @@ For a derivative the late inputs are the tangents. The compiler chooses which ea
 saved for the late half, which recomputes the others.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var
 
-from fusedsl_primitives.cse import merge_duplicates
+from fusedsl_primitives.cse import find_duplicates, without_duplicates
 from fusedsl_primitives.inlining import inline
 from fusedsl_primitives.jaxprs import (
     assemble,
@@ -22,6 +22,8 @@ from fusedsl_primitives.jaxprs import (
     invert,
     keep,
     reads_any,
+    rewire,
+    substitute,
     variables,
 )
 from fusedsl_primitives.primitive import Compiler, bind_fusion
@@ -44,36 +46,37 @@ class Halves:
 
 
 def split(whole: Jaxpr, is_late_input: Sequence[bool], compiler: Compiler) -> Halves:
-    # Merging equations on tangents would regroup the sums of their transposes.
-    whole = merge_duplicates(whole, leave=dependents(whole, is_late_input))
     late_values = dependents(whole, is_late_input)
     is_late_output = dependent_outputs(whole, is_late_input)
     early_eqns = [eqn for eqn in whole.eqns if not reads_any(eqn, late_values)]
     late_eqns = [eqn for eqn in whole.eqns if reads_any(eqn, late_values)]
+    originals = find_duplicates(early_eqns)
+    merged = without_duplicates(early_eqns, originals)
     inputs = keep(whole.invars, invert(is_late_input))
-    outputs = keep(whole.outvars, invert(is_late_output))
+    outputs = substitute(keep(whole.outvars, invert(is_late_output)), originals)
 
-    read_late = dict.fromkeys(var for eqn in late_eqns for var in variables(eqn.invars))
-    needed = [var for var in read_late if var not in late_values]
-    forward = assemble(inputs, early_eqns, outputs, whole.debug_info)
+    def read_by(eqns: list[JaxprEqn]) -> list[Var]:
+        read = variables(x for eqn in eqns for x in substitute(eqn.invars, originals))
+        return [var for var in dict.fromkeys(read) if var not in late_values]
+
     # A checkpoint has chosen already: what it reads is what its policy saves.
-    checkpoints = [eqn for eqn in late_eqns if eqn.primitive.name == "remat2"]
-    chosen = {var for eqn in checkpoints for var in variables(eqn.invars)}
+    chosen = set(read_by([eqn for eqn in late_eqns if eqn.primitive.name == "remat2"]))
+    needed = read_by(late_eqns)
     saved = [var for var in needed if var in chosen]
-    forward = forward.replace(outvars=[*outputs, *saved])
+    forward = assemble(inputs, merged, [*outputs, *saved], whole.debug_info)
     cut = compiler.choose_saved(forward, [var for var in needed if var not in chosen])
     saved = list(dict.fromkeys([*saved, *cut]))
 
     at_hand = {*inputs, *variables(outputs)}
     outputs += [var for var in saved if var not in at_hand]
-    early, _ = drop_dead_code(assemble(inputs, early_eqns, outputs, whole.debug_info))
+    early, _ = drop_dead_code(assemble(inputs, merged, outputs, whole.debug_info))
     late = assemble(
         [*saved, *keep(whole.invars, is_late_input)],
-        [*_recomputation(early_eqns, needed, set(saved)), *late_eqns],
+        _with_recomputation(late_eqns, early_eqns, set(saved), originals),
         keep(whole.outvars, is_late_output),
         whole.debug_info,
     )
-    early, late = mark_repeated(early, late, BY_CHOICE)
+    early, late = mark_repeated(early, late, BY_CHOICE, originals=originals)
     positions = {atom: i for i, atom in enumerate([*inputs, *outputs]) if isinstance(atom, Var)}
     return Halves(early, late, is_late_output, [positions[var] for var in saved])
 
@@ -92,13 +95,20 @@ def split_as_jax_does(whole: Jaxpr, is_late_input: Sequence[bool]) -> tuple[Halv
     return Halves(early, late, list(is_late_output), positions), [*late_consts, *early_consts]
 
 
-def _recomputation(eqns: list[JaxprEqn], needed: list[Var], saved: set[Var]) -> list[JaxprEqn]:
-    """The equations that lead from `saved` to `needed`."""
-    missing = set(needed) - saved
+def _with_recomputation(
+    late: list[JaxprEqn], early: list[JaxprEqn], saved: set[Var], originals: Mapping[Var, Var]
+) -> list[JaxprEqn]:
+    """Put before `late` the equations of `early` that lead to it from `saved`.
+
+    Duplicates stay apart until they are compiled: merged, they would regroup a second derivative.
+    """
+    as_saved = {var: original for var, original in originals.items() if original in saved}
+    given = saved.union(as_saved)
+    missing = {var for eqn in late for var in variables(eqn.invars)} - given
     repeated = []
-    for eqn in reversed(eqns):
+    for eqn in reversed(early):
         if not missing.isdisjoint(eqn.outvars):
-            outvars = [DropVar(var.aval) if var in saved else var for var in eqn.outvars]
+            outvars = [DropVar(var.aval) if var in given else var for var in eqn.outvars]
             repeated.append(eqn.replace(outvars=outvars))
-            missing.update(var for var in variables(eqn.invars) if var not in saved)
-    return repeated[::-1]
+            missing.update(var for var in variables(eqn.invars) if var not in given)
+    return [rewire(eqn, as_saved) for eqn in (*reversed(repeated), *late)]
