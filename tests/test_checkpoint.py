@@ -102,6 +102,18 @@ def test_effects_in_a_checkpoint_repeat_as_often_as_in_jax(around):
     assert events(fuse(around(step), strict=True)) == events(around(step)) != []
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_checkpoint_outside_recomputes_from_the_result_of_one_inside(depth):
+    def nested(x, w, v):
+        inner = jnp.sin
+        for _ in range(depth):
+            inner = jax.checkpoint(lambda y, inner=inner: jnp.tanh(inner(y)))
+        return jnp.sin(inner(x)) @ w @ v
+
+    fused, plain = (jax.checkpoint(f) for f in (fuse(nested, strict=True), nested))
+    assert_trees_close(gradient(fused)(X, W, V), gradient(plain)(X, W, V))
+
+
 def test_transposing_a_checkpoint_with_a_result_that_is_not_linear():
     def linear(x):
         doubled, scale = jax.checkpoint(lambda x, v: (2 * x, jnp.tanh(v)))(x, V)

@@ -13,7 +13,7 @@ from typing import Any
 from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 from jax._src.util import weakref_lru_cache
-from jax.extend.core import Jaxpr, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 from fusedsl_primitives.control_flow import has_control_flow
 from fusedsl_primitives.custom_rules import open_custom_jvps
@@ -26,6 +26,7 @@ from fusedsl_primitives.jaxprs import (
     interleave,
     invert,
     keep,
+    open_jaxpr,
     reads_any,
 )
 from fusedsl_primitives.jvps import (
@@ -173,8 +174,17 @@ def _split_by_knowledge(
 def _mixes_results(jaxpr: Jaxpr, unknown: Mask) -> bool:
     """Whether a call may give both known and unknown results, which could not be transposed."""
     late = dependents(jaxpr, unknown)
+
+    def mixes(call: JaxprEqn) -> bool:
+        if not call.params.get("differentiated"):
+            return len(call.outvars) > 1
+        # A checkpoint's tangent half is mixed only if a checkpoint around it recomputes from it.
+        body, _ = open_jaxpr(called_jaxpr(call))
+        is_late = tuple(isinstance(x, Var) and x in late for x in call.invars)
+        return not all(dependent_outputs(body, is_late)) or _mixes_results(body, is_late)
+
     calls = (eqn for eqn in jaxpr.eqns if called_jaxpr(eqn) is not None and reads_any(eqn, late))
-    return any(len(eqn.outvars) > 1 and not eqn.params.get("differentiated") for eqn in calls)
+    return any(map(mixes, calls))
 
 
 def _unzipped(jaxpr: Jaxpr, unknown: Mask) -> tuple[Jaxpr, list[Any]]:
