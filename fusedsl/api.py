@@ -121,6 +121,9 @@ class KernelCompiler:
         earlier = self.steps[:-1] if self.steps[-1:] == (instead_of,) else self.steps
         return dataclasses.replace(self, steps=(*earlier, step))
 
+    def without_kernels(self) -> Self:
+        return dataclasses.replace(self, options=Options(backend="xla"))
+
     def exchange_sums(self, joint: Jaxpr, is_tangent: Sequence[bool]) -> Jaxpr:
         from fusedsl.segment.exchange import exchange_sums
 

@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import numpy as np
+from jax.experimental import compute_on
 
 from fusedsl.segment.exchange import exchange_sums
 from fusedsl.segment.saving import choose_saved
@@ -65,3 +66,9 @@ def assert_trees_close(actual, expected):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5, strict=True)
 
     jax.tree.map(compare, actual, expected)
+
+
+def offloaded(fn):
+    """Return `fn`, of one result, as the body of a `compute_on` equation."""
+    decorate = getattr(compute_on, "compute_on2", compute_on.compute_on)
+    return decorate(fn, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)

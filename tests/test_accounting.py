@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental import xla_metadata
 
 from fusedsl import FusionError, explain, fuse
 from fusedsl_primitives import control_flow
 from planting import fresh
-from replaying import assert_trees_close, normal
+from replaying import assert_trees_close, normal, offloaded
 
 X, W, KEY = normal(4, 19), normal(19), jax.random.key(1)
 TABLE = np.linspace(1, 2, 19, dtype=np.float32)
@@ -123,6 +124,18 @@ def test_a_transformed_body_that_holds_constants_runs_in_kernels(cpu, around, us
     check_all_is_in_kernels(around, use)
 
 
+def test_the_body_of_a_composite_runs_in_kernels(cpu):
+    fn = lax.composite(lambda x: jax.nn.softmax(x), "my.softmax")
+    assert computed_by_xla(fuse(fn, strict=True), X) == {"composite"}
+    assert_trees_close(fuse(fn, strict=True)(X), fn(X))
+
+
+@pytest.mark.skipif(not hasattr(xla_metadata, "xla_metadata_call"), reason="of a later JAX")
+@pytest.mark.parametrize("use", USES)
+def test_the_body_of_a_call_with_metadata_runs_in_kernels(cpu, use):
+    check_all_is_in_kernels(lambda step: xla_metadata.xla_metadata_call(step, tag="a"), use)
+
+
 def test_a_large_body_that_holds_constants_gets_kernels_by_default(cpu):
     fn, x = until_large(step), normal(515, 19)
     assert "exponential" not in computed_by_xla(fuse(fn), x)
@@ -159,6 +172,13 @@ def test_a_primitive_with_a_jaxpr_of_its_own_is_reported(cpu):
 
     call = pl.pallas_call(kernel, jax.ShapeDtypeStruct(X.shape, X.dtype), interpret=True)
     check_is_reported(scanned(call), "pallas_call", "no kernel for this primitive")
+
+
+def test_a_body_that_is_offloaded_is_reported_and_gets_no_kernels(cpu):
+    fn = offloaded(lambda x: jax.nn.softmax(x))
+    check_is_reported(fn, "compute_on", "no kernel for this primitive")
+    assert not explain(fuse(fn), X).kernels
+    assert_trees_close(USES["vjp"](fuse(fn))(X), USES["vjp"](jax.nn.softmax)(X))
 
 
 def test_a_loop_in_a_jit_that_closes_over_a_ref(cpu):

@@ -17,7 +17,7 @@ from fusedsl.backends.cpu import emitter
 from fuzz.generator import generate
 from fuzz.judge import FAILURES, judge
 from processes import finish, start
-from replaying import assert_trees_close, normal
+from replaying import assert_trees_close, normal, offloaded
 
 HAS_FOUR = len(jax.devices()) >= 4
 needs_four = pytest.mark.skipif(not HAS_FOUR, reason="runs in the process with four devices")
@@ -196,6 +196,34 @@ def test_a_pad_that_crops_leaves_its_sharded_operand_whole(widths, rows, options
     x = normal(rows, 16)
     results = fuse(shifted, **options)(put(x, P(None, ("a", "b"))))
     jax.tree.map(np.testing.assert_array_equal, results, shifted(jnp.asarray(x)))
+
+
+@needs_four
+@pytest.mark.parametrize("call", [partial(lax.composite, name="my.shift"), offloaded])
+def test_a_pad_that_crops_in_a_call_that_is_not_inlined(call):
+    def shifted(x):
+        cropped = lax.pad(x, 0.0, [(0, 0, 0), (0, -1, 0)])
+        return jnp.zeros_like(x).at[:, 1:].add(cropped) + x.at[:, 1:].set(0.0)
+
+    x = normal(2, 16)
+    result = fuse(call(shifted))(put(x, P(None, ("a", "b"))))
+    np.testing.assert_array_equal(result, shifted(jnp.asarray(x)))
+
+
+@needs_four
+def test_partial_sums_go_out_and_come_in():
+    def terms(x):
+        return jnp.dot(jnp.tanh(x), x.T, out_sharding=P(unreduced={"a"}))
+
+    def total(y):
+        return jnp.sin(jax.reshard(y + y, P()) / 64)
+
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        x = put(X, P(None, "a"), AxisType.Explicit)
+        partial_sum = fuse(terms)(x)
+        assert jax.typeof(partial_sum) == jax.typeof(terms(x))
+        assert_trees_close(fuse(total)(partial_sum), total(terms(x)))
+        assert explain(fuse(terms), x).kernels
 
 
 @needs_four

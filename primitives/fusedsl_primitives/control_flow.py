@@ -12,13 +12,17 @@ from fusedsl_primitives.jaxprs import assemble, open_jaxpr
 
 # For each primitive: the parameters that hold bodies, and what to call those.
 _BODIES = {
+    "composite": {"jaxpr": "composite", "call_jaxpr": "composite"},  # by the version of JAX
     "cond": {"branches": "branch"},
     "custom_linear_solve": {"jaxprs": "solver"},
     "jit": {"jaxpr": "call"},  # only one that sets shardings is not inlined
     "scan": {"jaxpr": "body"},
     "shard_map": {"jaxpr": "shard"},
     "while": {"cond_jaxpr": "condition", "body_jaxpr": "body"},
+    "xla_metadata_call": {"jaxpr": "call"},
 }
+# These may run on another processor. Their fusions get no kernels, and only avoid XLA's faults.
+_OFFLOADED_BODIES = {"compute_on": {"jaxpr": "offloaded"}}
 
 # These allocate, order, place or exchange values, and compute nothing that a kernel could.
 _PLUMBING = frozenset(
@@ -55,6 +59,10 @@ def is_structural(eqn: JaxprEqn) -> bool:
         return name in _BODIES
     # `vmap` turns a collective into a reduction over numbered axes.
     return not any(isinstance(axis, int) for axis in eqn.params.get("axes", ()))
+
+
+def offloads_its_body(eqn: JaxprEqn) -> bool:
+    return builtin_name(eqn) in _OFFLOADED_BODIES
 
 
 def unfused_within(eqn: JaxprEqn) -> list[JaxprEqn]:
@@ -111,6 +119,7 @@ def map_bodies(eqn: JaxprEqn, change: Callable[[Jaxpr, str], Jaxpr]) -> JaxprEqn
         opened, _ = open_jaxpr(held)
         return change(held, role) if opened is held else held.replace(jaxpr=change(opened, role))
 
-    roles = _BODIES.get(builtin_name(eqn), {})
-    bodies = {key: changed(eqn.params[key], role) for key, role in roles.items()}
+    name = builtin_name(eqn)
+    roles = _BODIES.get(name) or _OFFLOADED_BODIES.get(name, {})
+    bodies = {key: changed(held, roles[key]) for key, held in eqn.params.items() if key in roles}
     return eqn.replace(params={**eqn.params, **bodies}) if bodies else eqn

@@ -17,7 +17,7 @@ from jax._src.util import weakref_lru_cache
 from jax.experimental import jet
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun, new_jaxpr_eqn
 
-from fusedsl_primitives.control_flow import defining_constants, map_bodies
+from fusedsl_primitives.control_flow import defining_constants, map_bodies, offloads_its_body
 from fusedsl_primitives.cse import merge_rematerialized
 from fusedsl_primitives.fences import run_between_fences
 from fusedsl_primitives.inlining import flatten_to_operands, inline
@@ -38,6 +38,9 @@ class Compiler(Protocol):
 
     def derived(self, step: str, instead_of: str = "") -> Self:
         """The same compiler, for the fusion that `step` makes. It may replace the last step."""
+
+    def without_kernels(self) -> Self:
+        """Return the same compiler, set to leave every operation to XLA."""
 
     def attempt(self, jaxpr: Jaxpr, ours: Callable[[], T], plain: Callable[[], T]) -> T:
         """Return `ours()`, or `plain()` after an internal error, which is reported.
@@ -65,7 +68,15 @@ class _FusionPrimitive(Primitive):
     multiple_results = True
 
     def is_high(self, *avals: Any, **params: Any) -> bool:
-        return False  # `jaxpr_to_compile` expands the high-level primitives inside
+        """High-level types count at its ends only. `jaxpr_to_compile` expands those inside."""
+        return any(aval.is_high for aval in (*avals, *params["jaxpr"].out_avals))
+
+    def to_lojax(self, *args: Any, jaxpr: Jaxpr, compiler: Compiler) -> list[Any]:
+        """Bind it again on the arrays that make up such values, as the terms of a partial sum."""
+        low, consts = inline(pe.lower_jaxpr2(close(jaxpr)))
+        pairs = zip(jaxpr.in_avals, args, strict=True)
+        arrays = [array for aval, x in pairs for array in aval.lower_val(x)]
+        return pe.raise_lo_outs(jaxpr.out_avals, bind_fusion(compiler, low, [*consts, *arrays]))
 
 
 fusion_p = _FusionPrimitive("fusion")
@@ -87,10 +98,11 @@ def _bind_with_bodies(compiler: Compiler, jaxpr: Jaxpr, operands: Sequence[Any])
 
 
 def _with_fused_bodies(jaxpr: Jaxpr, compiler: Compiler) -> Jaxpr:
-    def fused(body: Jaxpr, role: str) -> Jaxpr:
-        return _as_one_fusion(body, compiler.derived(role))
+    def fused(eqn: JaxprEqn, body: Jaxpr, role: str) -> Jaxpr:
+        inner = compiler.without_kernels() if offloads_its_body(eqn) else compiler
+        return _as_one_fusion(body, inner.derived(role))
 
-    return jaxpr.replace(eqns=[map_bodies(eqn, fused) for eqn in jaxpr.eqns])
+    return jaxpr.replace(eqns=[map_bodies(eqn, partial(fused, eqn)) for eqn in jaxpr.eqns])
 
 
 @weakref_lru_cache

@@ -32,7 +32,7 @@ NAMES = {
     "jax._src.interpreters.partial_eval": (
         "JaxprTrace custom_partial_eval_rules dce_jaxpr dce_rules has_effects lower_jaxpr2 "
         "make_jaxpr_effects partial_eval_jaxpr_custom partial_eval_jaxpr_custom_rules "
-        "partial_eval_jaxpr_nounits"
+        "partial_eval_jaxpr_nounits raise_lo_outs"
     ),
     "jax._src.lax.lax": "_reduce_lower",
     "jax._src.lax.slicing": "_scatter_lower",

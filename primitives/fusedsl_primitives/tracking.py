@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
+from fusedsl_primitives.control_flow import offloads_its_body
 from fusedsl_primitives.jaxprs import open_jaxpr
 from fusedsl_primitives.primitive import fusion_p, jaxpr_to_compile
 
@@ -59,7 +60,7 @@ def _walk(jaxpr: Jaxpr, given: Sequence[Origin | None], calls: list[FusedCall]) 
             continue
         if source := next(filter(None, operands), None):
             known.update(dict.fromkeys(eqn.outvars, source._replace(is_direct=False)))
-        for body in jaxprs_in_params(eqn.params):
+        for body in () if offloads_its_body(eqn) else jaxprs_in_params(eqn.params):
             if len(results := _walk(body, operands, calls)) == len(eqn.outvars):
                 known.update(zip(eqn.outvars, results, strict=True))
     return origins(jaxpr.outvars)
