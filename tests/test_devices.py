@@ -210,6 +210,26 @@ def test_a_pad_that_crops_in_a_call_that_is_not_inlined(call):
     np.testing.assert_array_equal(result, shifted(jnp.asarray(x)))
 
 
+UPDATES_OF_A_ROW = {
+    "whole": lambda x, i: lax.dynamic_update_slice_in_dim(x, -x[:1], i, 0),
+    "uneven": lambda x, i: lax.dynamic_update_slice_in_dim(x[:7], -x[:1], i, 0),
+    "constant": lambda x, _: lax.dynamic_update_slice_in_dim(x, -x[:1], 9, 0),
+    "batched": jax.vmap(lambda y, i: lax.dynamic_update_slice(y, -y[:1], [i]), (1, None), 1),
+    "gradient": jax.grad(lambda x, i: (lax.dynamic_slice_in_dim(x, i, 1) ** 2).sum()),
+}
+
+
+@needs_four
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("columns", [3, 2101])
+@pytest.mark.parametrize("update", UPDATES_OF_A_ROW.values(), ids=UPDATES_OF_A_ROW)
+def test_an_update_that_starts_outside_a_sharded_array_is_clamped(update, columns, backend):
+    x, fused = normal(8, columns), fuse(update, backend=backend)
+    for row in map(np.int32, [-20, 5, 8, 20]):
+        expected = update(jnp.asarray(x), row)
+        np.testing.assert_array_equal(fused(put(x, P(("a", "b"))), row), expected)
+
+
 @needs_four
 def test_partial_sums_go_out_and_come_in():
     def terms(x):

@@ -1,15 +1,15 @@
 """The JAX primitive behind `fuse`, and all that depends on JAX's internals or its version.
 
 Importing it succeeds under any JAX. Under one that lacks what it needs, `UNSUPPORTED_JAX` says why,
-and only `pad_then_slice` and the functions of `stand_ins` can be had.
+and only the functions of `safe_forms` and `stand_ins` can be had.
 """
 
 from typing import TYPE_CHECKING, Any
 
 import jax
 
-from fusedsl_primitives.pads import pad_then_slice
 from fusedsl_primitives.requirements import check_names
+from fusedsl_primitives.safe_forms import clamped_starts, pad_then_slice
 
 UNSUPPORTED_JAX: str | None = None
 
@@ -75,6 +75,7 @@ __all__ = [
     "call_fused",
     "called_jaxpr",
     "caller_location",
+    "clamped_starts",
     "dependents",
     "expected_site",
     "fence",
