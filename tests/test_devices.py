@@ -14,8 +14,10 @@ from jax.sharding import AxisType
 from benchmarks import workloads
 from fusedsl import FusionError, FusionWarning, explain, fuse
 from fusedsl.backends.cpu import emitter
+from fusedsl.segment import placement
+from fuzz.cases import Case, Input
 from fuzz.generator import generate
-from fuzz.judge import FAILURES, judge
+from fuzz.judge import FAILURES, PASSED, judge
 from processes import finish, start
 from replaying import assert_trees_close, normal, offloaded
 
@@ -228,6 +230,67 @@ def test_an_update_that_starts_outside_a_sharded_array_is_clamped(update, column
     for row in map(np.int32, [-20, 5, 8, 20]):
         expected = update(jnp.asarray(x), row)
         np.testing.assert_array_equal(fused(put(x, P(("a", "b"))), row), expected)
+
+
+def on_rows(y):
+    return lax.with_sharding_constraint(y, jax.NamedSharding(mesh_of(AxisType.Auto), P(("a", "b"))))
+
+
+def scattered(how, count):
+    def update(x, _):
+        return getattr((x - 40).at[jnp.arange(count) + 2], how)(x[2 : 2 + count] / 2 - 20)
+
+    return update
+
+
+def scattered_in_batches(x, _):
+    places = jnp.arange(3).reshape(3, 1) + 1
+    return jax.vmap(lambda y, i: y.at[i].multiply(y[2:5, None]), 1, 1)(x, places[:, None] + ZEROS)
+
+
+ZEROS = np.zeros((3, 4, 1), np.int32)
+# For each: a function of an array of 8 by 4 and an index, and how that array lies on the mesh.
+HARD_FOR_THE_PARTITIONER = {
+    "a stride past the end": (lambda x, _: x[:2][1:2:3], P("a")),
+    "a stride between shards": (lambda x, _: x[1:6:3], P(("a", "b"))),
+    "a pad between and around": (
+        lambda x, _: on_rows(lax.pad(x, 0.0, [(190, 220, 1), (0, 0, 0)])),
+        P(("a", "b")),
+    ),
+    "a slice that starts outside": (
+        lambda x, i: jnp.take_along_axis(lax.dynamic_slice_in_dim(x[:3], i, 2), ZEROS[:2, :, 0], 1),
+        P(None, "b"),
+    ),
+    "a narrow index": (lambda x, i: jnp.take(x, i % 8, 0), P("a", "b")),
+    "uneven updates in batches": (scattered_in_batches, P("a")),
+    **{
+        f"{count} uneven updates by {how}": (scattered(how, count), P("a"))
+        for how in ("add", "subtract", "multiply", "min", "max")
+        for count in (1, 3)
+    },
+}
+
+
+@needs_four
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("name", HARD_FOR_THE_PARTITIONER)
+def test_data_moves_between_shards_as_on_one_device(name, backend, monkeypatch):
+    monkeypatch.setattr(placement, "SMALL", 8)
+    (fn, spec), index = HARD_FOR_THE_PARTITIONER[name], np.int16(18)
+    x = np.arange(1, 33, dtype=np.float32).reshape(8, 4)
+    result = fuse(fn, backend=backend)(put(x, spec), index)
+    monkeypatch.setitem(globals(), "on_rows", itself)
+    np.testing.assert_array_equal(result, fn(jnp.asarray(x), jnp.asarray(index)))
+
+
+@needs_four
+def test_a_kernel_whose_shard_is_its_operands():
+    lines = ["v2 = jnp.pad(v0, [(1, 2), (1, 0)], 'edge')", "v3 = v1 % v2"]
+    inputs = [
+        Input("v0", (2, 255), "float32", "positive", 399),
+        Input("v1", (5, 256), "float32", "positive", 250),
+    ]
+    assert judge(Case(inputs, lines, ["v3"], strict=False, sharded=True)).outcome == PASSED
 
 
 @needs_four

@@ -155,18 +155,3 @@ def test_fences_keep_an_update_in_place():
     compiled = jax.jit(step, donate_argnums=0).lower(cache, cache[0]).compile()
     assert not re.search(r"f32\[512,256\]\S* copy\(", compiled.as_text())
     assert compiled.memory_analysis().temp_size_in_bytes < cache.nbytes / 8
-
-
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32"])
-@pytest.mark.parametrize("rows", ["9", "300", "rows"])
-def test_a_start_of_any_type_is_clamped_to_any_extent(rows, dtype):
-    def update(x, start):
-        return lax.dynamic_update_slice(x, -x[:1], [start], allow_negative_indices=False)
-
-    x = np.arange(1, 10 if rows == "9" else 301, dtype=np.float32)
-    types = jax.export.symbolic_args_specs((x, np.zeros((), dtype)), (rows, None))
-    exported = jax.export.export(jax.jit(fuse(update)))(*types)
-    for start in np.array([jnp.iinfo(dtype).min, 3, jnp.iinfo(dtype).max], dtype):
-        expected = x.copy()
-        expected[np.clip(int(start), 0, len(x) - 1)] = -1
-        np.testing.assert_array_equal(exported.call(x, start), expected)

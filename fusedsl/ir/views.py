@@ -16,7 +16,6 @@ from fusedsl.ir.dtypes import I32, I64, highest
 from fusedsl.ir.extent import Shape, ceil_div, combine
 from fusedsl.ir.index import Coordinates, Index, flatten, unflatten
 from fusedsl.ir.predicate import ALWAYS, Predicate
-from fusedsl_primitives import clamped_starts, pad_then_slice
 
 
 class Piece(NamedTuple):
@@ -172,7 +171,7 @@ class Pad(View):
         return [Piece(0, tuple(coordinates), guard), Piece(1, ())]
 
     def evaluate(self, *operands: Any) -> Any:
-        return pad_then_slice(operands[0], operands[1], self.widths)
+        return lax.pad(operands[0], operands[1], self.widths)
 
 
 @dataclass(frozen=True)
@@ -294,10 +293,7 @@ class Update(_Placed):
         return [Piece(1, tuple(inside), guard), Piece(0, at)]
 
     def evaluate(self, *operands: Any) -> Any:
-        def put(x: Any, box: Any, starts: Sequence[Any]) -> Any:
-            inside = clamped_starts(x, box, starts)
-            return lax.dynamic_update_slice(x, box, inside, allow_negative_indices=False)
-
+        put = partial(lax.dynamic_update_slice, allow_negative_indices=False)
         return self._batched(put, operands[:2], operands[2:])
 
 

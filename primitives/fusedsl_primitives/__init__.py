@@ -1,7 +1,7 @@
 """The JAX primitive behind `fuse`, and all that depends on JAX's internals or its version.
 
 Importing it succeeds under any JAX. Under one that lacks what it needs, `UNSUPPORTED_JAX` says why,
-and only the functions of `safe_forms` and `stand_ins` can be had.
+and only the functions of `stand_ins` can be had.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from fusedsl_primitives.requirements import check_names
-from fusedsl_primitives.safe_forms import clamped_starts, pad_then_slice
 
 UNSUPPORTED_JAX: str | None = None
 
@@ -75,7 +74,6 @@ __all__ = [
     "call_fused",
     "called_jaxpr",
     "caller_location",
-    "clamped_starts",
     "dependents",
     "expected_site",
     "fence",
@@ -94,7 +92,6 @@ __all__ = [
     "jaxpr_to_compile",
     "left_beside_refs",
     "open_jaxpr",
-    "pad_then_slice",
     "plain_settings",
     "replay",
     "transparent_jit",

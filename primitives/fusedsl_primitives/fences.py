@@ -25,7 +25,6 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from fusedsl_primitives.builtin import builtin_name
 from fusedsl_primitives.jaxprs import interleave, invert, keep, reads_any, variables
-from fusedsl_primitives.safe_forms import clamped_starts, crops, pad_then_slice
 from fusedsl_primitives.sites import bind_on_mesh, jaxpr_being_lowered
 from fusedsl_primitives.slices import as_whole_array, slices_at_risk
 
@@ -52,10 +51,6 @@ def binder_for(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
     slices = slices_at_risk(jaxpr)
 
     def bind(eqn: JaxprEqn, *operands: Any) -> list[Any]:
-        if builtin_name(eqn) == "pad" and crops(widths := eqn.params["padding_config"]):
-            return [pad_then_slice(operands[0], operands[1], widths)]
-        if builtin_name(eqn) == "dynamic_update_slice":
-            operands = (*operands[:2], *clamped_starts(operands[0], operands[1], operands[2:]))
         if not slices.isdisjoint(eqn.outvars):
             operands = (as_whole_array(operands[0]), *operands[1:])
         chosen = at_risk.get(eqn.outvars[0]) if eqn.outvars else None

@@ -116,8 +116,14 @@ def _module_for_shard(pending: _Pending, layout: Layout) -> bytes:
         jax.ShapeDtypeStruct(layout.shard_shape(type_.shape, factors), type_.dtype)
         for type_, factors in zip(pending.operand_types, pending.call.operands, strict=True)
     ]
+
+    def on_shard(*operands: Any) -> list[Any]:
+        # A broadcast's shard may be its operand's. XLA would then take the one array for the other.
+        results, given = pending.call.on_shards(layout)(*operands), {x.shape for x in operands}
+        return [jax.lax.optimization_barrier(x) if x.shape in given else x for x in results]
+
     with jax.enable_x64(pending.has_x64), without_mesh():
-        traced = jax.make_jaxpr(pending.call.on_shards(layout), axis_env=axis_env)(*shards)
+        traced = jax.make_jaxpr(on_shard, axis_env=axis_env)(*shards)
         with core.extend_axis_env_nd(axis_env):
             module = mlir.build_mlir_module_helper(
                 traced,

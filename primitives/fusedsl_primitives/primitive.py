@@ -23,8 +23,17 @@ from fusedsl_primitives.fences import run_between_fences
 from fusedsl_primitives.inlining import flatten_to_operands, inline
 from fusedsl_primitives.jaxprs import assemble, close, keep, replay, substitute, variables
 from fusedsl_primitives.references import call_without_refs, uses_refs
+from fusedsl_primitives.safe_forms import run_in_safe_forms
 from fusedsl_primitives.settings import plain_settings
-from fusedsl_primitives.sites import Site, allow_export, off_mesh, retyped, site_of, without_mesh
+from fusedsl_primitives.sites import (
+    Site,
+    allow_export,
+    count_devices,
+    off_mesh,
+    retyped,
+    site_of,
+    without_mesh,
+)
 
 T = TypeVar("T")
 
@@ -157,7 +166,9 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Jaxpr, compiler: Co
         operands = (*consts, *operands)
         with without_mesh():
             plain = retyped(operands, [off_mesh(jax.typeof(x)) for x in operands])
-            program = partial(compiler.run, flat, site)
+            program: Callable[..., Sequence[Any]] = partial(compiler.run, flat, site)
+            if site.meets_partitioner:
+                program = partial(run_in_safe_forms, count_devices(ctx), program)
             if site.is_exported:
                 traced = jax.make_jaxpr(program)(*plain)
                 allow_export(traced.jaxpr, "fusedsl_")

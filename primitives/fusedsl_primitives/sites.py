@@ -39,6 +39,10 @@ class Site(NamedTuple):
     obstacle: tuple[str, str] | None = None  # why no kernel can run here, and what to change
     card: Card | None = None
 
+    @property
+    def meets_partitioner(self) -> bool:
+        return self.is_partitioned or self.obstacle == _PARTLY_MANUAL
+
 
 def site_of(ctx: mlir.LoweringRuleContext, platform: str) -> Site:
     module, axes = ctx.module_context, ctx.module_context.axis_context
@@ -47,12 +51,19 @@ def site_of(ctx: mlir.LoweringRuleContext, platform: str) -> Site:
     if isinstance(axes, sharding_impls.SPMDAxisContext):
         site = site_on(platform, axes.mesh.shape, axes.manual_axes)
     else:
-        site = Site(platform, is_partitioned=getattr(axes, "num_devices", 1) > 1)
+        site = Site(platform, is_partitioned=count_devices(ctx) > 1)
     site = site._replace(card=find_card(module.backend.devices() if module.backend else ()))
     if not module.lowering_parameters.for_export:
         return site
     obstacle = _SHARDED_EXPORT if site.is_partitioned else None
     return site._replace(is_exported=True, obstacle=site.obstacle or obstacle)
+
+
+def count_devices(ctx: mlir.LoweringRuleContext) -> int:
+    axes = ctx.module_context.axis_context
+    if isinstance(axes, sharding_impls.SPMDAxisContext):
+        return axes.mesh.size
+    return getattr(axes, "num_devices", 1)
 
 
 def _is_inside_combiner(ctx: mlir.LoweringRuleContext) -> bool:
