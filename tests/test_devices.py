@@ -237,31 +237,25 @@ def on_rows(y):
 
 
 def scattered(how, count):
-    def update(x, _):
+    def update(x):
         return getattr((x - 40).at[jnp.arange(count) + 2], how)(x[2 : 2 + count] / 2 - 20)
 
     return update
 
 
-def scattered_in_batches(x, _):
-    places = jnp.arange(3).reshape(3, 1) + 1
-    return jax.vmap(lambda y, i: y.at[i].multiply(y[2:5, None]), 1, 1)(x, places[:, None] + ZEROS)
+def scattered_in_batches(x):
+    places = jnp.arange(3)[:, None, None] + jnp.arange(4)[:, None]
+    return jax.vmap(lambda y, i: y.at[i].multiply(y[2:5, None]), 1, 1)(x, places)
 
 
-ZEROS = np.zeros((3, 4, 1), np.int32)
-# For each: a function of an array of 8 by 4 and an index, and how that array lies on the mesh.
+# For each: a function of an array of 8 by 4, and how that array lies on the mesh.
 HARD_FOR_THE_PARTITIONER = {
-    "a stride past the end": (lambda x, _: x[:2][1:2:3], P("a")),
-    "a stride between shards": (lambda x, _: x[1:6:3], P(("a", "b"))),
+    "a stride past the end": (lambda x: x[:2][1:2:3], P("a")),
+    "a stride between shards": (lambda x: x[1:6:3], P(("a", "b"))),
     "a pad between and around": (
-        lambda x, _: on_rows(lax.pad(x, 0.0, [(190, 220, 1), (0, 0, 0)])),
+        lambda x: on_rows(lax.pad(x, 0.0, [(190, 220, 1), (0, 0, 0)])),
         P(("a", "b")),
     ),
-    "a slice that starts outside": (
-        lambda x, i: jnp.take_along_axis(lax.dynamic_slice_in_dim(x[:3], i, 2), ZEROS[:2, :, 0], 1),
-        P(None, "b"),
-    ),
-    "a narrow index": (lambda x, i: jnp.take(x, i % 8, 0), P("a", "b")),
     "uneven updates in batches": (scattered_in_batches, P("a")),
     **{
         f"{count} uneven updates by {how}": (scattered(how, count), P("a"))
@@ -276,21 +270,52 @@ HARD_FOR_THE_PARTITIONER = {
 @pytest.mark.parametrize("name", HARD_FOR_THE_PARTITIONER)
 def test_data_moves_between_shards_as_on_one_device(name, backend, monkeypatch):
     monkeypatch.setattr(placement, "SMALL", 8)
-    (fn, spec), index = HARD_FOR_THE_PARTITIONER[name], np.int16(18)
+    fn, spec = HARD_FOR_THE_PARTITIONER[name]
     x = np.arange(1, 33, dtype=np.float32).reshape(8, 4)
-    result = fuse(fn, backend=backend)(put(x, spec), index)
+    result = fuse(fn, backend=backend)(put(x, spec))
     monkeypatch.setitem(globals(), "on_rows", itself)
-    np.testing.assert_array_equal(result, fn(jnp.asarray(x), jnp.asarray(index)))
+    np.testing.assert_array_equal(result, fn(jnp.asarray(x)))
+
+
+# An input's seed decides how it is sharded.
+FOUND_ON_SHARDS = {
+    "a kernel whose shard is its operand's": Case(
+        [
+            Input("v0", (2, 255), "float32", "positive", 399),
+            Input("v1", (5, 256), "float32", "positive", 250),
+        ],
+        ["v2 = jnp.pad(v0, [(1, 2), (1, 0)], 'edge')", "v3 = v1 % v2"],
+        ["v3"],
+    ),
+    "a narrow index": Case(
+        [
+            Input("v0", (3, 3, 2, 2), "int32", "whole", 400),
+            Input("v1", (), "int16", "below 64", 463),
+        ],
+        ["v2 = jnp.take(v0, v1, 2, mode='fill')"],
+        ["v2"],
+    ),
+    "a slice that starts outside": Case(
+        [
+            Input("v0", (3, 2), "uint32", "offset", 679),
+            Input("v1", (), "int32", "below 30", 441),
+            Input("v2", (2, 2), "int32", "below 4", 79),
+        ],
+        [
+            "v3 = lax.dynamic_slice_in_dim(v0, v1, 2)",
+            "v4 = jnp.take_along_axis(v3, v2, 1, mode='fill')",
+        ],
+        ["v4"],
+        defaults=True,
+    ),
+}
 
 
 @needs_four
-def test_a_kernel_whose_shard_is_its_operands():
-    lines = ["v2 = jnp.pad(v0, [(1, 2), (1, 0)], 'edge')", "v3 = v1 % v2"]
-    inputs = [
-        Input("v0", (2, 255), "float32", "positive", 399),
-        Input("v1", (5, 256), "float32", "positive", 250),
-    ]
-    assert judge(Case(inputs, lines, ["v3"], strict=False, sharded=True)).outcome == PASSED
+@pytest.mark.parametrize("case", FOUND_ON_SHARDS.values(), ids=FOUND_ON_SHARDS)
+def test_found_on_shards(case):
+    verdict = judge(replace(case, strict=False, sharded=True))
+    assert verdict.outcome == PASSED, verdict.detail
 
 
 @needs_four
