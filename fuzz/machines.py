@@ -76,7 +76,7 @@ def _unless_slow(for_mosaic: Any) -> Any:
         if isinstance(legal := for_mosaic(backend, kernel), Refusal):
             return legal
         loads = sum(isinstance(statement, Load) for statement in walk(legal.body))
-        stores = kernel.programs * _stores(kernel.body)
+        stores = legal.programs * _stores(legal.body)
         if loads > MOST_COMPILED_LOADS or stores > MOST_INTERPRETED_STORES:
             return Refusal("the interpreter would take minutes")
         return legal
