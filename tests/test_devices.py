@@ -233,7 +233,9 @@ def test_an_update_that_starts_outside_a_sharded_array_is_clamped(update, column
 
 
 def on_rows(y):
-    return lax.with_sharding_constraint(y, jax.NamedSharding(mesh_of(AxisType.Auto), P(("a", "b"))))
+    """The reference runs op by op, and stays on one device."""
+    rows = jax.NamedSharding(mesh_of(AxisType.Auto), P(("a", "b")))
+    return lax.with_sharding_constraint(y, rows) if isinstance(y, jax.core.Tracer) else y
 
 
 def scattered(how, count):
@@ -273,8 +275,18 @@ def test_data_moves_between_shards_as_on_one_device(name, backend, monkeypatch):
     fn, spec = HARD_FOR_THE_PARTITIONER[name]
     x = np.arange(1, 33, dtype=np.float32).reshape(8, 4)
     result = fuse(fn, backend=backend)(put(x, spec))
-    monkeypatch.setitem(globals(), "on_rows", itself)
     np.testing.assert_array_equal(result, fn(jnp.asarray(x)))
+
+
+@needs_four
+@pytest.mark.parametrize("dtype", ["int8", "uint32", "bool"])
+@pytest.mark.parametrize("how", ["min", "max"])
+def test_uneven_updates_of_whole_numbers_leave_the_first_row_alone(how, dtype):
+    def update(x):
+        return getattr(x.at[jnp.arange(3) + 2], how)(x[5:])
+
+    x = (np.arange(32).reshape(8, 4) * 7 % 5 - 2).astype(dtype)
+    np.testing.assert_array_equal(fuse(update)(put(x, P("a"))), update(jnp.asarray(x)))
 
 
 # An input's seed decides how it is sharded.

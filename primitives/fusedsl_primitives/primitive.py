@@ -77,11 +77,14 @@ class _FusionPrimitive(Primitive):
     multiple_results = True
 
     def is_high(self, *avals: Any, **params: Any) -> bool:
-        """High-level types count at its ends only. `jaxpr_to_compile` expands those inside."""
+        """Tell whether a fusion takes or gives a value of a high-level type, as a partial sum.
+
+        Those inside it do not count, since `jaxpr_to_compile` expands them.
+        """
         return any(aval.is_high for aval in (*avals, *params["jaxpr"].out_avals))
 
     def to_lojax(self, *args: Any, jaxpr: Jaxpr, compiler: Compiler) -> list[Any]:
-        """Bind it again on the arrays that make up such values, as the terms of a partial sum."""
+        """Bind a fusion again, on the plain arrays that make up its values of high-level types."""
         low, consts = inline(pe.lower_jaxpr2(close(jaxpr)))
         pairs = zip(jaxpr.in_avals, args, strict=True)
         arrays = [array for aval, x in pairs for array in aval.lower_val(x)]

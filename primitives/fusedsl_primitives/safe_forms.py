@@ -61,7 +61,7 @@ def _pad_in_steps(eqn: JaxprEqn, x: Any, fill: Any) -> Any:
     """
     widths = eqn.params["padding_config"]
     if not any(_cropped(before) or _cropped(after) or step for before, after, step in widths):
-        return _bound(eqn, x, fill)
+        return _bind_retyped(eqn, x, fill)
     if any(step for _, _, step in widths):
         x = lax.pad(x, fill, [(0, 0, step) for _, _, step in widths])
     x = lax.pad(x, fill, [(a + _cropped(a), b + _cropped(b), 0) for a, b, _ in widths])
@@ -82,7 +82,7 @@ def _slice_then_stride(eqn: JaxprEqn, x: Any) -> Any:
     starts, strides = eqn.params["start_indices"], eqn.params["strides"]
     result: Any = eqn.outvars[0].aval
     if not strides or all(stride == 1 for stride in strides) or result.size == 0:
-        return _bound(eqn, x)
+        return _bind_retyped(eqn, x)
     axes = list(zip(starts, result.shape, strides, strict=True))
     span = lax.slice(x, starts, [start + (count - 1) * stride + 1 for start, count, stride in axes])
     steps = [1 if count == 1 else stride for _, count, stride in axes]
@@ -97,7 +97,7 @@ def _with_clamped_starts(eqn: JaxprEqn, x: Any, *rest: Any) -> Any:
     boxes, starts = rest[: len(rest) - x.ndim], rest[len(rest) - x.ndim :]
     sizes = boxes[0].shape if boxes else eqn.params["slice_sizes"]
     axes = zip(starts, x.shape, sizes, strict=True)
-    return _bound(eqn, x, *boxes, *(_clamped(i, n - size) for i, n, size in axes))
+    return _bind_retyped(eqn, x, *boxes, *(_clamped(i, n - size) for i, n, size in axes))
 
 
 def _clamped(start: Any, last: Any) -> Any:
@@ -112,7 +112,7 @@ def _with_wide_indices(eqn: JaxprEqn, x: Any, indices: Any, *updates: Any) -> An
 
     gather(x, i)  ->  gather(x, int32(i))
     """
-    return _bound(eqn, x, _widened(indices), *updates)
+    return _bind_retyped(eqn, x, _widened(indices), *updates)
 
 
 def _with_even_updates(devices: int, eqn: JaxprEqn, x: Any, indices: Any, updates: Any) -> Any:
@@ -153,7 +153,7 @@ def _extremes(dtype: Any) -> tuple[Any, Any]:
     return (False, True) if dtype == jnp.bool_ else (-np.inf, np.inf)
 
 
-def _bound(eqn: JaxprEqn, *operands: Any) -> Any:
+def _bind_retyped(eqn: JaxprEqn, *operands: Any) -> Any:
     """Apply `eqn` to operands off the mesh, whose dtypes may not be those that it had."""
     pairs = zip(eqn.invars, operands, strict=True)
     invars: list[Any] = [Var(atom.aval.update(dtype=jax.typeof(x).dtype)) for atom, x in pairs]
