@@ -100,6 +100,9 @@ def _flags(cpu: Host) -> str:
 def _target_machine(cpu: Host) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # LLVM 22 looks for a CRC along every path through a loop's integer arithmetic. With random
+    # bits in the loop, those are too many for it ever to finish.
+    llvm.set_option("fusedsl", "-disable-loop-idiom-hashrecognize")
     # The small code model reaches constants without spending a register on each address.
     return llvm.Target.from_triple(cpu.triple).create_target_machine(
         cpu.cpu_name, _flags(cpu), reloc="pic", codemodel="small"
