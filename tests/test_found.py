@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from fusedsl import fuse
 from fusedsl.backends.gpu.cards import has_triton
 from fuzz.cases import Case, Input
 from fuzz.judge import PASSED, judge
@@ -225,3 +227,10 @@ def test_on_a_small_machine(case, name, machine):
 @pytest.mark.parametrize("name", FOUND)
 def test_found(name):
     check(FOUND[name])
+
+
+def test_a_kernel_multiplies_by_a_mask_as_written():
+    x, mask = np.array([np.inf, np.nan, -1, 2], np.float32), np.array([False, False, False, True])
+    result = fuse(lambda x, mask: x * mask, strict=True)(x, mask)
+    np.testing.assert_array_equal(result, [np.nan, np.nan, 0, 2])
+    assert np.signbit(result[2])
