@@ -15,7 +15,7 @@ from fusedsl import loops
 from fusedsl.backends import registry
 from fusedsl.backends.cpu import runtime
 from fusedsl.backends.cpu.host import OLDER_CPUS, host
-from fusedsl.errors import Refusal
+from fusedsl.errors import FusionError, Refusal
 from fusedsl.generate import Generator
 from fusedsl.kernel.nodes import Block, Kernel, Load, Statement, Store, walk
 from fusedsl.schedule import target
@@ -28,6 +28,7 @@ from fuzz.cases import Case
 
 MOST_INTERPRETED_STORES = 600  # Mosaic GPU's search for races compares each with all before it
 MOST_COMPILED_LOADS = 500  # each is a callback, and XLA takes minutes to compile so many
+MOST_TRITON_STORES = 50_000  # in its interpreter, each may copy the whole array
 
 
 @contextmanager
@@ -48,7 +49,10 @@ def machine_of(case: Case) -> Iterator[None]:
         patch(placement, "SMALL", 8)
         patch(loops, "SMALL", 8)
         if case.backend == "mosaic" and case.schedule:
-            patch(registry.Backend, "_for_mosaic", _unless_slow(registry.Backend._for_mosaic))
+            for_mosaic = _unless_slow_in_mosaic(registry.Backend._for_mosaic)
+            patch(registry.Backend, "_for_mosaic", for_mosaic)
+        if case.backend == "triton" and case.schedule and case.schedule[0] != "variant":
+            patch(registry.Backend, "taking", _unless_slow_in_triton(registry.Backend.taking))
         if case.guarded:
             patch(runtime, "launch", guarded.launch)
         if case.schedule and case.schedule[0] == "variant":
@@ -71,7 +75,7 @@ def scattered(array: np.ndarray, seed: int) -> jax.Array:
     return jax.device_put(array, jax.NamedSharding(mesh, spec))
 
 
-def _unless_slow(for_mosaic: Any) -> Any:
+def _unless_slow_in_mosaic(for_mosaic: Any) -> Any:
     def checked(backend: registry.Backend, kernel: Kernel) -> Kernel | Refusal:
         if isinstance(legal := for_mosaic(backend, kernel), Refusal):
             return legal
@@ -80,6 +84,17 @@ def _unless_slow(for_mosaic: Any) -> Any:
         if loads > MOST_COMPILED_LOADS or stores > MOST_INTERPRETED_STORES:
             return Refusal("the interpreter would take minutes")
         return legal
+
+    return checked
+
+
+def _unless_slow_in_triton(taking: Any) -> Any:
+    """Refuse a random schedule as an illegal one is refused, so that the case tries another."""
+
+    def checked(backend: registry.Backend, kernel: Kernel, name: str) -> Any:
+        if kernel.programs * _stores(kernel.body) > MOST_TRITON_STORES:
+            raise FusionError("the interpreter would take minutes")
+        return taking(backend, kernel, name)
 
     return checked
 
