@@ -484,23 +484,3 @@ def test_a_cpu_that_this_machine_cannot_run_is_refused(pretend_cpu, monkeypatch)
     pretend_cpu("haswell")
     with pytest.raises(FusionError, match=r"lacks.*avx2"):
         host()
-
-
-RANDOM_CHOICES = """
-import jax, numpy as np
-from fusedsl import fuse
-
-def choose(key, columns):
-    return jax.random.bits(key, (40, columns)).argmax(1)
-
-for columns in (128, 256, 512, 1024):  # LLVM suspects a CRC in loops of 8, 16, 24, ... turns
-    key = jax.random.key(columns)
-    chosen = fuse(lambda key: choose(key, columns), strict=True)(key)
-    np.testing.assert_array_equal(chosen, choose(key, columns))
-print("all are right")
-"""
-
-
-def test_a_loop_that_reduces_random_bits_compiles():
-    """It has its own process, since nothing can interrupt LLVM."""
-    assert "all are right" in finish(start("-c", RANDOM_CHOICES, FUSEDSL_CACHE="off"))[0]

@@ -10,6 +10,7 @@ from benchmarks.workloads import with_backward
 from checking import assert_keeps_promise, assert_same_bits, random, shaped
 from fusedsl import explain
 from moving import check_left_to_xla, check_with_gradients, each, whole_numbers
+from processes import finish, start
 
 SHAPE = (7, 37)
 
@@ -113,3 +114,23 @@ def test_other_generators_stay_with_xla(cpu):
 def test_the_older_layout_of_bits_stays_with_xla(cpu):
     with jax.threefry_partitionable(False):
         check_left_to_xla(cpu, "partitionable is off", DRAWS["bits"], jr.key(0))
+
+
+RANDOM_CHOICES = """
+import jax, numpy as np
+from fusedsl import fuse
+
+def choose(key, columns):
+    return jax.random.bits(key, (40, columns)).argmax(1)
+
+for columns in (128, 256, 512, 1024):  # LLVM suspects a CRC in loops of 8, 16, 24, ... turns
+    key = jax.random.key(columns)
+    chosen = fuse(lambda key: choose(key, columns), strict=True)(key)
+    np.testing.assert_array_equal(chosen, choose(key, columns))
+print("all are right")
+"""
+
+
+def test_a_loop_that_reduces_random_bits_compiles():
+    """It has its own process, since nothing can interrupt LLVM."""
+    assert "all are right" in finish(start("-c", RANDOM_CHOICES, FUSEDSL_CACHE="off"))[0]
