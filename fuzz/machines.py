@@ -25,8 +25,9 @@ from fusedsl.segment import placement
 from fusedsl.segment.segment import Segment
 from fuzz import guarded
 from fuzz.cases import Case
+from fuzz.schedules import SCHEDULES
 
-MOST_INTERPRETED_STORES = 600  # Mosaic GPU's search for races compares each with all before it
+MOST_MOSAIC_STORES = 600  # Mosaic GPU's search for races compares each with all before it
 MOST_COMPILED_LOADS = 500  # each is a callback, and XLA takes minutes to compile so many
 MOST_TRITON_STORES = 50_000  # in its interpreter, each may copy the whole array
 
@@ -51,7 +52,7 @@ def machine_of(case: Case) -> Iterator[None]:
         if case.backend == "mosaic" and case.schedule:
             for_mosaic = _unless_slow_in_mosaic(registry.Backend._for_mosaic)
             patch(registry.Backend, "_for_mosaic", for_mosaic)
-        if case.backend == "triton" and case.schedule and case.schedule[0] != "variant":
+        if case.backend == "triton" and case.schedule and case.schedule[0] in SCHEDULES:
             patch(registry.Backend, "taking", _unless_slow_in_triton(registry.Backend.taking))
         if case.guarded:
             patch(runtime, "launch", guarded.launch)
@@ -81,7 +82,7 @@ def _unless_slow_in_mosaic(for_mosaic: Any) -> Any:
             return legal
         loads = sum(isinstance(statement, Load) for statement in walk(legal.body))
         stores = legal.programs * _stores(legal.body)
-        if loads > MOST_COMPILED_LOADS or stores > MOST_INTERPRETED_STORES:
+        if loads > MOST_COMPILED_LOADS or stores > MOST_MOSAIC_STORES:
             return Refusal("the interpreter would take minutes")
         return legal
 

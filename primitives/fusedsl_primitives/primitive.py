@@ -77,7 +77,7 @@ class _FusionPrimitive(Primitive):
     multiple_results = True
 
     def is_high(self, *avals: Any, **params: Any) -> bool:
-        """Tell whether a fusion takes or gives a value of a high-level type, as a partial sum.
+        """Tell whether a fusion takes or gives a value of a high-level type, like a partial sum.
 
         Those inside it do not count, since `jaxpr_to_compile` expands them.
         """
