@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import jax
 
@@ -15,24 +15,19 @@ import fusedsl_primitives
 from fusedsl import switches
 from fusedsl.arguments import Skeleton, are_arrays, separate
 from fusedsl.errors import FusionError
-from fusedsl.faults import Faults, warn
+from fusedsl.faults import warn
 from fusedsl.frontend.complex_ends import call_on_parts, has_complex_ends
 from fusedsl.frontend.evaluate import as_function
+from fusedsl.hooks import KernelCompiler
 from fusedsl.ir.fusion import Fusion, Pass
 from fusedsl.options import Options
 from fusedsl.recompiles import RecompileWatch
 from fusedsl.tracing import call_on_arrays, check_hashable, error_at_caller, name_of
 from fusedsl_primitives import UNSUPPORTED_JAX, hide_from_tracebacks, transparent_jit
 
-if TYPE_CHECKING:  # an unsupported JAX may have none of these
-    from jax.extend.core import Jaxpr, JaxprEqn, Var
-
-    from fusedsl_primitives import Site
-
 hide_from_tracebacks(__file__)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-T = TypeVar("T")
 
 _NOT_GIVEN: Any = object()
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
@@ -100,79 +95,6 @@ def fuse(
     if fn_or_fusion is _NOT_GIVEN:
         return functools.partial(_fused, options=options)
     return _fused(fn_or_fusion, options)
-
-
-@dataclass(frozen=True)
-class KernelCompiler:
-    """What the fusion primitive carries: a `fusedsl_primitives.Compiler`.
-
-    The compiler's stages are imported when first used, to keep `import fusedsl` quick.
-    """
-
-    function: str
-    options: Options
-    steps: tuple[str, ...] = ()  # from the user's function to this fusion
-
-    @property
-    def name(self) -> str:
-        return "_".join((self.function, *self.steps))
-
-    def derived(self, step: str, instead_of: str = "") -> Self:
-        earlier = self.steps[:-1] if self.steps[-1:] == (instead_of,) else self.steps
-        return dataclasses.replace(self, steps=(*earlier, step))
-
-    def without_kernels(self) -> Self:
-        return dataclasses.replace(self, options=Options(backend="xla"))
-
-    def exchange_sums(self, joint: Jaxpr, is_tangent: Sequence[bool]) -> Jaxpr:
-        from fusedsl.segment.exchange import exchange_sums
-
-        exchanged = functools.partial(exchange_sums, joint, is_tangent, self.left_to_xla)
-        return self.attempt(joint, exchanged, lambda: joint)
-
-    def choose_saved(self, forward: Jaxpr, needed: Sequence[Var]) -> list[Var]:
-        from fusedsl.segment.saving import choose_saved
-
-        return self.attempt(
-            forward,
-            lambda: choose_saved(forward, needed, self.left_to_xla(forward)),
-            lambda: list(needed),
-        )
-
-    def left_to_xla(self, jaxpr: Jaxpr) -> Collection[int]:
-        from fusedsl.segment.placement import left_to_xla
-
-        everything: Collection[int] = range(len(jaxpr.eqns))
-        if self.options.backend == "xla":
-            return everything
-        if self.options.strict:
-            return ()
-        return self.attempt(jaxpr, lambda: left_to_xla(jaxpr), lambda: everything)
-
-    def leave_to_jax(self, eqn: JaxprEqn) -> None:
-        from fusedsl.program import Fallback
-
-        if self.options.strict:
-            raise Fallback.beside_refs(eqn).under_strict(self.name)
-
-    def run(self, jaxpr: Jaxpr, site: Site, *args: Any) -> Sequence[Any]:
-        from fusedsl.compiler import runnable
-
-        return runnable(jaxpr, self.name, self.options, site)(*args)
-
-    def attempt(self, jaxpr: Jaxpr, ours: Callable[[], T], plain: Callable[[], T]) -> T:
-        try:
-            return ours()
-        except Exception as error:
-            failure = error
-        result = plain()  # outside the handler, so that the user's error is chained to none
-
-        from fusedsl.reproducer import report_of
-
-        faults = Faults(self.name, self.options.strict)
-        faults.reason_for(failure)
-        faults.warn(functools.partial(report_of, program=jaxpr))
-        return result
 
 
 @jax.tree_util.register_dataclass

@@ -19,6 +19,7 @@ try:
         batching,
         checkpoint,
         differentiation,
+        lowering,
         transposition,
     )
     from fusedsl_primitives.cards import Card, find_card

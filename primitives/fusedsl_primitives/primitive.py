@@ -11,28 +11,18 @@ from typing import Any, Protocol, Self, TypeVar
 
 import jax
 from jax._src import checkify, dispatch
-from jax._src.interpreters import mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.util import weakref_lru_cache
 from jax.experimental import jet
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun, new_jaxpr_eqn
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, new_jaxpr_eqn
 
 from fusedsl_primitives.control_flow import defining_constants, map_bodies, offloads_its_body
 from fusedsl_primitives.cse import merge_rematerialized
-from fusedsl_primitives.fences import run_between_fences
 from fusedsl_primitives.inlining import flatten_to_operands, inline
 from fusedsl_primitives.jaxprs import assemble, close, keep, replay, substitute, variables
 from fusedsl_primitives.references import call_without_refs, uses_refs
-from fusedsl_primitives.safe_forms import run_in_safe_forms
-from fusedsl_primitives.settings import plain_settings
 from fusedsl_primitives.sites import (
     Site,
-    allow_export,
-    count_devices,
-    off_mesh,
-    retyped,
-    site_of,
-    without_mesh,
 )
 
 T = TypeVar("T")
@@ -162,30 +152,6 @@ def _run_now(*args: Any, jaxpr: Jaxpr, compiler: Compiler) -> Any:
     return dispatch.apply_primitive(fusion_p, *args, jaxpr=jaxpr, compiler=compiler)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Jaxpr, compiler: Compiler) -> Any:
-    flat, consts = jaxpr_to_compile(jaxpr, compiler)
-
-    def run(site: Site, *operands: Any) -> list[Any]:
-        operands = (*consts, *operands)
-        with without_mesh():
-            plain = retyped(operands, [off_mesh(jax.typeof(x)) for x in operands])
-            program: Callable[..., Sequence[Any]] = partial(compiler.run, flat, site)
-            if site.meets_partitioner:
-                program = partial(run_in_safe_forms, count_devices(ctx), program)
-            if site.is_exported:
-                traced = jax.make_jaxpr(program)(*plain)
-                allow_export(traced.jaxpr, "fusedsl_")
-                program = jaxpr_as_fun(traced)
-            return retyped(run_between_fences(program, *plain), jaxpr.out_avals)
-
-    platforms = ctx.platforms or ctx.module_context.platforms
-    rules = {name: mlir.lower_fun(partial(run, site_of(ctx, name))) for name in platforms}
-    dtypes = {str(getattr(x.aval, "dtype", "")) for e in flat.eqns for x in (*e.invars, *e.outvars)}
-    # Pallas's interpreter traces a kernel again as it is lowered.
-    with plain_settings(x64=not dtypes.isdisjoint(["float64", "int64", "uint64"])):
-        return mlir.lower_per_platform(ctx, compiler.name, rules, None, jaxpr.effects, *args)
-
-
 def _drop_unused(used_outputs: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     eqn = rest[-1]  # JAX 0.12 passes the liveness of Refs before it
     if not any(used_outputs) and not pe.has_effects(eqn):
@@ -214,7 +180,6 @@ def _taylor_series(primals: Any, series: Any, *, jaxpr: Jaxpr, compiler: Compile
 
 fusion_p.def_effectful_abstract_eval(_abstract_eval)
 fusion_p.def_impl(_run_now)
-mlir.register_lowering(fusion_p, _lower)
 pe.dce_rules[fusion_p] = _drop_unused
 checkify.error_checks[fusion_p] = _checkify
 jet.jet_rules[fusion_p] = _taylor_series  # type: ignore[assignment]

@@ -1,0 +1,95 @@
+"""The compiler's decisions, in the form in which the fusion primitive asks for them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from fusedsl.faults import Faults
+from fusedsl.options import Options
+from fusedsl_primitives import hide_from_tracebacks
+
+if TYPE_CHECKING:  # an unsupported JAX may have none of these
+    from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+    from fusedsl_primitives import Site
+
+hide_from_tracebacks(__file__)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class KernelCompiler:
+    """What the fusion primitive carries: a `fusedsl_primitives.Compiler`.
+
+    The compiler's stages are imported when first used, to keep `import fusedsl` quick.
+    """
+
+    function: str
+    options: Options
+    steps: tuple[str, ...] = ()  # from the user's function to this fusion
+
+    @property
+    def name(self) -> str:
+        return "_".join((self.function, *self.steps))
+
+    def derived(self, step: str, instead_of: str = "") -> Self:
+        earlier = self.steps[:-1] if self.steps[-1:] == (instead_of,) else self.steps
+        return dataclasses.replace(self, steps=(*earlier, step))
+
+    def without_kernels(self) -> Self:
+        return dataclasses.replace(self, options=Options(backend="xla"))
+
+    def exchange_sums(self, joint: Jaxpr, is_tangent: Sequence[bool]) -> Jaxpr:
+        from fusedsl.segment.exchange import exchange_sums
+
+        exchanged = functools.partial(exchange_sums, joint, is_tangent, self.left_to_xla)
+        return self.attempt(joint, exchanged, lambda: joint)
+
+    def choose_saved(self, forward: Jaxpr, needed: Sequence[Var]) -> list[Var]:
+        from fusedsl.segment.saving import choose_saved
+
+        return self.attempt(
+            forward,
+            lambda: choose_saved(forward, needed, self.left_to_xla(forward)),
+            lambda: list(needed),
+        )
+
+    def left_to_xla(self, jaxpr: Jaxpr) -> Collection[int]:
+        from fusedsl.segment.placement import left_to_xla
+
+        everything: Collection[int] = range(len(jaxpr.eqns))
+        if self.options.backend == "xla":
+            return everything
+        if self.options.strict:
+            return ()
+        return self.attempt(jaxpr, lambda: left_to_xla(jaxpr), lambda: everything)
+
+    def leave_to_jax(self, eqn: JaxprEqn) -> None:
+        from fusedsl.program import Fallback
+
+        if self.options.strict:
+            raise Fallback.beside_refs(eqn).under_strict(self.name)
+
+    def run(self, jaxpr: Jaxpr, site: Site, *args: Any) -> Sequence[Any]:
+        from fusedsl.compiler import runnable
+
+        return runnable(jaxpr, self.name, self.options, site)(*args)
+
+    def attempt(self, jaxpr: Jaxpr, ours: Callable[[], T], plain: Callable[[], T]) -> T:
+        try:
+            return ours()
+        except Exception as error:
+            failure = error
+        result = plain()  # outside the handler, so that the user's error is chained to none
+
+        from fusedsl.reproducer import report_of
+
+        faults = Faults(self.name, self.options.strict)
+        faults.reason_for(failure)
+        faults.warn(functools.partial(report_of, program=jaxpr))
+        return result
