@@ -21,6 +21,7 @@ VARIABLE = "FUSEDSL_CACHE"
 _OFF = ("off", "0", "")
 _FOLDERS = 16  # one for each first digit of a key
 _BLOCK_BYTES = 4096  # the least that a file takes on disk
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 _OWN_NAME = re.compile(r"[0-9a-f]{64}\.\w+")  # other files are never deleted
 
 
@@ -34,13 +35,14 @@ def root() -> Path | None:
 
 def key_of(*facts: object) -> str:
     """For what depends on `facts`, each of which prints alike in every process."""
-    return hashlib.sha256(repr((_release(), *facts)).encode()).hexdigest()
+    return hashlib.sha256(repr((release("fusedsl"), *facts)).encode()).hexdigest()
 
 
 @functools.cache
-def _release() -> str:
+def release(package: str) -> str:
+    """Return the version of a package, without importing it."""
     try:
-        return importlib.metadata.version("fusedsl")
+        return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return "not installed"
 
@@ -67,13 +69,27 @@ class Store:
             os.utime(path)  # what is in use goes last
         return content
 
+    def read_checked(self, key: str) -> bytes | None:
+        """Return what `write_checked` was given for this very key, or None."""
+        entry = self.read(key) or b""
+        checksum, content = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+        return content if checksum == _checksum(key, content) else None
+
+    def write_checked(self, key: str, content: bytes) -> None:
+        self.write(key, _checksum(key, content) + content)
+
     def write(self, key: str, content: bytes) -> None:
-        if (path := self.path(key)) is None:
+        # An entry larger than its folder's share would drive all others out, and then go itself.
+        if (path := self.path(key)) is None or len(content) > self.most_bytes // _FOLDERS:
             return
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             _replace(path, content)
             _trim(path.parent, self.most_bytes // _FOLDERS)
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
 
 
 def _is_trusted(file: os.stat_result) -> bool:

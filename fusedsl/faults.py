@@ -13,6 +13,7 @@ from fusedsl.limits import LimitError
 from fusedsl_primitives import caller_location
 
 REPRODUCERS = "FUSEDSL_REPRODUCERS"
+FAULTY: set[str] = set()  # the fusions that have met an internal error in this process
 _PASSED_ON = "fusedsl_passes_it_on"
 _shown: dict[Any, Any] = {}  # Python's record, by which it shows equal warnings once
 
@@ -50,6 +51,7 @@ class Faults:
         if isinstance(error, LimitError):
             return Refusal(str(error), "fuse it in smaller parts")
         self.found.append(error)
+        FAULTY.add(self.name)
         remedy = f"report it, with the script that {REPRODUCERS} makes"
         return Refusal(f"an internal error of fusedsl's: {_summary(error)}", remedy)
 

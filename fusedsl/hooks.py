@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from fusedsl import keeping
 from fusedsl.faults import Faults
 from fusedsl.options import Options
 from fusedsl_primitives import hide_from_tracebacks
@@ -15,7 +16,7 @@ from fusedsl_primitives import hide_from_tracebacks
 if TYPE_CHECKING:  # an unsupported JAX may have none of these
     from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-    from fusedsl_primitives import Site
+    from fusedsl_primitives import Module, Site
 
 hide_from_tracebacks(__file__)
 
@@ -24,9 +25,9 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class KernelCompiler:
-    """What the fusion primitive carries: a `fusedsl_primitives.Compiler`.
+    """What the fusion primitive carries: a `fusedsl_primitives.Compiler` that keeps its work.
 
-    The compiler's stages are imported when first used, to keep `import fusedsl` quick.
+    The compiler's stages are imported when first used, so what is kept needs none of them.
     """
 
     function: str
@@ -51,23 +52,36 @@ class KernelCompiler:
         return self.attempt(joint, exchanged, lambda: joint)
 
     def choose_saved(self, forward: Jaxpr, needed: Sequence[Var]) -> list[Var]:
-        from fusedsl.segment.saving import choose_saved
+        defined = [*forward.invars, *(var for eqn in forward.eqns for var in eqn.outvars)]
+        positions = {var: position for position, var in enumerate(defined)}
 
-        return self.attempt(
-            forward,
-            lambda: choose_saved(forward, needed, self.left_to_xla(forward)),
-            lambda: list(needed),
-        )
+        def cut() -> list[int]:
+            from fusedsl.segment.saving import choose_saved
+
+            saved = choose_saved(forward, needed, self.left_to_xla(forward))
+            return [positions[var] for var in saved]
+
+        def chosen() -> list[Var]:
+            question = "choose_saved", forward, [positions[var] for var in needed]
+            return [defined[position] for position in self._decided(question, cut)]
+
+        return self.attempt(forward, chosen, lambda: list(needed))
 
     def left_to_xla(self, jaxpr: Jaxpr) -> Collection[int]:
-        from fusedsl.segment.placement import left_to_xla
+        def placed() -> list[int]:
+            from fusedsl.segment.placement import left_to_xla
+
+            return list(left_to_xla(jaxpr))
+
+        def left() -> Collection[int]:
+            return set(self._decided(("left_to_xla", jaxpr), placed))
 
         everything: Collection[int] = range(len(jaxpr.eqns))
         if self.options.backend == "xla":
             return everything
         if self.options.strict:
             return ()
-        return self.attempt(jaxpr, lambda: left_to_xla(jaxpr), lambda: everything)
+        return self.attempt(jaxpr, left, lambda: everything)
 
     def leave_to_jax(self, eqn: JaxprEqn) -> None:
         from fusedsl.program import Fallback
@@ -79,6 +93,19 @@ class KernelCompiler:
         from fusedsl.compiler import runnable
 
         return runnable(jaxpr, self.name, self.options, site)(*args)
+
+    def may_keep(self) -> bool:
+        return type(self.options) is Options and keeping.is_allowed(self.options)
+
+    def recall(self, key: str) -> bytes | None:
+        return keeping.recall_module(key)
+
+    def keep(self, key: str, module: Module) -> None:
+        keeping.keep_module(key, module)
+
+    def _decided(self, question: object, decide: Callable[[], list[int]]) -> list[int]:
+        """Return `decide()`, or what it gave for the same question in an earlier process."""
+        return keeping.decision((self.options, question), decide) if self.may_keep() else decide()
 
     def attempt(self, jaxpr: Jaxpr, ours: Callable[[], T], plain: Callable[[], T]) -> T:
         try:

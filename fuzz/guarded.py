@@ -15,7 +15,8 @@ import jax
 import llvmlite.binding as llvm
 import numpy as np
 
-from fusedsl.backends.cpu import linking
+from fusedsl.backends.cpu import linking, objects
+from fusedsl.backends.cpu.host import host
 from fusedsl.backends.cpu.runtime import NativeKernel
 from fusedsl.kernel.scratch import ALIGNMENT
 
@@ -74,9 +75,8 @@ def launch(
 
 @functools.lru_cache(maxsize=256)
 def _compiled(kernel: NativeKernel) -> Any:
-    return linking._linked(
-        kernel.name, kernel.ir + _ENTRY, llvm.JITLibraryBuilder().export_symbol("entry")
-    )
+    code = objects.from_source(kernel.name, kernel.ir + _ENTRY, host())
+    return linking.link(code, llvm.JITLibraryBuilder().export_symbol("entry"))
 
 
 def _run(

@@ -44,6 +44,8 @@ def machine_of(case: Case) -> Iterator[None]:
         def patch(owner: Any, name: str, value: Any) -> None:
             stack.enter_context(mock.patch.object(owner, name, value))
 
+        # The cache knows nothing of these patches, also where a failure is replayed by hand.
+        stack.enter_context(mock.patch.dict(os.environ, FUSEDSL_CACHE="off"))
         usual_cpu = target.cpu_target(2, vector_bytes, 1 << 20)
         patch(registry, "cpu_target", lambda *_: replace(usual_cpu, **facts))
         patch(registry, "GPU", replace(target.GPU, **facts))

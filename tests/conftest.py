@@ -21,7 +21,8 @@ MOST_INTERPRETED_ACCESSES = 700  # in a test; Mosaic's interpreter compares each
 
 # Prove of every kernel that it stays in bounds and does not race.
 os.environ.setdefault("FUSEDSL_PROVE", "1")
-# Tests of the disk cache give it a folder of their own. No other may use the user's.
+# Tests of the disk cache give it a folder of their own. No other may use the user's, where a
+# compiled fusion would hide what a test has patched, and a planted fault would outlive its test.
 os.environ["FUSEDSL_CACHE"] = "off"
 # With no device, the CUDA plugin loads its compilers only if it is not asked to run anything.
 if shutil.which("nvidia-smi") is None:

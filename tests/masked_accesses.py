@@ -4,12 +4,11 @@ import ctypes
 import functools
 import mmap
 from typing import NamedTuple
-from unittest import mock
 
 import llvmlite.binding as llvm
 import numpy as np
 
-from fusedsl.backends.cpu import linking
+from fusedsl.backends.cpu import linking, objects
 from fusedsl.backends.cpu.emitter import emit
 from fusedsl.ir.dtypes import I32, DType
 from fusedsl.ir.index import Index, Var
@@ -145,8 +144,8 @@ def faults_in(accesses, cpu):
     A stray load, or a stray store that leaves no trace in the guard bytes, ends the process.
     """
     source = module_of([kernel_of(access) for access in accesses], cpu, "program")
-    with mock.patch.object(linking, "host", lambda: cpu):
-        library = linking._linked("masks", source, llvm.JITLibraryBuilder().export_symbol("table"))
+    code = objects.from_source("masks", source, cpu)
+    library = linking.link(code, llvm.JITLibraryBuilder().export_symbol("table"))
     table = (_Program * len(accesses)).from_address(library["table"])
     faults = (_first_fault(*pair) for pair in zip(accesses, table, strict=True))
     return list(filter(None, faults))

@@ -32,3 +32,8 @@ def finish(*processes, timeout=600):
     for process, output in zip(processes, outputs, strict=True):
         assert process.returncode == 0, output
     return outputs
+
+
+def files_in(folder):
+    """What processes have left there, at any depth."""
+    return sorted(path for path in folder.rglob("*") if path.is_file())

@@ -12,7 +12,7 @@ import pytest
 from fusedsl import cache, fuse
 from fusedsl.backends.cpu import objects
 from fusedsl.backends.cpu.host import host
-from processes import finish, start
+from processes import files_in, finish, start
 
 SOURCE = "define i32 @answer() {\nret i32 42\n}"
 OTHER = SOURCE.replace("42", "43")
@@ -36,10 +36,6 @@ def code_of(source=SOURCE, **facts):
     return objects.object_code("answer", source, replace(host(), **facts))
 
 
-def files_in(folder):
-    return sorted(path for path in folder.rglob("*") if path.is_file())
-
-
 def test_a_second_process_needs_no_llvm(folder):
     first = finish(start(__file__, "compile", PYTHONHASHSEED="1"))
     entries = files_in(folder)
@@ -54,7 +50,7 @@ def test_code_is_keyed_by_source_processor_and_versions(compiled, monkeypatch):
     code_of(cpu_name="x86-64" if host().is_x86 else "cortex-a53")
     monkeypatch.setattr(objects.llvmlite, "__version__", "99")
     code_of()
-    monkeypatch.setattr(cache, "_release", lambda: "99")
+    monkeypatch.setattr(cache, "release", lambda _: "99")
     code_of()
     assert len(compiled) == 6
 

@@ -18,7 +18,7 @@ from jax.experimental.layout import Format, Layout
 
 import building
 from fusedsl import fuse
-from fusedsl.backends.cpu import ffi, objects, runtime
+from fusedsl.backends.cpu import ffi, linking, objects, runtime
 from fusedsl.backends.cpu import host as host_module
 from fusedsl.backends.cpu.emitter import emit
 from fusedsl.backends.cpu.exclusive import exclusive
@@ -413,9 +413,9 @@ def test_equal_code_is_compiled_once_and_keeps_each_name():
     first = increment(77)
     second = replace(first, name="fusedsl_other")
     apply(first, rows_of(77))
-    loaded = len(runtime._handlers)
+    loaded = len(linking._handlers)
     compiled = jax.jit(lambda x: apply(second, x)).lower(rows_of(77)).compile()
-    assert len(runtime._handlers) == loaded
+    assert len(linking._handlers) == loaded
     assert target_name(second).startswith("fusedsl_other_")
     assert target_name(second) in compiled.as_text()
     assert target_name(first) != target_name(replace(first, programs=76))
@@ -440,7 +440,7 @@ def test_an_undefined_symbol_is_an_error_every_time():
     for _ in range(2):
         with pytest.raises(FusionError, match="lacks"):
             apply(kernel, rows_of(1))
-    assert target_name(kernel) not in runtime._targets
+    assert target_name(kernel) not in linking.TARGETS
 
 
 def test_invalid_ir_is_an_error():

@@ -19,7 +19,7 @@ from fusedsl import (
     generate,
     limits,
 )
-from fusedsl.backends.cpu import emitter, linking
+from fusedsl.backends.cpu import emitter, objects
 from fusedsl.backends.gpu import elementwise as gpu_elementwise
 from fusedsl.ir.fusion import active_fusion
 from fusedsl.limits import LimitError
@@ -99,7 +99,7 @@ def test_a_fault_in_llvm_leaves_its_segment_and_repeats_no_effect(cpu, monkeypat
         return two_kernels(x)
 
     calls, x = [], random((131, 259))
-    plant(monkeypatch, linking, "object_code", lambda name, *_: name == "fusedsl_noisy_1")
+    plant(monkeypatch, objects, "object_code", lambda name, *_: name == "fusedsl_noisy_1")
     fused = fuse(noisy)
     result, _ = warned_once(fused, x)
     jax.effects_barrier()
@@ -108,7 +108,7 @@ def test_a_fault_in_llvm_leaves_its_segment_and_repeats_no_effect(cpu, monkeypat
 
 
 def test_explain_shows_what_runs_after_a_fault_in_llvm(cpu, monkeypatch):
-    plant(monkeypatch, linking, "object_code", lambda name, *_: name == "fusedsl_unbuilt_1")
+    plant(monkeypatch, objects, "object_code", lambda name, *_: name == "fusedsl_unbuilt_1")
 
     @fuse
     def unbuilt(x):
@@ -214,7 +214,7 @@ def test_a_fault_in_a_shared_launch_leaves_each_kernel_its_own(cpu, monkeypatch)
         return [jnp.sin(x) * 2 for x in leaves]
 
     leaves = [random((300, 311 + n)) for n in range(4)]
-    plant(monkeypatch, linking, "object_code", lambda name, *_: name.endswith("_all"))
+    plant(monkeypatch, objects, "object_code", lambda name, *_: name.endswith("_all"))
     fused = fuse(each)
     assert_keeps_promise(warned_once(fused, leaves)[0], each, leaves)
     assert kernels_in(fused, leaves) == 4

@@ -11,7 +11,7 @@ from jax import lax
 
 from benchmarks.workloads import layer_norm
 from fusedsl import explain, fuse, generate
-from fusedsl.backends.cpu import runtime
+from fusedsl.backends.cpu import linking
 from replaying import assert_trees_close, normal
 
 X, W, BIAS = normal(131, 129), normal(129, 129) / 11, normal(129)
@@ -141,7 +141,7 @@ def test_equal_layers_are_scheduled_and_compiled_once(monkeypatch, cpu):
         return fuse(model)
 
     stack(1)(X[:127])  # loads what all kernels share
-    scheduled, loaded = counted(generate, "plan"), counted(runtime, "load_handler")
+    scheduled, loaded = counted(generate, "plan"), counted(linking, "load_handler")
     stack(2)(X)
     assert scheduled
     scheduled.clear()

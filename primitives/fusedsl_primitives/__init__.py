@@ -25,10 +25,12 @@ try:
     from fusedsl_primitives.cards import Card, find_card
     from fusedsl_primitives.control_flow import is_structural, unfused_within
     from fusedsl_primitives.fences import binder_for, fence
+    from fusedsl_primitives.fingerprints import fingerprint
     from fusedsl_primitives.inlining import called_jaxpr, flatten
     from fusedsl_primitives.jaxprs import bind, dependents, open_jaxpr, replay, variables
     from fusedsl_primitives.layouts import Factors, Layout
     from fusedsl_primitives.locations import caller_location, hide_from_tracebacks, user_location
+    from fusedsl_primitives.modules import Module
     from fusedsl_primitives.partitioning import Partitionable
     from fusedsl_primitives.primitive import Compiler, call_fused, fusion_p, jaxpr_to_compile
     from fusedsl_primitives.queries import expected_site, is_any_order, is_elementwise
@@ -63,6 +65,7 @@ __all__ = [
     "Factors",
     "FusedCall",
     "Layout",
+    "Module",
     "Origin",
     "Partitionable",
     "Replacement",
@@ -79,6 +82,7 @@ __all__ = [
     "expected_site",
     "fence",
     "find_card",
+    "fingerprint",
     "flatten",
     "fused_calls",
     "fusion_p",

@@ -13,7 +13,7 @@ XLA gets these updates right there (https://github.com/openxla/xla/issues/49176)
 """
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -65,8 +65,7 @@ def run_between_fences(program: Callable[..., Sequence[Any]], *operands: Any) ->
     Those updates are not ours to change. Where the caller has none on an array of the size of an
     operand or a result, there is no fence, and XLA stays free to fuse across the fusion's ends.
     """
-    caller = jaxpr_being_lowered()
-    sizes: Container[Any] | None = None if caller is None else _sizes_updated_in(caller)
+    sizes = sizes_updated_by_caller()
 
     def is_exposed(value: Any) -> bool:
         return _holds_data(value) and (sizes is None or _size(value) in sizes)
@@ -76,6 +75,12 @@ def run_between_fences(program: Callable[..., Sequence[Any]], *operands: Any) ->
     if any(exposed) or any(map(is_exposed, results)):  # a result of any size may be the box
         return _fence_some(results, list(map(_holds_data, results)))
     return results
+
+
+def sizes_updated_by_caller() -> frozenset[Any] | None:
+    """Return all that fences depend on outside the fusion being lowered. None means any size."""
+    caller = jaxpr_being_lowered()
+    return None if caller is None else _sizes_updated_in(caller)
 
 
 @weakref_lru_cache

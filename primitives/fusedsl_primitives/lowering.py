@@ -1,6 +1,6 @@
 """Lowering the fusion primitive, which is when its compiler runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,9 @@ import jax
 from jax._src.interpreters import mlir
 from jax.extend.core import Jaxpr, jaxpr_as_fun
 
-from fusedsl_primitives.fences import run_between_fences
+from fusedsl_primitives.fences import run_between_fences, sizes_updated_by_caller
+from fusedsl_primitives.fingerprints import in_plain_equations
+from fusedsl_primitives.modules import Keeper, is_for_one_cpu, lower_or_recall
 from fusedsl_primitives.primitive import Compiler, fusion_p, jaxpr_to_compile
 from fusedsl_primitives.safe_forms import run_in_safe_forms
 from fusedsl_primitives.settings import plain_settings
@@ -24,6 +26,21 @@ from fusedsl_primitives.sites import (
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Jaxpr, compiler: Compiler) -> Any:
+    sites = {name: site_of(ctx, name) for name in ctx.platforms or ctx.module_context.platforms}
+    rule = partial(_compile, jaxpr, compiler, sites)
+    if not (is_for_one_cpu(ctx) and isinstance(compiler, Keeper) and compiler.may_keep()):
+        return rule(ctx, *args)
+    facts = in_plain_equations(jaxpr, compiler), compiler, sites, sizes_updated_by_caller()
+    return lower_or_recall(ctx, args, rule, compiler, facts)
+
+
+def _compile(
+    jaxpr: Jaxpr,
+    compiler: Compiler,
+    sites: Mapping[str, Site],
+    ctx: mlir.LoweringRuleContext,
+    *args: Any,
+) -> Any:
     flat, consts = jaxpr_to_compile(jaxpr, compiler)
 
     def run(site: Site, *operands: Any) -> list[Any]:
@@ -39,8 +56,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Jaxpr, compiler: Co
                 program = jaxpr_as_fun(traced)
             return retyped(run_between_fences(program, *plain), jaxpr.out_avals)
 
-    platforms = ctx.platforms or ctx.module_context.platforms
-    rules = {name: mlir.lower_fun(partial(run, site_of(ctx, name))) for name in platforms}
+    rules = {name: mlir.lower_fun(partial(run, site)) for name, site in sites.items()}
     dtypes = {str(getattr(x.aval, "dtype", "")) for e in flat.eqns for x in (*e.invars, *e.outvars)}
     # Pallas's interpreter traces a kernel again as it is lowered.
     with plain_settings(x64=not dtypes.isdisjoint(["float64", "int64", "uint64"])):

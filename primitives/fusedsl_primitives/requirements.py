@@ -26,8 +26,9 @@ NAMES = {
         "AxisData batch_jaxpr2 broadcast_batcher fancy_primitive_batchers vectorized_batcher"
     ),
     "jax._src.interpreters.mlir": (
-        "LoweringRuleContext aval_to_ir_type build_mlir_module_helper custom_call lower_fun "
-        "lower_per_platform lower_with_sharding_in_types module_to_bytecode register_lowering"
+        "LoweringRuleContext ModuleContext aval_to_ir_type build_mlir_module_helper custom_call "
+        "lower_fun lower_per_platform lower_with_sharding_in_types merge_mlir_modules "
+        "module_to_bytecode register_lowering"
     ),
     "jax._src.interpreters.partial_eval": (
         "JaxprTrace custom_partial_eval_rules dce_jaxpr dce_rules has_effects lower_jaxpr2 "
@@ -37,12 +38,15 @@ NAMES = {
     "jax._src.lax.lax": "_reduce_lower",
     "jax._src.lax.slicing": "_scatter_lower",
     "jax._src.lax.windowed_reductions": "_generic_reduce_window_lower",
-    "jax._src.lib.mlir.ir": "Type",
-    "jax._src.lib.xla_client": "HloSharding OpSharding register_custom_call_partitioner",
+    "jax._src.lib.jax_mlir_ext": "inlined_func_call",
+    "jax._src.lib.mlir.dialects.func": "FuncOp return_",
+    "jax._src.lib.mlir.ir": "FunctionType InsertionPoint Location Module Type TypeAttr WalkResult",
+    "jax._src.lib.xla_client": "HloSharding OpSharding Traceback register_custom_call_partitioner",
     "jax._src.mesh": "AbstractMesh empty_abstract_mesh get_abstract_mesh",
-    "jax._src.sharding_impls": "SPMDAxisContext",
+    "jax._src.sharding_impls": "SPMDAxisContext ShardingContext",
     "jax._src.source_info_util": (
-        "current_name_stack is_user_filename register_exclusion user_context user_frames"
+        "current current_name_stack is_user_filename raw_frame_to_frame register_exclusion "
+        "user_context user_frames"
     ),
     "jax._src.state.discharge": "discharge_state",
     "jax._src.state.types": "AbstractRef AccumEffect WriteEffect",

@@ -4,36 +4,70 @@ import ctypes
 import functools
 import itertools
 import mmap
+from collections.abc import Iterable
+from typing import NamedTuple
 
+import jax
 import llvmlite.binding as llvm
 
-from fusedsl.backends.cpu.handler import dispatcher_ir
+from fusedsl.backends.cpu.exclusive import exclusive
 from fusedsl.backends.cpu.host import host
-from fusedsl.backends.cpu.objects import object_code
+from fusedsl.backends.cpu.objects import Object, from_store
 from fusedsl.errors import InternalError
 
+
+class Target(NamedTuple):
+    """A kernel that XLA can call by name, with the keys of the object code that it takes."""
+
+    name: str
+    kernel: str
+    dispatcher: str
+
+
+TARGETS: dict[str, Target] = {}  # those that XLA knows, by name
+_handlers: dict[str, int] = {}  # their addresses, by key
+_dispatchers: dict[str, llvm.ResourceTracker] = {}  # by key
 _library_numbers = itertools.count()
 
 
-def load_handler(name: str, source: str) -> int:
+def register(name: str, kernel: Object, dispatcher: Object) -> None:
+    """Make `kernel` known to XLA, linking it unless the same code is loaded already."""
+    with exclusive():
+        if kernel.key not in _handlers:
+            _handlers[kernel.key] = load_handler(kernel, dispatcher)
+        if name not in TARGETS:
+            handler = jax.ffi.pycapsule(ctypes.c_void_p(_handlers[kernel.key]))
+            jax.ffi.register_ffi_target(name, handler, platform="cpu")
+            TARGETS[name] = Target(name, kernel.key, dispatcher.key)
+
+
+def restore(targets: Iterable[Target]) -> bool:
+    """Register an earlier process's targets, and tell whether the code of all was still there."""
+    read = functools.cache(from_store)
+    for name, kernel_key, dispatcher_key in (x for x in targets if x.name not in TARGETS):
+        kernel, dispatcher = read(name, kernel_key), read("fusedsl_dispatcher", dispatcher_key)
+        if kernel is None or dispatcher is None:
+            return False
+        register(name, kernel, dispatcher)
+    return True
+
+
+def load_handler(kernel: Object, dispatcher: Object) -> int:
     """The address of `@handler`, in a module that ends with `handler_ir`."""
-    builder = llvm.JITLibraryBuilder().add_jit_library(_dispatcher().name)
-    builder.export_symbol("handler").export_symbol("handler.mark")
-    library = _linked(name, source, builder)
+    if dispatcher.key not in _dispatchers:
+        exports = llvm.JITLibraryBuilder().export_symbol("fusedsl_dispatch")
+        _dispatchers[dispatcher.key] = link(dispatcher, exports)
+    builder = llvm.JITLibraryBuilder().add_jit_library(_dispatchers[dispatcher.key].name)
+    library = link(kernel, builder.export_symbol("handler").export_symbol("handler.mark"))
     if host().is_linux:
         _make_one_map(library["handler.mark"], library["handler"])
     return int(library["handler"])
 
 
-@functools.cache
-def _dispatcher() -> llvm.ResourceTracker:
-    builder = llvm.JITLibraryBuilder().export_symbol("fusedsl_dispatch")
-    return _linked("fusedsl_dispatcher", dispatcher_ir(host()), builder)
-
-
-def _linked(name: str, source: str, builder: llvm.JITLibraryBuilder) -> llvm.ResourceTracker:
+def link(linked: Object, builder: llvm.JITLibraryBuilder) -> llvm.ResourceTracker:
     """This process supplies the C and math libraries."""
-    builder.add_object_img(object_code(name, source, host())).add_current_process()
+    name = linked.name
+    builder.add_object_img(linked.code()).add_current_process()
     try:
         # The linker never takes a name twice, not even after a failure.
         library = builder.link(_linker(), f"{name}.{next(_library_numbers)}")

@@ -1,9 +1,9 @@
 """From LLVM IR to object code for a processor, which is kept on disk for the next process."""
 
 import functools
-import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -13,7 +13,6 @@ from fusedsl.cache import Store, key_of
 from fusedsl.errors import FusionError, InternalError
 
 STORE = Store("kernels", "bin", most_bytes=256 << 20)
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 # Of one function, with its spilled vectors. Threads have as little as 512 KiB of stack on macOS.
 MOST_FRAME_BYTES = 256 << 10
@@ -29,17 +28,30 @@ def frame_limit(cpu: Host) -> str:
     return f'"probe-stack"="{_TOO_DEEP}" "stack-probe-size"="{MOST_FRAME_BYTES}"' * cpu.is_x86
 
 
+class Object(NamedTuple):
+    """Object code, which is compiled or read only if it has to be linked."""
+
+    name: str
+    key: str  # in `STORE`
+    code: Callable[[], bytes]
+
+
+def from_source(name: str, source: str, cpu: Host) -> Object:
+    return Object(name, _key_for(source, cpu), lambda: object_code(name, source, cpu))
+
+
+def from_store(name: str, key: str) -> Object | None:
+    code = STORE.read_checked(key)
+    return None if code is None else Object(name, key, lambda: code)
+
+
 def object_code(name: str, source: str, cpu: Host) -> bytes:
-    """An entry is a checksum of its key and its code, and then that code."""
-    versions = llvmlite.__version__, llvm.llvm_version_info
-    key = key_of(versions, cpu.triple, cpu.cpu_name, _flags(cpu), source)
-    entry = STORE.read(key) or b""
-    checksum, code = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
-    if checksum != _checksum(key, code):
+    key = _key_for(source, cpu)
+    if (code := STORE.read_checked(key)) is None:
         machine = _target_machine(cpu)
         with _optimized(name, source, machine) as module:
             code = machine.emit_object(module)
-        STORE.write(key, _checksum(key, code) + code)
+        STORE.write_checked(key, code)
     if _TOO_DEEP.encode() in code:
         raise FusionError(
             f"{name} keeps so many values at once that it needs {MOST_FRAME_BYTES >> 10} KiB or "
@@ -54,8 +66,9 @@ def assembly_of(name: str, source: str, cpu: Host) -> str:
         return machine.emit_assembly(module)
 
 
-def _checksum(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
+def _key_for(source: str, cpu: Host) -> str:
+    versions = llvmlite.__version__, llvm.llvm_version_info
+    return key_of(versions, cpu.triple, cpu.cpu_name, _flags(cpu), source)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Compiles a kernel's LLVM IR for this machine and calls it from JAX, through XLA's FFI."""
 
-import ctypes
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -10,12 +9,11 @@ from types import MappingProxyType
 import jax
 import numpy as np
 
-from fusedsl.backends.cpu import ffi
+from fusedsl.backends.cpu import ffi, linking
 from fusedsl.backends.cpu.exclusive import exclusive
-from fusedsl.backends.cpu.handler import Plan, ScratchHome, handler_ir
+from fusedsl.backends.cpu.handler import Plan, ScratchHome, dispatcher_ir, handler_ir
 from fusedsl.backends.cpu.host import host
-from fusedsl.backends.cpu.linking import load_handler
-from fusedsl.backends.cpu.objects import assembly_of
+from fusedsl.backends.cpu.objects import Object, assembly_of, from_source
 from fusedsl.errors import FusionError, InternalError, Refusal
 from fusedsl.kernel.scratch import aligned
 
@@ -23,9 +21,6 @@ from fusedsl.kernel.scratch import aligned
 STACK_SCRATCH_BYTES = 64 << 10
 HEAP_SCRATCH_BYTES = 4 << 20
 MOST_SCRATCH_BYTES = 1 << 40  # so that XLA's sums of sizes cannot overflow
-
-_handlers: dict[str, int] = {}  # their addresses, by digest
-_targets: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -128,14 +123,13 @@ def _digest(kernel: NativeKernel) -> str:
 
 def _register(kernel: NativeKernel) -> str:
     """Make `kernel` known to XLA, compiling it unless the same code is loaded already."""
-    if (target := target_name(kernel)) in _targets:
-        return target
-    digest = _digest(kernel)
-    with exclusive():
-        if digest not in _handlers:
-            _handlers[digest] = load_handler(kernel.name, source_of(kernel))
-        if target not in _targets:
-            handler = jax.ffi.pycapsule(ctypes.c_void_p(_handlers[digest]))
-            jax.ffi.register_ffi_target(target, handler, platform="cpu")
-            _targets.add(target)
+    if (target := target_name(kernel)) not in linking.TARGETS:
+        with exclusive():
+            code = from_source(kernel.name, source_of(kernel), host())
+            linking.register(target, code, _dispatcher())
     return target
+
+
+@functools.cache
+def _dispatcher() -> Object:
+    return from_source("fusedsl_dispatcher", dispatcher_ir(host()), host())

@@ -1,0 +1,130 @@
+"""Compiled fusions and the decisions before them, kept on disk so that a process can skip both.
+
+An entry is data: JSON, and for a fusion StableHLO, whose kernels are in the store of object code.
+The primitive's part of a key is a fingerprint of the program. This module adds the compiler and the
+machine. It imports no stage of the compiler, since that takes longer than all else that is left.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import fusedsl_primitives
+from fusedsl import cache, faults, switches
+from fusedsl.errors import FusionError
+from fusedsl.options import Options
+
+if TYPE_CHECKING:
+    from fusedsl_primitives import Module
+
+MODULES = cache.Store("fusions", "bin", most_bytes=256 << 20)
+DECISIONS = cache.Store("decisions", "bin", most_bytes=16 << 20)
+
+_FOLDERS = os.path.dirname(__file__), os.path.dirname(fusedsl_primitives.__file__)
+_LIBRARIES = ("islpy", "llvmlite", "networkx", "sympy")
+_IMPORTED = ("jax", "jaxlib.version", "ml_dtypes", "numpy")
+
+
+def is_allowed(options: Options) -> bool:
+    """Tell whether nothing asks for the compiler to run: a check, a timing or the user's code."""
+    is_checked = switches.is_on(switches.CHECK) or switches.is_on(switches.PROVE)
+    has_more = bool(options.passes) or options.autotune or options.interpret
+    return cache.root() is not None and not is_checked and not has_more
+
+
+def recall_module(fingerprint: str) -> bytes | None:
+    """Return the bytecode of a module, with its kernels loaded, or None if any of it is missing."""
+    from fusedsl.backends.cpu import linking
+
+    if (entry := _read(MODULES, fingerprint)) is None:
+        return None
+    header, _, bytecode = entry.partition(b"\n")
+    targets = [linking.Target(*fields) for fields in json.loads(header)]
+    try:
+        return bytecode if linking.restore(targets) else None
+    except FusionError:  # compiling meets it again, and knows what to do about it
+        return None
+
+
+def keep_module(fingerprint: str, module: Module) -> None:
+    """Keep it unless it calls other code than kernels. Only lowering loads LAPACK, for one."""
+    from fusedsl.backends.cpu.linking import TARGETS
+
+    if all(name in TARGETS for name in module.targets):
+        header = json.dumps([TARGETS[name] for name in module.targets])
+        _write(MODULES, fingerprint, header.encode() + b"\n" + module.bytecode)
+
+
+def decision(question: object, decide: Callable[[], list[int]]) -> list[int]:
+    """Return `decide()`, which must depend only on `question`, or its kept answer."""
+    if (fingerprint := fusedsl_primitives.fingerprint(question)) is None:
+        return decide()
+    if (entry := _read(DECISIONS, fingerprint)) is not None:
+        return list(json.loads(entry))
+    answer = decide()
+    _write(DECISIONS, fingerprint, json.dumps(answer).encode())
+    return answer
+
+
+def _read(store: cache.Store, fingerprint: str) -> bytes | None:
+    key = _key_for(fingerprint)
+    return None if key is None else store.read_checked(key)
+
+
+def _write(store: cache.Store, fingerprint: str, content: bytes) -> None:
+    """After an internal error nothing is written, since the process remembers what stood in.
+
+    Nor after an edit to the source, when the code that ran may be neither the old nor the new.
+    """
+    if not faults.FAULTY and _sources() == _SOURCES and (key := _key_for(fingerprint)):
+        store.write_checked(key, content)
+
+
+def _key_for(fingerprint: str) -> str | None:
+    from fusedsl.backends.cpu.host import host
+
+    try:
+        processor = vars(host()) | {"features": sorted(host().features)}
+    except FusionError:  # which is for the compiler to raise
+        return None
+    software = _software()
+    return software and cache.key_of(fingerprint, processor, software)
+
+
+@functools.cache
+def _software() -> str | None:
+    """Return a digest of the compiler and of its libraries, or None if its source is in doubt."""
+    versions = [sys.modules[name].__version__ for name in _IMPORTED]
+    digest = hashlib.sha256(repr([sys.version, versions, *map(cache.release, _LIBRARIES)]).encode())
+    try:
+        for path, _, _ in _SOURCES:
+            with open(path, "rb", buffering=0) as file:
+                digest.update(hashlib.sha256(file.readall()).digest())
+    except OSError:
+        return None
+    return digest.hexdigest() if _SOURCES and _sources() == _SOURCES else None
+
+
+def _sources() -> list[tuple[str, int, int]]:
+    """Return the path, the size and the time of the last change of each file of the compiler."""
+    try:
+        return sorted(source for folder in _FOLDERS for source in _sources_in(folder))
+    except OSError:  # it is in an archive, or is being replaced
+        return []
+
+
+def _sources_in(folder: str) -> Iterator[tuple[str, int, int]]:
+    for entry in list(os.scandir(folder)):
+        if entry.name.endswith(".py"):
+            yield entry.path, entry.stat().st_size, entry.stat().st_mtime_ns
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _sources_in(entry.path)
+
+
+_SOURCES = _sources()  # as they were when the compiler was imported

@@ -1,0 +1,534 @@
+"""Compiled fusions on disk: a hit gives what compiling gives, and any change makes a miss."""
+
+import os
+import re
+import shutil
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+import fusedsl_primitives
+from checking import random
+from fusedsl import (
+    Fusion,
+    FusionError,
+    FusionGuard,
+    FusionWarning,
+    cache,
+    compiler,
+    faults,
+    fuse,
+    keeping,
+    ops,
+)
+from fusedsl.backends import registry
+from fusedsl.backends.cpu import host, linking, objects
+from fusedsl.segment import saving
+from fusedsl_primitives import fingerprint, lowering
+from planting import fresh, plant
+from processes import ROOT, files_in, finish, start
+
+X = random((7, 131))
+ANY_POLICY = jax.checkpoint_policies.save_only_these_names()  # a closure
+strictly = partial(fuse, strict=True)
+pytestmark = pytest.mark.usefixtures("cpu")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEDSL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("FUSEDSL_PROVE", "0")
+    monkeypatch.setattr(faults, "FAULTY", set())
+    monkeypatch.setattr(keeping, "_SOURCES", keeping._sources())  # in case of an edit meanwhile
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The names of the fusions that have gone to the compiler."""
+    names, real = [], compiler.runnable
+    monkeypatch.setattr(compiler, "runnable", lambda *a: names.append(a[1]) or real(*a))
+    return names
+
+
+@pytest.fixture
+def hits(compiled):
+    """Runs a program as a new process would, checks it, and tells whether it needed no compiler."""
+
+    def run(program, x=X, wrap=strictly):
+        compiled.clear()
+        jax.clear_caches()
+        actual, expected = (jax.jit(fresh(program(w)))(x) for w in (wrap, lambda f: f))
+        jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6), actual, expected)
+        return not compiled
+
+    return run
+
+
+def softmax(wrap):
+    return wrap(fresh(jax.nn.softmax))
+
+
+def scaled(factor):
+    return lambda wrap: wrap(lambda x: 1 / (x * factor))
+
+
+def summed(axis):
+    return lambda wrap: wrap(lambda x: x[:, :7].sum(axis))
+
+
+def applied(function):
+    return lambda wrap: wrap(lambda x: function(x, x[::-1]))
+
+
+def returned(order):
+    return lambda wrap: wrap(lambda x: [x + 1, x * 2][::order])
+
+
+def looped(factor, steps=3):
+    return lambda wrap: wrap(lambda x: lax.scan(lambda c, _: (c * factor, None), x, None, steps)[0])
+
+
+def picked(index):
+    """A long constant, of which one element in the middle differs, behind a custom rule."""
+    table = np.ones(X.shape, np.float32)
+    table[3, index] = 2
+
+    def program(wrap):
+        inner = jax.custom_jvp(lambda x: jax.jit(lambda y: y * table)(x))
+        inner.defjvp(lambda primals, tangents: (inner(*primals), tangents[0] * table))
+        return wrap(lambda x: jnp.sin(inner(x)))
+
+    return program
+
+
+def shared(order):
+    """Three equal uses of constants, which JAX may pass as arguments, each object once."""
+    tables = [np.full(X.shape, value, np.float32) for value in (2, 2, 3, 3)]
+
+    def times(table):
+        return jax.checkpoint(jax.jit(lambda x: x * table))
+
+    return lambda wrap: wrap(lambda x: [times(tables[n])(x) for n in order])
+
+
+def drawn(generator):
+    def draw(x):
+        return jax.random.bits(jax.random.key(x.argmax(), impl=generator), (9,))
+
+    return lambda wrap: (fuse if wrap is strictly else wrap)(draw)
+
+
+def with_setting(is_on):
+    def draw(x):
+        with jax.threefry_partitionable(is_on):
+            return jax.random.bits(jax.random.key(x.argmax()), (9,))
+
+    return lambda wrap: (fuse if wrap is strictly else wrap)(draw)
+
+
+def differentiated(slope):
+    """The two differ only in a rule."""
+    inner = jax.custom_jvp(jnp.sin)
+    inner.defjvp(lambda primals, tangents: (inner(*primals), tangents[0] * slope))
+    return lambda wrap: jax.grad(wrap(lambda x: jnp.square(inner(x)).sum()))
+
+
+CHANGES = {
+    "a literal": (scaled, 2.0, 3.0),
+    "the sign of a zero": (scaled, 0.0, -0.0),
+    "the last bit": (scaled, np.float32(1), np.nextafter(np.float32(1), np.float32(2))),
+    "a parameter": (summed, 0, 1),
+    "an operation": (applied, lax.max, lax.min),
+    "the order of operands": (applied, lax.sub, lambda x, y: lax.sub(y, x)),
+    "the order of results": (returned, 1, -1),
+    "the body of a loop": (looped, 2.0, 3.0),
+    "the length of a loop": (partial(looped, 2.0), 3, 5),
+    "one element of a constant": (picked, 64, 65),
+    "which constants are one object": (shared, (0, 1, 2, 2), (0, 0, 2, 3)),
+    "the generator": (drawn, "threefry2x32", "rbg"),
+    "the context of an equation": (with_setting, True, False),
+    "a custom derivative": (differentiated, 2.0, 3.0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_result_follows_a_change_of_the_program(change, hits):
+    make, old, new = CHANGES[change]
+    first, again, other, other_again = (hits(make(value)) for value in (old, old, new, new))
+    assert (first, again, other_again) == (False, True, True)
+    assert not other or change == "which constants are one object"  # as it is to JAX 0.10
+
+
+def with_own_gradient(x):
+    inner = jax.custom_vjp(jnp.sin)
+    inner.defvjp(lambda x: (jnp.sin(x), x), lambda x, cotangent: (cotangent * jnp.cos(x),))
+    return inner(x)
+
+
+def with_own_batching(x):
+    inner = jax.custom_batching.custom_vmap(jnp.sin)
+    inner.def_vmap(lambda size, is_batched, x: (jnp.sin(x), is_batched[0]))
+    return inner(x)
+
+
+def key_of(x):
+    return jax.random.key(x.argmax())
+
+
+COMMON = {
+    "activations": lambda x: jax.nn.relu(x) + jax.nn.gelu(x) + jax.nn.softplus(x),
+    "special functions": lambda x: jax.scipy.special.ndtr(x) + jnp.i0(x),
+    "products": lambda x: jnp.einsum("ij,kj->ik", x, x, precision="highest"),
+    "an algorithm": lambda x: jnp.dot(x, x.T, precision=lax.DotAlgorithmPreset.F32_F32_F32),
+    "a convolution": lambda x: jnp.convolve(x[0], x[1, :5]),
+    "windows": lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2, 3), (1, 2), "SAME"),
+    "an own reduction": lambda x: lax.reduce(x, 0.0, lambda a, b: jnp.maximum(a, b) * 1, [1]),
+    "orders": lambda x: (jnp.argsort(x), lax.top_k(x, 3), jnp.searchsorted(jnp.sort(x[0]), x[1])),
+    "scatters": lambda x: x.at[x.argmax(0)].add(x[:1]).at[0].mul(2).at[1].max(x[2]),
+    "scans": lambda x: (jnp.cumsum(x > 0, 1), lax.associative_scan(jnp.maximum, x)),
+    "branches": lambda x: lax.switch(x.argmax() % 3, [jnp.sin, jnp.cos, jnp.abs], x),
+    "a while loop": lambda x: lax.while_loop(lambda y: y.max() < 99, lambda y: y * 2, x),
+    "a scan of trees": lambda x: lax.scan(lambda c, y: ({"a": c["a"] + y}, y), {"a": x[0]}, x),
+    "draws": lambda x: (jax.random.normal(key_of(x), (9,)), jax.random.permutation(key_of(x), 9)),
+    "a transform": lambda x: jnp.fft.rfft(x[:, :4]),
+    "a diagonal": lambda x: jnp.diagonal(x),
+    "a transfer": lambda x: jax.device_put(x * 2),
+    "a checkpoint": jax.grad(lambda x: jax.checkpoint(jnp.sin, policy=ANY_POLICY)(x).sum()),
+    "a custom gradient": with_own_gradient,
+    "custom batching": with_own_batching,
+    "an inner fusion": lambda x: fuse(jnp.tanh, backend="xla")(x) + 1,
+}
+
+
+@pytest.mark.sampled(6)
+@pytest.mark.parametrize("name", COMMON)
+def test_common_operations_are_kept(name, hits):
+    assert [hits(lambda w: w(fresh(COMMON[name])), wrap=fuse) for _ in range(2)] == [False, True]
+
+
+@pytest.mark.parametrize("x", [X[:5], X.T, X.astype("float16")], ids=["shape", "order", "type"])
+def test_other_arguments_miss(x, hits):
+    assert [hits(applied(lax.max), given) for given in (X, X, x)] == [False, True, False]
+
+
+def test_other_options_miss_and_strict_still_raises(hits):
+    def with_sort(wrap):
+        return wrap(lambda x: jnp.sort(x) * 2)
+
+    wraps = [fuse, fuse, partial(fuse, backend="xla")]
+    assert [hits(with_sort, wrap=wrap) for wrap in wraps] == [False, True, False]
+    with pytest.raises(FusionError, match="strict"):
+        hits(with_sort)
+
+
+def on_other_host(monkeypatch, **facts):
+    other = host.Host(**vars(host.host()) | facts)
+    monkeypatch.setattr(host, "host", lambda: other)
+
+
+def with_release(monkeypatch, library):
+    real = cache.release
+    monkeypatch.setattr(cache, "release", lambda name: "99" if name == library else real(name))
+
+
+def with_other_site(monkeypatch):
+    real = lowering.site_of
+    monkeypatch.setattr(lowering, "site_of", lambda *a: real(*a)._replace(card="another"))
+
+
+SURROUNDINGS = {
+    "cores": partial(on_other_host, cores=99),
+    "first cache": partial(on_other_host, l1_bytes=1),
+    "second cache": partial(on_other_host, l2_bytes=1),
+    "features": partial(on_other_host, features=frozenset()),
+    "site": with_other_site,
+    "jax": lambda patch: patch.setattr("jax.__version__", "99"),
+    "jaxlib": lambda patch: patch.setattr("jaxlib.version.__version__", "99"),
+    **{x: partial(with_release, library=x) for x in ("fusedsl", "llvmlite", "sympy", "islpy")},
+}
+
+
+@pytest.mark.parametrize("change", SURROUNDINGS)
+def test_other_surroundings_miss(change, hits, monkeypatch):
+    monkeypatch.setattr(keeping, "_software", keeping._software.__wrapped__)
+    assert [hits(softmax) for _ in range(2)] == [False, True]
+    SURROUNDINGS[change](monkeypatch)
+    assert not hits(softmax)
+
+
+def test_a_setting_of_jax_misses_unless_it_is_idle(hits):
+    assert not hits(softmax)
+    with jax.explain_cache_misses(True):
+        assert hits(softmax)
+    with jax.default_matmul_precision("highest"):
+        assert not hits(softmax)
+
+
+def test_fences_follow_the_caller():
+    def text(is_updated):
+        def caller(x, y):
+            shifted = strictly(lambda x: jnp.exp(x))(x)
+            return shifted, y.at[2:].set(y[:-2] * 2) if is_updated else y
+
+        return jax.jit(caller).lower(X, X).as_text()
+
+    assert ["inlineable" in text(x) for x in (False, True, False)] == [False, True, False]
+
+
+def layers(x):
+    with jax.named_scope("inner"):
+        y = lax.fori_loop(0, 3, lambda _, y: jax.nn.softmax(y * 1.5), x)
+    return jnp.sort(y.at[2:].set(y[:-2] * 2)), jnp.where(y > 0, y, x).reshape(-1)
+
+
+def test_xla_gets_the_same_program_and_lines_with_or_without_the_cache(compiled, monkeypatch):
+    x, texts = random((129, 131)), []
+    for where in (os.environ["FUSEDSL_CACHE"],) * 2 + ("off",):
+        monkeypatch.setenv("FUSEDSL_CACHE", where)
+        compiled.clear()
+        jax.clear_caches()
+        lowered = jax.jit(jax.named_scope("outer")(fuse(fresh(layers)))).lower(x)
+        texts.append((bool(compiled), lowered.as_text(debug_info=True)))
+    (is_cold, cold), (is_warm_too, warm), (_, without) = texts
+    assert is_cold and not is_warm_too and cold == warm
+    assert "custom_call @fusedsl_" in warm and "outer/inner" in warm
+    places = r'loc\(("[^"]*"(?::\d+)?)'
+    assert set(re.findall(places, warm)) == set(re.findall(places, without))
+
+
+def test_moved_lines_are_not_stale():
+    def lines_of(blank_lines):
+        source = "\n" * blank_lines + "def f(x):\n    return jnp.sort(x)"
+        exec(compile(source, "moved.py", "exec"), names := {"jnp": jnp})
+        text = jax.jit(fuse(names["f"])).lower(X).as_text(debug_info=True)
+        return set(re.findall(r'"moved.py":(\d+)', text))
+
+    assert [lines_of(n) for n in (0, 0, 5)] == [{"2"}, {"2"}, {"7"}]
+
+
+def own_primitive(factor):
+    """It is named like one of JAX's, and only its lowering tells two of them apart."""
+    primitive = Primitive("sin")
+    primitive.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(primitive, mlir.lower_fun(lambda x: x * factor, multiple_results=False))
+    return lambda x: primitive.bind(x)
+
+
+def callback(factor):
+    return lambda x: jax.pure_callback(lambda y: y * np.float32(factor), X, x)
+
+
+def library_call(factor):
+    return lambda x: jnp.linalg.cholesky(jnp.eye(7) * factor * x.max())
+
+
+@pytest.mark.parametrize("make", [own_primitive, callback, library_call])
+def test_code_that_a_key_cannot_see_is_not_kept(make, hits, folder):
+    for factor in (2, 2, 3):
+        assert not hits(lambda wrap: wrap(make(factor)), wrap=fuse)  # noqa: B023
+    assert files_in(folder / "fusions") == []
+
+
+def test_passes_run_every_time(hits):
+    seen = []
+    wrap = partial(strictly, passes=[lambda fusion: seen.append(fusion) or fusion])
+    assert [hits(softmax, wrap=wrap) for _ in range(2)] == [False, False] and len(seen) == 2
+
+
+def test_a_schedule_by_hand_is_not_kept(folder):
+    with FusionGuard(Fusion()) as fusion:
+        fusion.output(y := ops.exp(fusion.input(X.shape, "float32")))
+    y.split(1, 16)
+    np.testing.assert_allclose(strictly(fusion)(X), np.exp(X), rtol=1e-6)
+    assert files_in(folder / "fusions") == []
+
+
+def test_tuning_is_left_to_its_own_store(hits):
+    assert [hits(softmax, wrap=partial(strictly, autotune=True)) for _ in range(2)] == [
+        False,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("switch", ["FUSEDSL_PROVE", "FUSEDSL_CHECK"])
+def test_a_switch_that_checks_gets_no_kept_fusion(switch, hits, monkeypatch):
+    assert [hits(softmax) for _ in range(2)] == [False, True]
+    monkeypatch.setenv(switch, "1")
+    assert [hits(softmax) for _ in range(2)] == [False, False]
+
+
+def test_nothing_is_kept_after_an_internal_error(folder, monkeypatch):
+    plant(monkeypatch, registry.Backend, "emit")
+    fused, x = fuse(fresh(jax.nn.softmax)), random((129, 131))
+    with pytest.warns(FusionWarning, match="internal error"):
+        fused(x)
+    jax.jit(lambda x: fused(x) + 1)(x)  # which finds the program in memory, and does not warn
+    assert files_in(folder / "fusions") == []
+
+
+def test_nothing_is_kept_after_an_edit_of_the_compiler(hits, folder, monkeypatch):
+    keeping._software()
+    monkeypatch.setattr(keeping, "_sources", lambda: keeping._SOURCES[1:])
+    assert not hits(softmax) and files_in(folder / "fusions") == []
+
+
+DAMAGES = {
+    "empty": lambda path, _: path.write_bytes(b""),
+    "cut short": lambda path, _: path.write_bytes(path.read_bytes()[:-1]),
+    "one byte": lambda path, _: path.write_bytes(path.read_bytes().replace(b"main", b"mein")),
+    "another's": lambda path, other: path.write_bytes(other.read_bytes()),
+    "anyone may write it": lambda path, _: path.chmod(0o666),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_entry_is_compiled_again_and_mended(damage, hits, folder):
+    hits(scaled(2.0))
+    [own] = files_in(folder / "fusions")
+    hits(scaled(3.0))
+    [other] = set(files_in(folder / "fusions")) - {own}
+    DAMAGES[damage](own, other)
+    assert [hits(scaled(2.0)) for _ in range(2)] == [False, True]
+
+
+def test_an_entry_whose_kernels_are_gone_is_compiled_again(hits, monkeypatch):
+    assert not hits(scaled(5.25))
+    monkeypatch.setattr(linking, "TARGETS", {})
+    monkeypatch.setattr(objects.Store, "read_checked", without_kernels(cache.Store.read_checked))
+    assert not hits(scaled(5.25))
+
+
+def without_kernels(read):
+    return lambda store, key: None if store is objects.STORE else read(store, key)
+
+
+def test_what_a_gradient_saves_is_chosen_once(hits, monkeypatch):
+    cuts, real = [], saving.choose_saved
+    monkeypatch.setattr(saving, "choose_saved", lambda *a: cuts.append(a) or real(*a))
+
+    def gradient(function):
+        return lambda wrap: jax.grad(wrap(lambda x: function(x * x).sum()))
+
+    assert [hits(gradient(f)) for f in (jnp.sin, jnp.sin, jnp.exp)] == [False, True, False]
+    assert len(cuts) == 2
+
+
+def test_values_that_print_alike_have_different_fingerprints():
+    quiet, loud = np.array([0x7FC00000, 0x7FC00001], np.uint32).view(np.float32)
+    values = [1, True, 1.0, "1", None, (), ((),), quiet, loud, np.zeros(2), np.zeros((1, 2))]
+    values += [np.dtype("bfloat16"), np.dtype("float16"), np.zeros(2, "i8"), ("a", "b"), ("a,b",)]
+    assert len({fingerprint(value) for value in values} - {None}) == len(values)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [object(), len, lambda: 0, partial(jnp.sin), np.array([None]), np.zeros(1 << 20)],
+    ids=lambda value: type(value).__name__,
+)
+def test_what_cannot_be_taken_apart_has_no_fingerprint(value):
+    assert fingerprint([value]) is None
+
+
+# Across processes
+
+
+def in_new_process(folder, **variables):
+    """Returns the bits of the results, and whether the compiler and XLA's compiler were spared."""
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": str(folder / "jax"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    [printed] = finish(start("-c", PROGRAM, **settings | variables))
+    return tuple(printed.splitlines()[-1].split())
+
+
+PROGRAM = """
+import hashlib, os, sys
+if "ONE_CORE" in os.environ:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+sys.path.insert(0, os.environ.get("COMPILER", ""))
+import jax, jax.numpy as jnp, numpy as np
+from fusedsl import fuse
+
+events = []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+
+def loss(x):
+    y, _ = jax.lax.scan(lambda y, _: (jax.nn.softmax(y * 3), None), x, None, 3)
+    return jnp.sum(jnp.log(y) * x)
+
+x = np.linspace(-3, 3, 7 * 131, dtype=np.float32).reshape(7, 131)
+results = [fuse(jax.grad(loss), strict=True)(x), jax.jit(jax.grad(fuse(loss, strict=True)))(x)]
+slow = {"fusedsl.compiler", "islpy", "networkx", "sympy"} & set(sys.modules)
+is_known = "/jax/compilation_cache/cache_misses" not in events
+print(hashlib.sha256(np.array(results)).hexdigest(), not slow, is_known)
+"""
+
+
+def test_a_second_process_needs_neither_compiler(folder):
+    bits, *spared = in_new_process(folder, PYTHONHASHSEED="1")
+    entries = files_in(folder / "fusions")
+    assert spared == ["False", "False"]
+    assert in_new_process(folder, PYTHONHASHSEED="2") == (bits, "True", "True")
+    assert files_in(folder / "fusions") == entries
+    shutil.rmtree(folder / "kernels")
+    assert in_new_process(folder)[:2] == (bits, "False")
+
+
+def test_an_edit_of_the_compiler_changes_the_result(folder, tmp_path):
+    for package in (ROOT / "fusedsl", os.path.dirname(fusedsl_primitives.__file__)):
+        shutil.copytree(package, tmp_path / "copy" / os.path.basename(package))
+    in_copy = partial(in_new_process, folder, COMPILER=str(tmp_path / "copy"))
+    bits, _, _ = in_copy()
+    with (tmp_path / "copy/fusedsl/compiler.py").open("a") as file:
+        file.write("runnable = lambda *a, real=runnable: lambda *x: [-y for y in real(*a)(*x)]\n")
+    assert in_copy()[0] != bits
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="sets a process's cores")
+def test_another_processor_or_fewer_cores_compile_again(folder):
+    assert [in_new_process(folder)[1] for _ in range(2)] == ["False", "True"]
+    if host.host().is_x86:
+        assert in_new_process(folder, FUSEDSL_CPU="x86-64")[1] == "False"
+    if host.host().cores > 1:
+        assert in_new_process(folder, ONE_CORE="1")[1] == "False"
+
+
+RANDOM_PROGRAMS = """
+import hashlib, sys
+import jax, numpy as np
+from fusedsl import FusionError, compiler
+from fuzz.generator import generate
+from fuzz.judge import _run_fused
+from fuzz.transforms import transformed
+
+compiled, real = [], compiler.runnable
+for seed in range(int(sys.argv[1])):
+    compiler.runnable = lambda *arguments: compiled.append(seed) or real(*arguments)
+    case = generate(seed, "cpu")
+    with jax.enable_x64(case.x64):
+        inputs = transformed(case.function(), case.inputs, case.transforms)[1]
+        try:
+            results = _run_fused(case, [given.draw() for given in inputs])
+        except FusionError:  # an operation has no kernel
+            compiled = [other for other in compiled if other != seed]
+            continue
+    print(seed, hashlib.sha256(b"".join(x.tobytes() for x in results)).hexdigest())
+print(len(set(compiled)))
+"""
+
+
+@pytest.mark.parametrize("count", [12, pytest.param(400, marks=pytest.mark.long)])
+def test_random_programs_give_the_same_bits_in_a_second_process(count):
+    cold, warm = (finish(start("-c", RANDOM_PROGRAMS, count))[0].splitlines() for _ in range(2))
+    assert cold[:-1] == warm[:-1]
+    assert int(cold[-1]) > count * 0.8 and int(warm[-1]) == 0
