@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import workloads
-from benchmarks.workloads import WORKLOADS, layer_norm, with_backward
+from benchmarks.ready import TOKENS, WIDTH, block_of, transformer
+from benchmarks.workloads import WORKLOADS, with_backward
 from fusedsl import explain, fuse
 
-LAYERS, WIDTH, TOKENS = 60, 256, (4, 128)
+LAYERS = 60
 _IMPORT = "import jax.numpy, time; t = time.time(); import fusedsl; print(time.time() - t)"
 
 
@@ -48,19 +49,8 @@ def seconds_per_kernel() -> list[float]:
     return shares
 
 
-def transformer(blocks: list[dict[str, Any]], x: Any) -> Any:
-    for block in blocks:
-        qkv = layer_norm(x, *block["first norm"]) @ block["qkv"]
-        q, k, v = jnp.split(qkv.reshape(*TOKENS, 12, -1), 3, axis=2)
-        x += jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ block["out"]
-        x += jax.nn.gelu(layer_norm(x, *block["second norm"]) @ block["up"]) @ block["down"]
-    return jnp.square(x).mean()
-
-
 def seconds_for_model(wrap: Callable[[Callable], Callable], layers: int, width: int) -> float:
-    sides = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
-    block: dict[str, Any] = {n: _shaped((a * width, b * width)) for n, (a, b) in sides.items()}
-    block |= dict.fromkeys(["first norm", "second norm"], (_shaped((width,)),) * 2)
+    block = block_of(_shaped, width)
     step = jax.value_and_grad(wrap(lambda *args: transformer(*args)))
     return _seconds_to_compile(step, [block] * layers, _shaped((*TOKENS, width)))
 
