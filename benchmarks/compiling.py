@@ -40,7 +40,7 @@ def seconds_per_kernel() -> list[float]:
         with mock.patch.object(workloads, "normal", _shaped):
             args = workload.make_args("float32")
         fused = fuse(workload.function, strict=True)
-        steps = [(fused, args)]
+        steps: list[tuple[Any, Any]] = [(fused, args)]
         if workload.train is not None:
             steps.append((with_backward(fused), (jax.eval_shape(workload.function, *args), *args)))
         for step, given in steps:

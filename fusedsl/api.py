@@ -1,81 +1,81 @@
 """`fuse`: the decorator that makes a function one fusion."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
 
 import jax
 
-import fusedsl_primitives
-from fusedsl import switches
-from fusedsl.arguments import Skeleton, are_arrays, separate
+from fusedsl.arguments import is_array
+from fusedsl.dispatch import Fused
 from fusedsl.errors import FusionError
-from fusedsl.faults import warn
 from fusedsl.frontend.complex_ends import call_on_parts, has_complex_ends
 from fusedsl.frontend.evaluate import as_function
 from fusedsl.hooks import KernelCompiler
 from fusedsl.ir.fusion import Fusion, Pass
 from fusedsl.options import Options
-from fusedsl.recompiles import RecompileWatch
-from fusedsl.tracing import call_on_arrays, check_hashable, error_at_caller, name_of
-from fusedsl_primitives import UNSUPPORTED_JAX, hide_from_tracebacks, transparent_jit
+from fusedsl.tracing import error_at_caller, name_of
+from fusedsl_primitives import UNSUPPORTED_JAX, hide_from_tracebacks
 
 hide_from_tracebacks(__file__)
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
 
 _NOT_GIVEN: Any = object()
-_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+
+
+class Keywords(TypedDict, total=False):
+    """The options of `fuse`: its own, and then those that it passes on to `jax.jit`."""
+
+    backend: str | None
+    strict: bool
+    interpret: bool
+    autotune: bool
+    passes: Sequence[Pass]
+    static_argnums: int | Sequence[int] | None
+    static_argnames: str | Iterable[str] | None
+    donate_argnums: int | Sequence[int] | None
+    donate_argnames: str | Iterable[str] | None
+    in_shardings: Any
+    out_shardings: Any
+    keep_unused: bool
+    device: Any
+    inline: Any
+    compiler_options: dict[str, Any] | None
+
+
+class FusedFunction(Protocol[P, R]):
+    """A fused function, as a type checker sees it."""
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    def trace(self, *args: Any, **kwargs: Any) -> Any: ...
+    def lower(self, *args: Any, **kwargs: Any) -> Any: ...
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any: ...
+    def clear_cache(self) -> None: ...
+    @overload
+    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: Any = None) -> Callable[..., R]: ...
+
+
+class _Decorator(Protocol):
+    def __call__(self, fn: Callable[P, R], /) -> FusedFunction[P, R]: ...
 
 
 @overload
-def fuse(
-    fn_or_fusion: Fusion,
-    *,
-    backend: str | None = None,
-    strict: bool = False,
-    interpret: bool = False,
-    autotune: bool = False,
-    passes: Sequence[Pass] = (),
-) -> Callable[..., Any]: ...
+def fuse(fn_or_fusion: Fusion, **options: Unpack[Keywords]) -> FusedFunction[..., Any]: ...
 @overload
-def fuse(
-    fn_or_fusion: Function,
-    *,
-    backend: str | None = None,
-    strict: bool = False,
-    interpret: bool = False,
-    autotune: bool = False,
-    passes: Sequence[Pass] = (),
-) -> Function: ...
+def fuse(fn_or_fusion: Callable[P, R], **options: Unpack[Keywords]) -> FusedFunction[P, R]: ...
 @overload
-def fuse(
-    *,
-    backend: str | None = None,
-    strict: bool = False,
-    interpret: bool = False,
-    autotune: bool = False,
-    passes: Sequence[Pass] = (),
-) -> Callable[[Function], Function]: ...
-def fuse(
-    fn_or_fusion: Any = _NOT_GIVEN,
-    *,
-    backend: str | None = None,
-    strict: bool = False,
-    interpret: bool = False,
-    autotune: bool = False,
-    passes: Sequence[Pass] = (),
-    **unknown: Any,
-) -> Any:
+def fuse(**options: Unpack[Keywords]) -> _Decorator: ...
+def fuse(fn_or_fusion: Any = _NOT_GIVEN, **options: Any) -> Any:
     """Compile a JAX function, or a `Fusion`, and all its derivatives into generated kernels.
 
-    Use it as `@fuse`, `@fuse(strict=True)` or `fuse(fn)`. Arguments and results are pytrees. Arrays
-    are traced, and other leaves are static: a new value for one compiles the function again.
+    Use it where you would use `jax.jit`, as `@fuse`, `@fuse(donate_argnums=0)` or `fuse(fn)`. It
+    takes jit's options, and these:
 
     Args:
         backend: "cpu", "triton", "mosaic", or "xla" for no fusion. None picks by the platform.
@@ -84,122 +84,43 @@ def fuse(
         autotune: time a few schedules for each kernel, once, and keep the fastest on disk.
         passes: functions from a Fusion to a Fusion, to run before the built-in ones.
     """
-    options = _checked_options(
-        backend=backend,
-        strict=strict,
-        interpret=interpret,
-        autotune=autotune,
-        passes=passes,
-        **unknown,
-    )
-    if fn_or_fusion is _NOT_GIVEN:
-        return functools.partial(_fused, options=options)
-    return _fused(fn_or_fusion, options)
+    own = [field.name for field in dataclasses.fields(Options)]
+    known = dict.fromkeys([*own, *list(inspect.signature(jax.jit).parameters)[1:]])
+    for keyword in options.keys() - known:
+        raise error_at_caller(f"fuse has no option {keyword!r}; it has {', '.join(known)}")
+    try:
+        checked = Options(**{key: options.pop(key) for key in own if key in options})
+    except FusionError as error:
+        raise error_at_caller(str(error)) from None
+    fused = functools.partial(_fused, options=checked, jit_options=options)
+    return fused if fn_or_fusion is _NOT_GIVEN else fused(fn_or_fusion)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Results:
-    """Takes results that have static leaves through `jit`."""
-
-    arrays: list[Any]
-    rest: _ByIdentity = dataclasses.field(metadata={"static": True})
-
-
-@dataclass(frozen=True, eq=False)
-class _ByIdentity:
-    skeleton: Skeleton  # its leaves need not be hashable
-
-
-def _packed(skeleton: Skeleton, arrays: list[Any]) -> Any:
-    return _Results(arrays, _ByIdentity(skeleton)) if skeleton.statics else skeleton.fill(arrays)
-
-
-def _fused(fn_or_fusion: Any, options: Options) -> Callable[..., Any]:
-    if isinstance(fn_or_fusion, Fusion) and has_complex_ends(fn_or_fusion):
-        return call_on_parts(fn_or_fusion, functools.partial(_fused, options=options))
-    is_by_hand = isinstance(fn_or_fusion, Fusion) and (
-        fn_or_fusion.schedule or fn_or_fusion.aliases
-    )
-    if is_by_hand and not UNSUPPORTED_JAX:
-        from fusedsl.by_hand import call_by_hand
-
-        return call_by_hand(fn_or_fusion, options, _fused)
-    fn = as_function(fn_or_fusion) if isinstance(fn_or_fusion, Fusion) else fn_or_fusion
+def _fused(fn: Any, options: Options, jit_options: Mapping[str, Any]) -> Fused:
+    if isinstance(fn, Fusion):
+        return _fused_fusion(fn, options, jit_options)
     if not callable(fn):
         raise error_at_caller(
             f"fuse takes a function or a Fusion, not {fn!r}; options go by keyword"
         )
     compiler = KernelCompiler(name_of(fn), options)
     owner = fn.__self__ if inspect.ismethod(fn) else fn
-    if not separate(owner)[1]:
-        return _dispatching(fn, compiler)
+    if not any(map(is_array, jax.tree.leaves(owner))):
+        return Fused(fn, compiler, jit_options)
     # A model's arrays are arguments. As constants they would go stale when it is trained in place.
-    method = _dispatching(fn.__func__ if inspect.ismethod(fn) else type(fn).__call__, compiler)
-    return functools.wraps(fn, updated=())(lambda *args, **kwargs: method(owner, *args, **kwargs))
+    method = fn.__func__ if inspect.ismethod(fn) else type(fn).__call__
+    return Fused(method, compiler, jit_options, owner=(owner,))
 
 
-def _dispatching(fn: Callable[..., Any], compiler: KernelCompiler) -> Callable[..., Any]:
-    watch = RecompileWatch(compiler.name, fn)
+def _fused_fusion(fusion: Fusion, options: Options, jit_options: Mapping[str, Any]) -> Fused:
+    """Python numbers stay static, so that they can be extents and assumptions can be checked."""
+    if has_complex_ends(fusion):
+        on_parts = call_on_parts(fusion, lambda real: _fused_fusion(real, options, {}))
+        return Fused(on_parts, None, jit_options, traced=())
+    if (fusion.schedule or fusion.aliases) and not UNSUPPORTED_JAX:
+        from fusedsl.by_hand import call_by_hand
 
-    def stage(skeleton: Skeleton, *arrays: Any) -> Any:
-        watch.record(skeleton.fill(arrays))
-        if _is_plain_jit(compiler):
-            values, results = call_on_arrays(fn, skeleton, arrays, lambda function: function)
-            return _packed(results, values)
-        try:
-            traced, results = call_on_arrays(fn, skeleton, arrays, jax.make_jaxpr)
-        except _NEEDS_VALUES:
-            if compiler.options.strict or not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-                raise
-            args, kwargs = skeleton.fill(arrays)  # as `jax.jit` would, while it is disabled
-            return fn(*args, **kwargs)
-        return _packed(results, fusedsl_primitives.call_fused(traced, compiler, *arrays))
-
-    def stage_arrays(*arrays: Any) -> Any:
-        return dispatch(separate((arrays, {}))[0], *arrays)
-
-    for function in (stage, stage_arrays):
-        function.__name__ = function.__qualname__ = compiler.name  # names the module in profiles
-    dispatch = transparent_jit(stage, static_argnums=0)
-    dispatch_arrays = transparent_jit(stage_arrays)
-
-    @functools.wraps(fn, updated=())
-    def fused(*args: Any, **kwargs: Any) -> Any:
-        if not kwargs and are_arrays(args):  # spares some microseconds
-            results = dispatch_arrays(*args)
-        else:
-            skeleton, arrays = separate((args, kwargs))
-            if skeleton.statics:
-                check_hashable(compiler.name, skeleton, (args, kwargs))
-            results = dispatch(skeleton, *arrays)
-        return results.rest.skeleton.fill(results.arrays) if type(results) is _Results else results
-
-    return fused
-
-
-def _is_plain_jit(compiler: KernelCompiler) -> bool:
-    """Tell whether fusion is off. Unless the user turned it off, warn, or raise if strict."""
-    if switches.is_on(switches.DISABLE):
-        return True
-    if UNSUPPORTED_JAX and compiler.options.strict:
-        raise error_at_caller(f"{compiler.name} is strict, and {UNSUPPORTED_JAX}")
-    if UNSUPPORTED_JAX:
-        _warn_of_unsupported_jax()
-    return bool(UNSUPPORTED_JAX)
-
-
-@functools.cache
-def _warn_of_unsupported_jax() -> None:
-    warn(f"{UNSUPPORTED_JAX}, so fuse is a plain jax.jit. Upgrade fusedsl, or use an older JAX.")
-
-
-def _checked_options(**given: Any) -> Options:
-    known = [field.name for field in dataclasses.fields(Options)]
-    for keyword in given:
-        if keyword not in known:
-            raise error_at_caller(f"fuse has no option {keyword!r}; it has {', '.join(known)}")
-    try:
-        return Options(**given)
-    except FusionError as error:
-        raise error_at_caller(str(error)) from None
+        by_hand = call_by_hand(fusion, options, functools.partial(_fused, jit_options={}))
+        return Fused(by_hand, None, jit_options, traced=(float,))
+    function = as_function(fusion)
+    return Fused(function, KernelCompiler(name_of(function), options), jit_options, traced=())

@@ -1,76 +1,139 @@
-"""Separating the arrays of a pytree, which are traced, from its other leaves, which are static."""
+"""Taking through `jax.jit` what it would refuse, or trace without a word.
 
-from collections.abc import Hashable, Iterable, Sequence
+Such leaves are wrapped in pytree nodes, so the arguments keep their structure, and `in_shardings`
+and `donate_argnums` keep their meaning:
+
+    (x, {"mode": "train", "rate": 0.1})  ->  (x, {"mode": Static("train"), "rate": Number(0.1)})
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from fusedsl.attributes import is_mutable_record, snapshot
+from fusedsl.attributes import snapshot
+from fusedsl_primitives import static_arguments
 
-_TRACED = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, jax.Ref, jax.ShapeDtypeStruct)
-# Their subclasses met so far. Every call tests each leaf, and `isinstance` is slow on JAX's types.
-_ARRAY_TYPES: set[type] = set()
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+NUMBERS = (bool, int, float, complex)
+# The types of arrays met so far. Each leaf of a call is tested, and `isinstance` is slow on JAX's.
+ARRAY_TYPES: set[type] = {np.ndarray, jax.ShapeDtypeStruct}
 
 
-class StaticLeaf(NamedTuple):
+@jax.tree_util.register_static
+@dataclass(frozen=True, slots=True)
+class Static:
+    """A value that is part of the structure. Two are equal if their keys are."""
+
+    value: Any = field(compare=False)
+    key: Any = None
+    is_refused: bool = False  # by jax.jit, so that a call with it has no meaning there to keep
+
+    @classmethod
+    def of(cls, value: Any, is_refused: bool = True) -> "Static":
+        return cls(value, snapshot(value), is_refused)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, slots=True)
+class Number:
+    """A Python number that carries its value along, in case the function turns out to need it."""
+
+    traced: Any  # None if the function is compiled for this value alone
+    held: Static = field(metadata={"static": True})
+    position: int = field(metadata={"static": True})  # among the leaves of the call
+
+    @classmethod
+    def of(cls, value: Any, position: int, is_fixed: bool) -> "Number":
+        if is_fixed or (isinstance(value, int) and not _fits(value)):
+            return cls(None, Static(value, (type(value), repr(value))), position)
+        return cls(value, Static(value), position)
+
+
+class Passed(NamedTuple):
+    """In a Static among the results, this stands for the caller's own number."""
+
     position: int
-    value: Any
-    kind: Hashable  # tells apart values that compare equal: 1, 1.0 and True; 0.0 and -0.0
-    attributes: tuple[tuple[str, Hashable], ...] = ()  # of an object whose hash ignores them
 
 
-class Skeleton(NamedTuple):
-    """A pytree without its arrays. Tuples hash and compare quickly, which every call needs."""
-
-    structure: Any
-    statics: tuple[StaticLeaf, ...]
-
-    def fill(self, arrays: Iterable[Any]) -> Any:
-        """The pytree again."""
-        leaves = list(arrays)
-        for static in self.statics:
-            leaves.insert(static.position, static.value)
-        return self.structure.unflatten(leaves)
-
-    def fill_without_statics(self, arrays: Iterable[Any]) -> Any:
-        """The pytree with None for each static leaf, so that its only leaves are `arrays`."""
-        blanks = tuple(static._replace(value=None) for static in self.statics)
-        return self._replace(statics=blanks).fill(arrays)
+def _fits(value: int) -> bool:
+    return value.bit_length() < (64 if jax.enable_x64.value else 32)
 
 
-def are_arrays(values: Sequence[Any]) -> bool:
-    return _ARRAY_TYPES.issuperset(map(type, values)) or all(map(_is_array, values))
+def is_number(leaf: Any) -> bool:
+    return isinstance(leaf, NUMBERS) and not isinstance(leaf, np.generic)
 
 
-def _is_array(value: Any) -> bool:
-    if type(value) in _ARRAY_TYPES or isinstance(value, _TRACED):
-        _ARRAY_TYPES.add(type(value))
+def is_array(leaf: Any) -> bool:
+    """Tell whether JAX can trace `leaf`, which is no Python number."""
+    if type(leaf) in ARRAY_TYPES:
         return True
-    return False
+    if isinstance(leaf, str) or is_number(leaf):
+        return False
+    try:
+        jax.typeof(leaf)
+    except (TypeError, ValueError):
+        return False
+    ARRAY_TYPES.add(type(leaf))
+    return True
 
 
-def separate(tree: Any) -> tuple[Skeleton, list[Any]]:
-    leaves, structure = jax.tree_util.tree_flatten(tree)
-    if _ARRAY_TYPES.issuperset(map(type, leaves)):
-        return Skeleton(structure, ()), leaves
-    arrays, statics = [], []
-    for position, leaf in enumerate(leaves):
-        if _is_array(leaf):
-            arrays.append(leaf)
+def is_wrapper(node: Any) -> bool:
+    return type(node) is Static or type(node) is Number
+
+
+def unwrapped(tree: Any, leaves: Any = (), is_leaf: Callable[[Any], bool] = is_wrapper) -> Any:
+    """Return `tree` with the value of each Static, and one of `leaves` for each that is Passed."""
+
+    def value_of(node: Any) -> Any:
+        if type(node) is not Static:
+            return node
+        return leaves[node.value.position] if type(node.value) is Passed else node.value
+
+    return jax.tree.map(value_of, tree, is_leaf=is_leaf)
+
+
+class Parameters(NamedTuple):
+    """Those of a function, with the ones that `static_argnums` and `static_argnames` pick."""
+
+    names: list[str]
+    static: frozenset[int | str]
+
+    @classmethod
+    def of(cls, fn: Callable[..., Any], numbers: Any, keywords: Any) -> "Parameters":
+        try:
+            every = list(inspect.signature(fn).parameters.values())
+        except (TypeError, ValueError):  # some builtins have no signature
+            every = []
+        names = [p.name for p in every if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        return cls(names, static_arguments(fn, numbers, keywords))
+
+    def map_static(self, change: Callable[[Any], Any], arguments: Arguments) -> Arguments:
+        (args, kwargs), static = arguments, self.static
+        if not static:
+            return arguments
+        picked = (n in static or n - len(args) in static for n in range(len(args)))
+        return (
+            tuple(change(x) if is_static else x for x, is_static in zip(args, picked, strict=True)),
+            {name: change(x) if name in static else x for name, x in kwargs.items()},
+        )
+
+    def name(self, path: Any) -> str:
+        """Write a path into `(args, kwargs)` as the user would."""
+        _, key, *rest = path
+        if isinstance(key, jax.tree_util.DictKey):
+            argument = str(key.key)
         else:
-            kind: Any = repr(leaf) if type(leaf) in (float, complex) else type(leaf)
-            attributes = snapshot(leaf) if is_mutable_record(type(leaf)) else ()  # type: ignore[arg-type]
-            statics.append(StaticLeaf(position, leaf, kind, attributes))
-    return Skeleton(structure, tuple(statics)), arrays
+            argument = self.names[key.idx] if key.idx < len(self.names) else f"args[{key.idx}]"
+        return argument + jax.tree_util.keystr(tuple(rest))
 
 
-def leaf_names(arguments: Any, parameters: Sequence[str] = ()) -> list[str]:
-    """How a user would write each leaf of `(args, kwargs)`, given the positional `parameters`."""
-    names = []
-    for (group, *path), _ in jax.tree.leaves_with_path(arguments):
-        if group.idx == 0 and path[0].idx < len(parameters):
-            names.append(parameters[path[0].idx] + jax.tree_util.keystr(tuple(path[1:])))
-        else:
-            names.append(("args", "kwargs")[group.idx] + jax.tree_util.keystr(tuple(path)))
-    return names
+def as_tuple(option: Any) -> tuple[Any, ...]:
+    """Return the items of an option that is None, one number or name, or several."""
+    if option is None:
+        return ()
+    return (option,) if isinstance(option, int | np.integer | str) else tuple(option)

@@ -1,17 +1,24 @@
-"""The contents of a static argument that is hashed by identity, such as a plain `self`.
+"""The contents of an argument that is static by default, such as a plain `self`.
 
 A trace bakes in whatever it reads from such an object, and would go stale when that changes.
 """
 
 import argparse
+import collections
+import dataclasses
+import enum
 import functools
+import hashlib
 import sys
 import types
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-_LIBRARIES = sys.stdlib_module_names | {"jax", "jaxlib", "numpy"}
-_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
+import jax
+import numpy as np
+
+_LIBRARIES = sys.stdlib_module_names | {"fusedsl", "jax", "jaxlib", "numpy"}
+_RECORDS = (argparse.Namespace, types.SimpleNamespace, collections.UserDict, collections.UserList)
 
 
 class _Same:
@@ -30,36 +37,83 @@ class _Same:
 
 
 @functools.lru_cache(maxsize=1024)
-def is_mutable_record(kind: type) -> bool:
-    """Whether instances hold a user's attributes that their hash does not cover."""
-    if issubclass(kind, _NAMESPACES):
-        return True
+def _is_record(kind: type) -> bool:
+    """Tell whether instances hold a user's attributes."""
     is_users = kind.__module__ == "__main__" or kind.__module__.split(".")[0] not in _LIBRARIES
-    return is_users and kind.__hash__ in (object.__hash__, None) and not issubclass(kind, type)
+    return issubclass(kind, _RECORDS) or (is_users and not issubclass(kind, type | enum.Enum))
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Return the attributes of an object, both those in its `__dict__` and those in slots."""
+    slots = {name: getattr(value, name, None) for name in _slots_of(type(value))}  # type: ignore[arg-type]
+    return {**getattr(value, "__dict__", {}), **slots}
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> list[str]:
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+def _children(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, types.MethodType):
+        return [(".__self__", value.__self__)]
+    if isinstance(value, functools.partial):
+        return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
+    named = list(attributes_of(value).items()) if _is_record(type(value)) else []  # type: ignore[arg-type]
+    if dataclasses.is_dataclass(value) and type(value).__hash__ not in (None, object.__hash__):
+        fields = {field.name for field in dataclasses.fields(value)}  # the private rest is scratch
+        named = [(name, x) for name, x in named if name in fields or not name.startswith("_")]
+    found = [(f".{name}", child) for name, child in named]
+    if isinstance(value, dict):
+        found += [(f"[{key!r}]", child) for key, child in value.items()]
+    elif isinstance(value, list | tuple | set | frozenset | collections.deque):
+        found += [(f"[{n}]", child) for n, child in enumerate(value)]
+    return found
 
 
 def contents(value: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
-    """The leaves behind attributes, lists and dicts, each with the path that a user would write."""
+    """Yield `value` and all behind its attributes and items, with paths as a user would write."""
+    yield path, value
     seen = set() if seen is None else seen
-    if isinstance(value, dict):
-        children = [(f"[{key!r}]", child) for key, child in value.items()]
-    elif isinstance(value, list | tuple):
-        children = [(f"[{n}]", child) for n, child in enumerate(value)]
-    elif is_mutable_record(type(value)):  # type: ignore[arg-type]
-        children = [(f".{name}", child) for name, child in getattr(value, "__dict__", {}).items()]
-    else:
-        children = []
-    if not children or id(value) in seen:
-        yield path, value
-        return
-    seen.add(id(value))
-    for step, child in children:
-        yield from contents(child, path + step, seen)
+    if type(value) not in (bool, int, float, str) and id(value) not in seen:
+        seen.add(id(value))
+        for step, child in _children(value):
+            yield from contents(child, path + step, seen)
 
 
 def snapshot(value: Any) -> tuple[tuple[str, Hashable], ...]:
-    """Differs from an earlier one if anything in `value` has been assigned since."""
-    return tuple(
-        (path, repr(leaf) if type(leaf) in (bool, int, float, str) else _Same(leaf))
-        for path, leaf in contents(value)
-    )
+    """Return a record that differs from an earlier one if anything in `value` has changed since."""
+    return tuple((path, _mark(item)) for path, item in contents(value))
+
+
+def _mark(value: Any) -> Any:
+    if isinstance(value, float | complex | np.generic):  # -0.0 equals 0.0, and NaN not even itself
+        return type(value), repr(value)
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, hashlib.sha256(value.tobytes()).digest()
+    if isinstance(value, dict | list | set | tuple | collections.deque):
+        return type(value)  # its items follow
+    try:
+        hash(value)
+    except TypeError:
+        return _Same(value)
+    return _Same(value) if isinstance(value, jax.Ref) else (type(value), value)
+
+
+def stale_arrays(value: Any) -> list[str]:
+    """List the paths of NumPy arrays in `value` of which JAX would take outdated contents.
+
+    JAX narrows a 64-bit array once, and reuses that copy for as long as any trace holds it.
+    """
+    return [path for path, x in contents(value) if isinstance(x, np.ndarray) and _is_stale(x)]
+
+
+def _is_stale(array: np.ndarray) -> bool:
+    narrow = jax.dtypes.canonicalize_dtype(array.dtype) if array.dtype.kind in "iufc" else None
+    if narrow is None or narrow == array.dtype or array.size == 0:
+        return False
+    traced = jax.make_jaxpr(lambda: array)()
+    [seen] = traced.consts or [traced.jaxpr.outvars[0].val]
+    with np.errstate(over="ignore"):
+        return np.asarray(seen).tobytes() != array.astype(narrow).tobytes()

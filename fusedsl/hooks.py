@@ -42,6 +42,11 @@ class KernelCompiler:
         earlier = self.steps[:-1] if self.steps[-1:] == (instead_of,) else self.steps
         return dataclasses.replace(self, steps=(*earlier, step))
 
+    def within(self, outer: Self | None) -> Self | None:
+        around = outer.options if outer else Options()
+        merged = self.options.within(around)
+        return None if merged.asks_the_same(around) else dataclasses.replace(self, options=merged)
+
     def without_kernels(self) -> Self:
         return dataclasses.replace(self, options=Options(backend="xla"))
 

@@ -1,9 +1,9 @@
 """What a user may ask of `fuse`."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from fusedsl.errors import FusionError
 
@@ -34,3 +34,27 @@ class Options:
             raise FusionError("strict=True needs generated kernels, and backend='xla' makes none")
         if self.interpret and self.backend == "cpu":
             raise FusionError("interpret=True is for the GPU back ends, not for backend='cpu'")
+
+    def within(self, outer: "Options") -> Self:
+        """Return these options for a call inside another, whose own fill in what is left open."""
+        has_own = self.backend is not None or self.interpret
+        has_own |= outer.backend == "xla" and (self.strict or self.autotune or bool(self.passes))
+        chosen = self if has_own else outer
+        if chosen.backend == "xla":
+            return replace(self, **_asked_by(chosen))
+        return replace(
+            self,
+            backend=chosen.backend,
+            interpret=chosen.interpret,
+            strict=self.strict or outer.strict,
+            autotune=self.autotune or outer.autotune,
+            passes=[*(each for each in self.passes if each not in outer.passes), *outer.passes],
+        )
+
+    def asks_the_same(self, other: "Options") -> bool:
+        return _asked_by(self) == _asked_by(other)
+
+
+def _asked_by(options: Options) -> dict[str, Any]:
+    """A subclass may carry more than what the user asked for."""
+    return {field.name: getattr(options, field.name) for field in fields(Options)}

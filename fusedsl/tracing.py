@@ -1,16 +1,30 @@
-"""Tracing a user's function, and refusing what tracing would silently lose."""
+"""Tracing a user's function for one call, with only the numbers that it needs left static."""
 
 import functools
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 
-from fusedsl.arguments import Skeleton, leaf_names, separate
-from fusedsl.attributes import contents
+from fusedsl.arguments import (
+    Arguments,
+    Number,
+    Parameters,
+    Passed,
+    Static,
+    is_array,
+    is_number,
+    is_wrapper,
+    unwrapped,
+)
+from fusedsl.attributes import stale_arrays
 from fusedsl.errors import FusionError
 from fusedsl.escaping import printable
+from fusedsl.modules import Modules, is_module, is_opaque_with_modules
+from fusedsl.mutation import Watch, held_tracers
+from fusedsl.needed import Attempt, with_fewest_static
 from fusedsl_primitives import caller_location, hide_from_tracebacks
 
 hide_from_tracebacks(__file__)
@@ -18,32 +32,168 @@ hide_from_tracebacks(__file__)
 LONGEST_NAME = 100  # XLA and the caches name files after a function, with more around it
 
 
-def call_on_arrays(
-    fn: Callable[..., Any], skeleton: Skeleton, arrays: Any, transform: Callable[[Any], Any]
-) -> tuple[Any, Skeleton]:
-    """Call `transform(f)`, where `f` maps the arguments' arrays to the results' arrays.
+@dataclass(eq=False)
+class Retry(Exception):
+    """Leaves `jax.jit` from a trace, to tell the caller what to pass differently."""
 
-    Return what that gives, such as a jaxpr, and the rest of the results.
-    """
-    result_skeletons = []
+    error: Exception | None = None  # which stands, unless Python numbers went in without values
+    needed: frozenset[int] = frozenset()  # the positions of numbers that went in traced
+    changes_modules: bool = False
+    is_stale: bool = False  # earlier traces hold an array that has changed since
 
-    # With the user's signature and arguments, JAX's errors name their function and parameters.
-    @functools.wraps(fn, updated=())
-    def on_arrays(*traced_args: Any, **traced_kwargs: Any) -> list[Any]:
-        leaves = jax.tree.leaves((traced_args, traced_kwargs))
-        args, kwargs = arguments = skeleton.fill(leaves)
-        pristine, held = skeleton.fill(leaves), _tracers_held_by(skeleton)
-        returned = fn(*args, **kwargs)
-        results, values = separate(returned)
-        if _is_lost(pristine, arguments, returned) or not _same(held, _tracers_held_by(skeleton)):
-            raise _lost_change(name_of(fn))
-        _check_no_hidden_arrays(name_of(fn), results, [*leaves, *held])
-        result_skeletons.append(results)
-        return values
 
-    on_arrays.__name__ = printable(on_arrays.__name__)  # jaxlib takes only what it can encode
-    args, kwargs = skeleton.fill_without_statics(arrays)
-    return transform(on_arrays)(*args, **kwargs), result_skeletons[0]
+class Trace(NamedTuple):
+    function: Callable[..., list[Any]]  # from `arguments` to the arrays that it computes
+    arguments: Arguments
+    jaxpr: Any
+    structure: Any  # of the results
+    sources: list[int | None]  # for each result, the leaf of `arguments` that it merely is
+
+    def results(self, computed: list[Any]) -> Any:
+        given, made = jax.tree.leaves(self.arguments), iter(computed)
+        return self.structure.unflatten(next(made) if n is None else given[n] for n in self.sources)
+
+
+class Call:
+    """A call of `fn`, whose arguments are wrapped, and split if there are `modules`."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        parameters: Parameters,
+        arguments: Arguments,
+        modules: Modules | None,
+        may_change_modules: bool,
+    ) -> None:
+        self.fn, self.parameters = fn, parameters
+        self.modules, self.may_change_modules = modules, may_change_modules
+        pairs, self.structure = jax.tree.flatten_with_path(arguments, is_wrapper)
+        self.leaves = [leaf for _, leaf in pairs]
+        self.numbers = {path: leaf for path, leaf in pairs if type(leaf) is Number}
+        self.groups = {number.position: _group_of(path) for path, number in self.numbers.items()}
+        self.statics = {path: x.value for path, x in pairs if type(x) is Static and x.is_refused}
+
+    def trace(self) -> Trace:
+        """Trace the function, or raise Retry."""
+        for path, value in self.statics.items():
+            for inner in stale_arrays(value):
+                where = self.parameters.name(path) + inner
+                advice = "JAX still holds its earlier contents: assign a new array instead"
+                raise Retry(
+                    error_at_caller(f"{where} was changed in place, and {advice}"), is_stale=True
+                )
+        best = self._attempt(frozenset())
+        # Where jit would refuse the call, tracing a float must not make a library take it for a
+        # weight, as Equinox's filters would.
+        suspects = [
+            number
+            for path, number in self.numbers.items()
+            if best.error or (self.statics and _is_float(number.held.value) and len(path) > 2)
+        ]
+        if suspects:
+            suspects.sort(key=lambda number: type(number.held.value).__name__)
+            likely = {self.groups[x.position]: None for x in suspects if x.traced is None}
+            others = dict.fromkeys(
+                self.groups[x.position] for x in suspects if x.traced is not None
+            )
+            best = with_fewest_static(self._attempt, best, list(likely), list(others))
+        needed = [x for x in suspects if self.groups[x.position] in best.static]
+        if best.error or any(number.traced is not None for number in needed):
+            raise Retry(best.error, frozenset(number.position for number in needed))
+        return best.trace
+
+    def _attempt(self, static: frozenset[Hashable]) -> Attempt:
+        def given(leaf: Any) -> Any:
+            if type(leaf) is not Number:
+                return leaf
+            if self.groups[leaf.position] in static:
+                return Static(leaf.held.value, is_refused=True)
+            return leaf.held.value if leaf.traced is None else leaf.traced
+
+        leaves, found = list(map(given, self.leaves)), []
+        wrapped = [
+            x for x, leaf in zip(self.leaves, leaves, strict=True) if type(leaf) is not Static
+        ]
+
+        # With the user's signature and arguments, JAX's errors name their function and parameters.
+        @functools.wraps(self.fn, updated=())
+        def on_arrays(*args: Any, **kwargs: Any) -> list[Any]:
+            tracers = jax.tree.leaves((args, kwargs))
+            numbers = {id(t): x for t, x in zip(tracers, wrapped, strict=True) if type(x) is Number}
+            is_refused = bool(self.statics or static)
+            results, handed_back = self._results((args, kwargs), numbers, is_refused)
+            values, structure = jax.tree.flatten(results)
+            places = {id(tracer): n for n, tracer in enumerate(tracers)}
+            found.append((structure, [places.get(id(value)) for value in values], handed_back))
+            return [value for value in values if id(value) not in places]
+
+        on_arrays.__name__ = printable(on_arrays.__name__)  # jaxlib takes only what it can encode
+        args, kwargs = arguments = jax.tree.unflatten(self.structure, leaves)
+        try:
+            jaxpr = jax.make_jaxpr(on_arrays)(*args, **kwargs)
+        except Retry:
+            raise
+        except Exception as error:
+            return Attempt(static, error=error)
+        structure, sources, handed_back = found[0]
+        return Attempt(static, Trace(on_arrays, arguments, jaxpr, structure, sources), handed_back)
+
+    def _results(
+        self, arguments: Arguments, numbers: dict[int, Number], is_refused: bool
+    ) -> tuple[Any, list[int | None]]:
+        """Call the function. Return its wrapped results, and the ids of floats that it handed back.
+
+        `numbers` has those that are traced, by the ids of their tracers.
+        """
+        is_leaf = is_opaque_with_modules if self.modules else is_wrapper
+        arguments = self.modules.merge(arguments, is_inner=True) if self.modules else arguments
+        given = jax.tree.leaves(arguments, is_leaf)
+        modules = list(filter(is_module, given))
+        unwatched = modules + [x.value for x in given if type(x) is Static and not x.is_refused]
+        args, kwargs = arguments = unwrapped(arguments, is_leaf=is_leaf)
+        watch = Watch(arguments, unwatched)
+        leaves, structure = jax.tree.flatten(returned := self.fn(*args, **kwargs), is_leaf)
+        self._check_nothing_is_lost(watch, returned, leaves)
+
+        floats = {id(x.held.value) for x in self.numbers.values() if _is_float(x.held.value)}
+        ids = [id(numbers[id(x)].held.value if id(x) in numbers else x) for x in leaves]
+        is_data = [is_array(leaf) or is_module(leaf) for leaf in leaves]
+        is_refused |= not all(data or is_number(x) for data, x in zip(is_data, leaves, strict=True))
+        for n, leaf in enumerate(leaves if is_refused else ()):  # Python's numbers stay Python's
+            if id(leaf) in numbers or not is_data[n]:
+                leaves[n] = Static(Passed(numbers[id(leaf)].position) if is_data[n] else leaf)
+        results = jax.tree.unflatten(structure, leaves)
+        results = self.modules.split((modules, results)) if self.modules else results
+        return results, [each if each in floats else None for each in ids]
+
+    def _check_nothing_is_lost(self, watch: Watch, returned: Any, leaves: list[Any]) -> None:
+        changes = list(watch.changes(returned))
+        if self.may_change_modules and any(change.needs_nnx for change in changes):
+            raise Retry(changes_modules=True)
+        for change in changes:
+            if not change.is_returned:
+                where = self.parameters.name(change.path) + change.attribute
+                raise error_at_caller(
+                    f"{name_of(self.fn)} changes one of its arguments in place, at {where}. That "
+                    "cannot reach the caller, and would be lost: return what it changes"
+                )
+        for leaf in leaves:
+            if not is_module(leaf) and not watch.had(held_tracers(leaf).values()):
+                raise error_at_caller(
+                    f"{name_of(self.fn)} returns arrays inside an object that is not a pytree: "
+                    "register its class, for instance with jax.tree_util.register_dataclass"
+                )
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, float | complex)
+
+
+def _group_of(path: Any) -> Hashable:
+    """One field of all the layers in a list is static or traced alike, to spare many traces."""
+    if not isinstance(path[-1], jax.tree_util.GetAttrKey):
+        return path
+    return *path[:2], *(None if type(x) is jax.tree_util.SequenceKey else x for x in path[2:])
 
 
 def name_of(fn: Any) -> str:
@@ -52,66 +202,6 @@ def name_of(fn: Any) -> str:
         fn = fn.func
     name = str(getattr(fn, "__name__", type(fn).__name__))
     return re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")[:LONGEST_NAME] or "function"
-
-
-def check_hashable(name: str, skeleton: Skeleton, arguments: Any) -> None:
-    for static in skeleton.statics:
-        try:
-            hash(static.value)
-        except TypeError:
-            where = leaf_names(arguments)[static.position]
-            raise error_at_caller(
-                f"{name} got an unhashable {type(static.value).__name__} as {where}. What is not "
-                "an array is static and must be hashable: freeze it, or register it as a pytree"
-            ) from None
-
-
-def _tracers_held_by(skeleton: Skeleton) -> list[Any]:
-    attributes = [dict(getattr(static.value, "__dict__", {})) for static in skeleton.statics]
-    return [x for _, x in contents(attributes) if isinstance(x, jax.core.Tracer)]
-
-
-def _is_lost(pristine: Any, arguments: Any, results: Any) -> bool:
-    """Whether the arguments were changed anywhere but in a container that is returned."""
-    nodes: dict[int, Any] = {}
-
-    def note(node: Any) -> bool:
-        nodes[id(node)] = node
-        return False
-
-    def is_returned(node: Any) -> bool:
-        return id(node) in nodes and not jax.tree_util.all_leaves([node])
-
-    jax.tree.leaves(results, is_leaf=note)
-    structure: Any
-    after, structure = jax.tree.flatten(arguments, is_leaf=is_returned)
-    try:
-        before = structure.flatten_up_to(pristine)
-    except ValueError:
-        return True
-    pairs = zip(before, after, strict=True)
-    return any(old is not new and not is_returned(new) for old, new in pairs)
-
-
-def _same(before: list[Any], after: list[Any]) -> bool:
-    return list(map(id, before)) == list(map(id, after))
-
-
-def _lost_change(name: str) -> FusionError:
-    return error_at_caller(
-        f"{name} changes one of its arguments in place. A fused function works on a copy, so the "
-        "change would be lost: return what it changes. With Flax NNX, return the module, and "
-        "call nnx.update(module, nnx.state(returned))"
-    )
-
-
-def _check_no_hidden_arrays(name: str, results: Skeleton, arguments: list[Any]) -> None:
-    given = set(map(id, arguments))
-    if any(id(tracer) not in given for tracer in _tracers_held_by(results)):
-        raise error_at_caller(
-            f"{name} returns arrays inside an object that is not a pytree: "
-            "register its class, for instance with jax.tree_util.register_dataclass"
-        )
 
 
 def error_at_caller(message: str) -> FusionError:

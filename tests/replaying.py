@@ -20,6 +20,9 @@ class Replayer:
     def derived(self, step, instead_of=None):
         return dataclasses.replace(self, name=f"{self.name.removesuffix(f'_{instead_of}')}_{step}")
 
+    def within(self, outer):
+        return None
+
     def attempt(self, jaxpr, ours, plain):
         return ours()
 

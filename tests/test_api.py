@@ -84,46 +84,53 @@ def test_results_that_need_no_computation():
 def test_it_traces_once_for_each_shape_and_static_value():
     traces = []
 
-    @strictly
+    @fuse(strict=True, static_argnames="factor")
     def scale(x, factor):
         traces.append(factor)
         return x * factor
 
-    for x, factor in [(X, 1), (X, 1.0), (X, True), (X, 0.0), (X, -0.0), (W, 1)] * 2:
-        assert (jnp.signbit(scale(x, factor)) == jnp.signbit(x * factor)).all()
+    for x, factor in [(X, 1), (X, 2), (W, 1)] * 2:
+        assert_trees_close(scale(x, factor), x * factor)
     jax.jit(lambda x: scale(x, 1))(X)
-    assert list(map(repr, traces)) == ["1", "1.0", "True", "0.0", "-0.0", "1"]
+    assert traces == [1, 2, 1]
 
 
 class Counter:
     total = 0
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Tally:
+    total: jax.Array
+    label: str = dataclasses.field(default="", metadata={"static": True})
+
+
 @pytest.mark.parametrize(
-    ("state", "change"),
-    [
-        ({"total": W}, lambda state, x: state.update(total=state["total"] + x)),
-        ({"steps": 0}, lambda state, x: state.update(steps=1)),
-        ([], lambda state, x: state.append(x)),
-        (Counter(), lambda state, x: setattr(state, "total", x + 1)),
-    ],
-    ids=["array", "static", "structure", "attribute"],
+    ("state", "attribute", "value"),
+    [(Counter(), "total", None), (Tally(W), "total", None), (Tally(W), "label", "new")],
+    ids=["plain", "pytree", "static field"],
 )
-def test_changing_an_argument_raises(state, change):
-    with pytest.raises(FusionError, match="changes one of its arguments") as caught:
+def test_changing_an_object_raises_and_names_the_path(state, attribute, value):
+    def change(x, states):
+        setattr(states["a"][0], attribute, value or x + 1)
+
+    message = rf"changes one of its arguments in place, at states\['a'\]\[0\]\.{attribute}"
+    with pytest.raises(FusionError, match=message) as caught:
         line = next_line()
-        fuse(change)(state, W)
+        fuse(change)(W, {"a": [state]})
     assert str(caught.value).startswith(line)
 
 
-def test_a_changed_argument_may_be_returned_but_not_only_its_new_value():
-    def step(state, whole):
-        state["total"] += 1
-        return state if whole else state["total"]
+def test_a_changed_object_or_its_new_value_may_be_returned():
+    def step(state, part):
+        state.total += 1
+        return {"whole": state, "value": state.total, "other": state.total * 2}[part]
 
-    assert_trees_close(fuse(step)({"total": W}, True), {"total": W + 1})
+    assert_trees_close(fuse(step)(Tally(W), "whole"), Tally(W + 1))
+    assert_trees_close(fuse(step)(Tally(W), "value"), W + 1)
     with pytest.raises(FusionError, match="changes one of its arguments"):
-        fuse(step)({"total": W}, False)
+        fuse(step)(Tally(W), "other")
 
 
 def test_arrays_hidden_in_a_result_raise():
@@ -154,7 +161,7 @@ def test_a_wrong_option_is_reported_at_the_users_line(args, options, message):
 
 def test_an_unhashable_static_leaf_is_named():
     fused = fuse(lambda x, config: x)
-    with pytest.raises(FusionError, match=r"unhashable set as kwargs\['config'\]\['a'\]") as caught:
+    with pytest.raises(FusionError, match=r"unhashable set as config\['a'\]") as caught:
         line = next_line()
         fused(X, config={"a": {1}})
     assert str(caught.value).startswith(line)
@@ -207,7 +214,7 @@ def test_arrays_alone_are_traced_once_however_they_are_passed():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (lambda n: (W, {"rate": n / 10}), r"value of config\['rate'\].*jnp.asarray"),
+        (lambda n: (W, {"name": str(n)}), r"value of config\['name'\].*static_argnums"),
         (lambda n: (np.ones(n + 1), {}), "shape of x"),
         (lambda n: (W, {f"key{n}": None}), "structure of config"),
     ],
@@ -226,7 +233,7 @@ def test_many_recompilations_get_one_warning_that_names_the_argument(arguments, 
 def test_repeated_calls_get_no_warning():
     fused = fuse(lambda x, rate: x * rate)
     for n in range(25):
-        assert fused(W, jnp.float32(n))[0] == W[0] * n
+        assert fused(W, n / 1)[0] == W[0] * n
 
 
 class Plain:
@@ -282,11 +289,3 @@ def test_importing_leaves_the_slow_libraries_for_later():
     code = "import sys, jax; old = set(sys.modules); import fusedsl; print(*set(sys.modules) - old)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "fusedsl.api" in loaded and slow.isdisjoint(loaded)
-
-
-def test_a_new_type_of_array_compiles_only_once(monkeypatch):
-    monkeypatch.setattr("fusedsl.arguments._ARRAY_TYPES", set())
-    fused, x = fuse(lambda x: x + 1), jnp.ones(3)
-    fused(x)
-    with jax.no_tracing():
-        fused(x)

@@ -1,11 +1,14 @@
-"""Flax linen, Equinox and Optax code under one `fuse`."""
+"""Flax linen, Equinox, Lineax and Optax code under one `fuse`."""
 
 import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import lineax
 import optax
 import pytest
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
 
 from fusedsl import explain, fuse
 from replaying import assert_trees_close, normal
@@ -63,3 +66,58 @@ def test_equinox_modules_and_methods():
     assert_trees_close(eqx.filter_jit(eqx.filter_value_and_grad(Model.fused))(model, X), expected)
     assert_trees_close([model.fused(X), fuse(model.plain)(X)], [expected[0]] * 2)
     assert explain(model.fused, X).kernels
+
+
+def lowered_as(function):
+    primitive = Primitive("library_routine")
+    primitive.def_abstract_eval(lambda x, **_: x)
+    mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=False))
+    return primitive
+
+
+def test_a_primitive_that_is_lowered_as_jax_code_is_seen_through_and_keeps_its_rules():
+    primitive = lowered_as(lambda x, axis: jax.nn.softmax(x, axis))
+    ad.defjvp(primitive, lambda tangent, x, axis: 7 * tangent)
+    loss = fuse(lambda x: (primitive.bind(x + 1, axis=0) ** 2).sum(), strict=True)
+    y = jax.nn.softmax(X, 0)
+    assert_trees_close(jax.value_and_grad(loss)(X), ((y**2).sum(), 14 * y))
+
+
+def test_a_native_lowering_for_the_platform_is_kept():
+    primitive = lowered_as(lambda x: x)
+    mlir.register_lowering(primitive, lambda ctx, x: [x], platform="cpu")
+    assert [x.op for x in explain(fuse(primitive.bind), X).fallbacks] == ["library_routine"]
+
+
+def test_an_error_in_such_a_lowering_is_the_librarys_own():
+    with pytest.raises(ZeroDivisionError):
+        fuse(lowered_as(lambda x: 1 / 0).bind)(X)
+
+
+def test_conjugate_gradients_of_lineax():
+    def solve(b):
+        laplacian = lambda u: 5 * u - sum(jnp.roll(u, n, axis) for n in (1, -1) for axis in (0, 1))  # noqa: E731
+        tag = lineax.positive_semidefinite_tag
+        operator = lineax.FunctionLinearOperator(laplacian, jax.eval_shape(lambda: b), tag)
+        return lineax.linear_solve(operator, b, lineax.CG(rtol=1e-6, atol=1e-6)).value
+
+    step = lambda f: jax.value_and_grad(lambda b: jnp.sin(f(b)).mean())  # noqa: E731
+    assert_trees_close(fuse(solve)(X), solve(X))
+    assert_trees_close(step(fuse(solve))(X), step(solve)(X))
+    report = explain(fuse(solve), X)
+    assert any("body" in kernel.name for kernel in report.kernels)
+    assert "linear_solve" not in [x.op for x in report.fallbacks]
+
+
+def test_equinoxs_checks_still_raise():
+    fused = fuse(lambda x: eqx.error_if(x, (x > 100).any(), "too large") * 2)
+    assert_trees_close(fused(X), X * 2)
+    with pytest.raises(Exception, match="too large"):
+        jax.block_until_ready(fused(X + 200))
+
+
+def test_gamma_variates():
+    draw = lambda key, shape: jax.random.gamma(key, jnp.abs(shape) + 0.5)  # noqa: E731
+    report = explain(fuse(draw), KEY, X)
+    assert report.kernels and "random_gamma" not in [x.op for x in report.fallbacks]
+    assert_trees_close(fuse(draw)(KEY, X), draw(KEY, X))

@@ -1,7 +1,9 @@
 """Flax NNX modules, which hold their state, under `fuse`."""
 
 import flax
+import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 from fusedsl import FusionError, explain, fuse
@@ -14,6 +16,7 @@ if reason := why_no_nnx():
 from flax import nnx
 
 X = normal(129, 67)
+strictly = fuse(strict=True)
 
 
 class Nnx(nnx.Module):
@@ -50,14 +53,129 @@ def test_a_fused_module_sees_its_weights_change(wrap):
 
 
 @pytest.mark.parametrize("part", ["norm", "dropout"])
-def test_nnx_state_is_never_lost_silently(part):
-    layer, x = getattr(Nnx(), part), normal(129, 71)
-    with pytest.raises(FusionError, match=r"nnx\.update"):
-        fuse(lambda layer, x: layer(x))(layer, x)
-    with pytest.raises(FusionError, match=r"nnx\.update"):
-        fuse(layer)(x)
+@pytest.mark.parametrize(
+    "call",
+    [lambda layer, x: fuse(lambda layer, x: layer(x))(layer, x), lambda layer, x: fuse(layer)(x)],
+    ids=["argument", "model"],
+)
+def test_what_a_layer_changes_reaches_the_caller(part, call):
+    fused, plain, x = getattr(Nnx(), part), getattr(Nnx(), part), normal(129, 71)
+    for _ in range(2):
+        assert_trees_close(call(fused, x), plain(x))
+    assert_trees_close(numbers_in(fused), numbers_in(plain))
     with pytest.raises(flax.errors.TraceContextError):
-        fuse(lambda x: layer(x))(x)
+        fuse(lambda x: fused(x))(x)
+
+
+def numbers_in(*modules):
+    return jax.tree.leaves(nnx.state(modules, nnx.Not(nnx.RngKey)))
+
+
+def loss_of(model, x, scale):
+    return jnp.sin(model(x) * scale).mean()
+
+
+def step_with(loss):
+    def step(model, optimizer, x, scale):
+        value, grads = nnx.value_and_grad(loss)(model, x, scale)
+        optimizer.update(model, grads)
+        return value
+
+    return step
+
+
+STEPS = {
+    "loss": lambda: step_with(strictly(loss_of)),
+    "loss in nnx.jit": lambda: nnx.jit(step_with(strictly(loss_of))),
+    "step": lambda: strictly(step_with(loss_of)),
+    "both": lambda: strictly(step_with(fuse(loss_of))),
+    "donated": lambda: fuse(step_with(loss_of), donate_argnums=(0, 1), strict=True),
+    "remat inside": lambda: strictly(step_with(nnx.remat(loss_of))),
+    "jit inside": lambda: step_with(strictly(nnx.jit(loss_of))),
+}
+
+
+@pytest.mark.parametrize("where", STEPS)
+def test_the_usual_training_step(where):
+    def trained(step):
+        model = Nnx()
+        optimizer = nnx.Optimizer(model, optax.sgd(0.1, momentum=0.9), wrt=nnx.Param)
+        losses = [step(model, optimizer, X, scale) for scale in (1.0, 0.5, 2.0)]
+        return losses, numbers_in(model, optimizer)
+
+    assert_trees_close(trained(STEPS[where]()), trained(nnx.jit(step_with(loss_of))))
+
+
+@pytest.mark.parametrize("transform", [nnx.remat, nnx.jit])
+def test_flax_transformations_inside_that_change_nothing(transform):
+    model = nnx.Linear(67, 5, rngs=nnx.Rngs(0))
+    loss = lambda model, x: transform(lambda m, x: m(x))(model, x).sum()  # noqa: E731
+    assert_trees_close(strictly(loss)(model, X), loss(model, X))
+
+
+class Noisy(nnx.Module):
+    def __init__(self, rngs):
+        self.rngs = rngs
+
+    def __call__(self, x):
+        return x + jax.random.normal(self.rngs(), x.shape)
+
+
+class NoPytree(Noisy, pytree=False):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Noisy, NoPytree])
+def test_modules_that_share_state_go_on_sharing_it(kind):
+    def run(wrap):
+        rngs = nnx.Rngs(0)
+        layers = {"a": kind(rngs), "b": kind(rngs)}
+        both = wrap(lambda layers, x: layers["a"](x) - layers["b"](x))
+        return [both(layers, X), both(layers, X), rngs.default.count[...]]
+
+    assert_trees_close(run(strictly), run(lambda f: f))
+
+
+def test_new_variables_flags_and_identities_reach_the_caller():
+    @strictly
+    def forward(model, x, axis, name):
+        model.eval()
+        model.seen = nnx.Intermediate(model(x).sum(axis))
+        return model, name
+
+    returned, name = forward(model := Nnx(), X, 0, "a")
+    assert returned is model and name == "a" and model.dropout.deterministic
+    assert_trees_close(model.seen[...], model(X).sum(0))
+
+
+def test_the_methods_of_a_function_that_changes_a_module():
+    fused, model, plain = strictly(loss_of), Nnx(), Nnx()
+    assert fused.eval_shape(model, X, 1.0).shape == ()
+    assert explain(fused, model, X, 1.0).kernels
+    assert_trees_close(fused.lower(model, X, 1.0).compile()(model, X, 2.0), loss_of(plain, X, 2.0))
+    fused.clear_cache()
+    assert_trees_close(fused(model, X, 1.0), loss_of(plain, X, 1.0))
+    assert_trees_close(numbers_in(model), numbers_in(plain))
+
+
+def test_a_functional_step_leaves_the_state_that_it_is_given():
+    graph, state = nnx.split(Nnx())
+
+    @strictly
+    def forward(state, x):
+        model = nnx.merge(graph, state)
+        return model(x), nnx.state(model)
+
+    assert_trees_close(forward(state, X)[0], forward(state, X)[0])
+
+
+def test_with_shardings_in_the_shape_of_a_model_its_changes_must_be_returned():
+    model, here = Nnx(), jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    fused = fuse(in_shardings=(jax.tree.map(lambda _: here, model), here))
+    _, changed = fused(lambda model, x: (model(x), model))(model, X)
+    assert changed.dropout.rngs.count[...] == 1
+    with pytest.raises(FusionError, match=r"in place, at model\.norm\.var"):
+        fused(lambda model, x: model(x))(model, X)
 
 
 def by_module(model, x):

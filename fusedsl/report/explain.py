@@ -1,11 +1,13 @@
 """`explain`: what a function's fusions compile to, without running anything."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from fusedsl.arguments import separate
+from fusedsl.arguments import is_array
+from fusedsl.dispatch import Fused
 from fusedsl.errors import FusionError
 from fusedsl.report.report import Report
 from fusedsl.tracing import name_of
@@ -22,10 +24,18 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         raise FusionError(f"explain takes a function and then its arguments, not {fn!r}")
     if UNSUPPORTED_JAX:
         raise FusionError(f"there are no kernels to explain: {UNSUPPORTED_JAX}")
-    skeleton, arrays = separate((args, kwargs))
+    if inspect.ismethod(fn) and isinstance(fn.__func__, Fused):
+        args, fn = (fn.__self__, *args), fn.__func__
+    if isinstance(fn, Fused):
+        traced = fn.trace(*args, **kwargs)
+        return Report(name_of(fn), getattr(traced, "traced", traced).jaxpr)  # NNX wraps it
+    leaves, structure = jax.tree.flatten((args, kwargs))
 
-    def on_arrays(*traced: Any) -> list[Any]:
-        args, kwargs = skeleton.fill(traced)
-        return separate(fn(*args, **kwargs))[1]
+    def on_arrays(*arrays: Any) -> list[Any]:
+        given = iter(arrays)
+        args, kwargs = jax.tree.unflatten(
+            structure, [next(given) if is_array(x) else x for x in leaves]
+        )
+        return list(filter(is_array, jax.tree.leaves(fn(*args, **kwargs))))
 
-    return Report(name_of(fn), jax.make_jaxpr(on_arrays)(*arrays))
+    return Report(name_of(fn), jax.make_jaxpr(on_arrays)(*filter(is_array, leaves)))

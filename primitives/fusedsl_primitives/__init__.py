@@ -29,7 +29,12 @@ try:
     from fusedsl_primitives.inlining import called_jaxpr, flatten
     from fusedsl_primitives.jaxprs import bind, dependents, open_jaxpr, replay, variables
     from fusedsl_primitives.layouts import Factors, Layout
-    from fusedsl_primitives.locations import caller_location, hide_from_tracebacks, user_location
+    from fusedsl_primitives.locations import (
+        caller_location,
+        hide_from_tracebacks,
+        user_location,
+        with_short_traceback,
+    )
     from fusedsl_primitives.modules import Module
     from fusedsl_primitives.partitioning import Partitionable
     from fusedsl_primitives.primitive import Compiler, call_fused, fusion_p, jaxpr_to_compile
@@ -40,7 +45,12 @@ try:
     from fusedsl_primitives.settings import plain_settings
     from fusedsl_primitives.sites import Site, is_offloaded, is_partial_sum
     from fusedsl_primitives.slices import as_whole_array
-    from fusedsl_primitives.tracing import cached_by_jaxpr, transparent_jit
+    from fusedsl_primitives.tracing import (
+        cached_by_jaxpr,
+        is_staging,
+        static_arguments,
+        transparent_jit,
+    )
     from fusedsl_primitives.tracking import FusedCall, Origin, fused_calls
     from fusedsl_primitives.unrolling import body_of_loop, two_steps_at_a_time
 except Exception as error:  # a changed signature or table raises as much as a missing name
@@ -48,8 +58,11 @@ except Exception as error:  # a changed signature or table raises as much as a m
     from fusedsl_primitives.stand_ins import (
         caller_location,
         hide_from_tracebacks,
+        is_staging,
         plain_settings,
+        static_arguments,
         transparent_jit,
+        with_short_traceback,
     )
 
     if not TYPE_CHECKING:  # or the type checker would accept any name
@@ -93,16 +106,19 @@ __all__ = [
     "is_partial_sum",
     "is_repeated",
     "is_repeated_by_choice",
+    "is_staging",
     "is_structural",
     "jaxpr_to_compile",
     "left_beside_refs",
     "open_jaxpr",
     "plain_settings",
     "replay",
+    "static_arguments",
     "transparent_jit",
     "two_steps_at_a_time",
     "unfused_within",
     "user_location",
     "variables",
     "with_replaced",
+    "with_short_traceback",
 ]

@@ -54,9 +54,9 @@ _PLUMBING = frozenset(
 
 
 def is_structural(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` is JAX's by nature, so that running it there is no fallback."""
+    """Whether `eqn` is JAX's by nature or has kernels of its own, and so is no fallback."""
     if (name := builtin_name(eqn)) not in _PLUMBING:
-        return name in _BODIES
+        return name in _BODIES or name == "fusion"
     # `vmap` turns a collective into a reduction over numbered axes.
     return not any(isinstance(axis, int) for axis in eqn.params.get("axes", ()))
 
@@ -71,10 +71,11 @@ def unfused_within(eqn: JaxprEqn) -> list[JaxprEqn]:
     It reads the bodies as they are, and so does not rely on `map_bodies` having reached them all.
     """
     found = []
-    for inner in (x for body in jaxprs_in_params(eqn.params) for x in body.eqns):
+    bodies = () if builtin_name(eqn) == "fusion" else jaxprs_in_params(eqn.params)
+    for inner in (x for body in bodies for x in body.eqns):
         if is_structural(inner):
             found += unfused_within(inner)
-        elif builtin_name(inner) != "fusion" and not _is_branch_number(inner):
+        elif not _is_branch_number(inner):
             found.append(inner)
     return found
 

@@ -25,6 +25,7 @@ from fusedsl_primitives.jaxprs import (
     substitute,
 )
 from fusedsl_primitives.locations import is_user_file
+from fusedsl_primitives.lowered_as_jax import lowered_jaxpr
 
 # Primitives are named, since not every version has every one.
 PLAIN_CALLS = frozenset({"call", "closed_call", "eval_jaxpr", "fusion", "jit"})
@@ -51,27 +52,34 @@ def flatten(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
     return open_jaxpr(ClosedJaxpr(unpaired, consts))
 
 
-def flatten_to_operands(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
+def flatten_to_operands(jaxpr: Any, outer: Any = None) -> tuple[Jaxpr, list[Any]]:
     """Like `flatten`, but the constants are the leading `invars`."""
-    flat, consts = inline(jaxpr, ALL_CALLS)
+    flat, consts = inline(jaxpr, ALL_CALLS, outer)
     if not flat.is_high:
         return flat, consts
     # Some of jax.numpy (searchsorted) traces to high-level primitives that have no lowering.
-    flat, inner_consts = inline(pe.lower_jaxpr2(close(flat)), ALL_CALLS)
+    flat, inner_consts = inline(pe.lower_jaxpr2(close(flat)), ALL_CALLS, outer)
     return flat, [*inner_consts, *consts]
 
 
-def inline(jaxpr: Any, calls: Collection[str] = PLAIN_CALLS) -> tuple[Jaxpr, list[Any]]:
-    """Inline `calls` and drop dead code. Constants become leading inputs and are returned."""
+def inline(
+    jaxpr: Any, calls: Collection[str] = PLAIN_CALLS, outer: Any = None
+) -> tuple[Jaxpr, list[Any]]:
+    """Inline `calls` and drop dead code. Constants become leading inputs and are returned.
+
+    `outer` is the compiler that will get the result, if that is known.
+    """
     opened, _ = open_jaxpr(jaxpr)
-    inliner = Inliner(calls)
+    inliner = Inliner(calls, outer)
     outvars = inliner.append(jaxpr, opened.invars, new_source_info())
     return inliner.finish(opened.invars, outvars, opened.debug_info)
 
 
-def called_jaxpr(eqn: JaxprEqn) -> Any | None:
+def called_jaxpr(eqn: JaxprEqn, outer: Any = None) -> Any | None:
     """The body of an equation that does nothing but call it, or None for any other."""
     if builtin_name(eqn) not in ALL_CALLS or _places_its_values(eqn):
+        return None
+    if eqn.primitive.name == "fusion" and eqn.params["compiler"].within(outer) is not None:
         return None
     return next(value for value in eqn.params.values() if isinstance(value, (Jaxpr, ClosedJaxpr)))
 
@@ -83,9 +91,13 @@ def _places_its_values(eqn: JaxprEqn) -> bool:
 
 @dataclass
 class Inliner:
-    """Builds a jaxpr from copies of equations, and inlines the `calls` among them."""
+    """Builds a jaxpr from copies of equations, and inlines the `calls` among them.
+
+    A fusion stays a call if it has options that the `outer` compiler lacks.
+    """
 
     calls: Collection[str] = PLAIN_CALLS
+    outer: Any = None
     eqns: list[JaxprEqn] = field(default_factory=list)
     consts: dict[Var, Any] = field(default_factory=dict)
 
@@ -126,9 +138,14 @@ class Inliner:
         return fresh
 
     def _append_equation(self, eqn: JaxprEqn) -> Sequence[Atom]:
-        body = called_jaxpr(eqn) if eqn.primitive.name in self.calls else None
+        body = called_jaxpr(eqn, self.outer) if eqn.primitive.name in self.calls else None
         if body is not None:
             return self.append(body, self._operands_of(eqn), _source_for_body(eqn, body))
+        if self.calls == ALL_CALLS and (body := lowered_jaxpr(eqn)) is not None:
+            return self.append(body, eqn.invars, eqn.source_info)
+        if self.outer is not None and builtin_name(eqn) == "fusion":
+            compiler = eqn.params["compiler"].within(self.outer)
+            eqn = eqn.replace(params={**eqn.params, "compiler": compiler})
         if eqn.params.get("branches_platforms") == _ONLY_PALLAS_DIFFERS:
             default = eqn.params["branches"][-1]
             return self.append(default, eqn.invars[1:], _source_for_body(eqn, default))

@@ -6,6 +6,7 @@ import site
 from functools import partial
 from importlib.util import find_spec
 from traceback import walk_stack
+from typing import Any
 
 from jax._src import source_info_util, traceback_util
 from jax.extend.core import JaxprEqn
@@ -40,6 +41,11 @@ def is_user_file(path: str | None) -> bool:
 def hide_from_tracebacks(path: str) -> None:
     """Have JAX filter the frames of a file or folder out of tracebacks, as it does its own."""
     traceback_util.register_exclusion(path)
+
+
+def with_short_traceback(fn: Any) -> Any:
+    """Have the errors of `fn` lose JAX's frames and the hidden ones, as those of `jax.jit` do."""
+    return traceback_util.api_boundary(fn)
 
 
 def _declare_library(package: str) -> None:

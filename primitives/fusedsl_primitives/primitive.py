@@ -16,6 +16,7 @@ from jax._src.util import weakref_lru_cache
 from jax.experimental import jet
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, new_jaxpr_eqn
 
+from fusedsl_primitives.constants import with_constants
 from fusedsl_primitives.control_flow import defining_constants, map_bodies, offloads_its_body
 from fusedsl_primitives.cse import merge_rematerialized
 from fusedsl_primitives.inlining import flatten_to_operands, inline
@@ -37,6 +38,9 @@ class Compiler(Protocol):
 
     def derived(self, step: str, instead_of: str = "") -> Self:
         """The same compiler, for the fusion that `step` makes. It may replace the last step."""
+
+    def within(self, outer: Self | None) -> Self | None:
+        """Return the compiler for this fusion inside another, or None if it can be part of that."""
 
     def without_kernels(self) -> Self:
         """Return the same compiler, set to leave every operation to XLA."""
@@ -75,7 +79,7 @@ class _FusionPrimitive(Primitive):
 
     def to_lojax(self, *args: Any, jaxpr: Jaxpr, compiler: Compiler) -> list[Any]:
         """Bind a fusion again, on the plain arrays that make up its values of high-level types."""
-        low, consts = inline(pe.lower_jaxpr2(close(jaxpr)))
+        low, consts = inline(pe.lower_jaxpr2(close(jaxpr)), outer=compiler)
         pairs = zip(jaxpr.in_avals, args, strict=True)
         arrays = [array for aval, x in pairs for array in aval.lower_val(x)]
         return pe.raise_lo_outs(jaxpr.out_avals, bind_fusion(compiler, low, [*consts, *arrays]))
@@ -85,8 +89,9 @@ fusion_p = _FusionPrimitive("fusion")
 
 
 def call_fused(traced: Any, compiler: Compiler, *args: Any) -> list[Any]:
-    """Run the result of `jax.make_jaxpr` on `args` as one fusion."""
-    jaxpr, consts = inline(traced)
+    """Run the result of `jax.make_jaxpr` on `args` as one fusion. Python numbers are constants."""
+    jaxpr, consts = inline(traced, outer=compiler)
+    jaxpr = with_constants(jaxpr, [*consts, *args])
     if uses_refs(jaxpr):
         return call_without_refs(
             partial(_bind_with_bodies, compiler), compiler.leave_to_jax, jaxpr, [*consts, *args]
@@ -111,7 +116,9 @@ def _with_fused_bodies(jaxpr: Jaxpr, compiler: Compiler) -> Jaxpr:
 def _as_one_fusion(body: Jaxpr, compiler: Compiler) -> Jaxpr:
     """What `body` only passes on stays outside, where JAX's rules for loops can see it."""
     inputs = [*body.constvars, *body.invars]
-    flat, consts = inline(assemble(inputs, body.eqns, body.outvars, body.debug_info))
+    flat, consts = inline(
+        assemble(inputs, body.eqns, body.outvars, body.debug_info), outer=compiler
+    )
     if not body.eqns or uses_refs(flat):
         return body
     given, ctx = set(flat.invars), body.eqns[0].ctx
@@ -137,7 +144,7 @@ def bind_fusion(compiler: Compiler, jaxpr: Jaxpr, operands: Sequence[Any]) -> li
 @weakref_lru_cache
 def jaxpr_to_compile(jaxpr: Jaxpr, compiler: Compiler) -> tuple[Jaxpr, list[Any]]:
     """What a fusion's compiler is given, and the constants that go before the operands."""
-    flat, consts = flatten_to_operands(jaxpr)
+    flat, consts = flatten_to_operands(jaxpr, compiler)
     # Transformations split a body's fusion, and custom rules bring loops of their own.
     return _with_fused_bodies(merge_rematerialized(flat), compiler), consts
 

@@ -10,7 +10,8 @@ NAMES = {
     "jax._src.checkify": "checkify_jaxpr error_checks",
     "jax._src.config": "_check_vma eager_constant_folding",
     "jax._src.core": (
-        "AbstractToken InternalMutableArrayEffect ManualAxisType ShapedArray extend_axis_env_nd"
+        "AbstractToken InternalMutableArrayEffect ManualAxisType ShapedArray extend_axis_env_nd "
+        "trace_ctx"
     ),
     "jax._src.custom_partitioning_sharding_rule": (
         "ArrayMapping SdyShardingRule sdy_sharding_rule_to_mlir"
@@ -26,14 +27,14 @@ NAMES = {
         "AxisData batch_jaxpr2 broadcast_batcher fancy_primitive_batchers vectorized_batcher"
     ),
     "jax._src.interpreters.mlir": (
-        "LoweringRuleContext ModuleContext aval_to_ir_type build_mlir_module_helper custom_call "
-        "lower_fun lower_per_platform lower_with_sharding_in_types merge_mlir_modules "
-        "module_to_bytecode register_lowering"
+        "LoweringRuleContext ModuleContext _lowerings _platform_specific_lowerings "
+        "aval_to_ir_type build_mlir_module_helper custom_call lower_fun lower_per_platform "
+        "lower_with_sharding_in_types merge_mlir_modules module_to_bytecode register_lowering"
     ),
     "jax._src.interpreters.partial_eval": (
-        "JaxprTrace custom_partial_eval_rules dce_jaxpr dce_rules has_effects lower_jaxpr2 "
-        "make_jaxpr_effects partial_eval_jaxpr_custom partial_eval_jaxpr_custom_rules "
-        "partial_eval_jaxpr_nounits raise_lo_outs"
+        "DynamicJaxprTrace JaxprTrace custom_partial_eval_rules dce_jaxpr dce_rules has_effects "
+        "lower_jaxpr2 make_jaxpr_effects partial_eval_jaxpr_custom "
+        "partial_eval_jaxpr_custom_rules partial_eval_jaxpr_nounits raise_lo_outs"
     ),
     "jax._src.lax.lax": "_reduce_lower",
     "jax._src.lax.slicing": "_scatter_lower",
@@ -50,7 +51,7 @@ NAMES = {
     ),
     "jax._src.state.discharge": "discharge_state",
     "jax._src.state.types": "AbstractRef AccumEffect WriteEffect",
-    "jax._src.traceback_util": "register_exclusion",
+    "jax._src.traceback_util": "api_boundary register_exclusion",
     "jax._src.util": "cache",
     "jax._src.xla_bridge": "canonicalize_platform register_plugin_callbacks",
     "jax.experimental.jet": "jet jet_rules",

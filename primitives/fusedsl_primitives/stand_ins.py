@@ -1,5 +1,6 @@
 """Simpler forms, on JAX's public interface, of what `fuse` needs even to be a plain `jax.jit`."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,7 +27,19 @@ def plain_settings(x64: bool) -> Iterator[None]:
         yield
 
 
-def transparent_jit(
-    fn: Callable[..., Any], static_argnums: int | tuple[()] = ()
-) -> Callable[..., Any]:
-    return jax.jit(fn, static_argnums=static_argnums)
+def transparent_jit(fn: Callable[..., Any], jit: Any = jax.jit, **options: Any) -> Any:
+    return jit(fn, **options)
+
+
+def static_arguments(fn: Callable[..., Any], numbers: Any, names: Any) -> frozenset[int | str]:
+    given = {*(numbers or ()), *(names or ())}
+    pairs = enumerate(inspect.signature(fn).parameters if given else ())
+    return frozenset(given.union(*(pair for pair in pairs if not given.isdisjoint(pair))))
+
+
+def is_staging() -> bool:
+    return False
+
+
+def with_short_traceback(fn: Any) -> Any:
+    return fn

@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+from jax._src import core
+from jax._src.api_util import fun_signature, resolve_argnums
+from jax._src.interpreters import partial_eval as pe
 from jax._src.util import weakref_lru_cache
 from jax.extend.core import Jaxpr
 
@@ -25,8 +28,20 @@ def cached_by_jaxpr(fn: Function) -> Function:
     return weakref_lru_cache(fn)  # type: ignore[return-value]
 
 
-def transparent_jit(
-    fn: Callable[..., Any], static_argnums: int | tuple[()] = ()
-) -> Callable[..., Any]:
-    """`jax.jit` for its caches and its fast dispatch. It leaves no call in an outer trace."""
-    return jax.jit(fn, static_argnums=static_argnums, inline=_INLINE_WHEN_TRACING)
+def transparent_jit(fn: Callable[..., Any], jit: Any = jax.jit, **options: Any) -> Any:
+    """`jit` for its caches and its fast dispatch. It leaves no call in an outer trace."""
+    return jit(fn, **options | {"inline": _INLINE_WHEN_TRACING})
+
+
+def static_arguments(fn: Callable[..., Any], numbers: Any, names: Any) -> frozenset[int | str]:
+    """Return the numbers and the names of the arguments that `jax.jit` would take as static."""
+    *_, numbers, names = resolve_argnums(fn, fun_signature(fn), None, None, numbers, names)
+    return frozenset([*numbers, *names])
+
+
+def is_staging() -> bool:
+    """Tell whether what runs now goes into a jaxpr, as under `jit` but not under a bare `grad`."""
+    trace = core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, pe.DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None

@@ -1,0 +1,268 @@
+"""The fused function: a `jax.jit`, and what must be done to a call that jit would not take."""
+
+import functools
+import gc
+import sys
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from fusedsl.arguments import (
+    ARRAY_TYPES,
+    NUMBERS,
+    Arguments,
+    Number,
+    Parameters,
+    Static,
+    as_tuple,
+    is_array,
+    is_number,
+    is_wrapper,
+    unwrapped,
+)
+from fusedsl.hooks import KernelCompiler
+from fusedsl.modules import imported_nnx, is_module, is_opaque_with_modules
+from fusedsl.nesting import is_nested_deeply
+from fusedsl.staging import Stager
+from fusedsl.tracing import Retry, error_at_caller
+from fusedsl_primitives import (
+    hide_from_tracebacks,
+    is_staging,
+    transparent_jit,
+    with_short_traceback,
+)
+
+hide_from_tracebacks(__file__)
+
+
+class _Plan(NamedTuple):
+    """How calls with one structure of arguments go through jit."""
+
+    fixed: frozenset[int] | None  # the numbers to compile for by value; None leaves numbers bare
+    has_modules: bool
+
+
+class Fused:
+    """What `fuse` returns. It has the methods of a jitted function.
+
+    Args:
+        compiler: None for a function that only calls fused ones.
+        owner: a model, which `fn` gets as a first argument that the caller does not pass.
+        traced: the types of Python numbers that are traced.
+    """
+
+    # A decorator around this function copies its `__dict__`, which so holds only the user's names.
+    __slots__ = (
+        *("__dict__", "__weakref__", "_changes_modules", "_fixed", "_jit_options", "_jits"),
+        *("_made_of", "_owner", "_plain", "_stager", "_traced"),
+    )
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        compiler: KernelCompiler | None,
+        jit_options: Mapping[str, Any],
+        owner: tuple[Any, ...] = (),
+        traced: tuple[type, ...] = NUMBERS,
+    ) -> None:
+        self._made_of = fn, compiler, jit_options, owner, traced
+        functools.update_wrapper(self, types.MethodType(fn, *owner) if owner else fn, updated=())
+        self._owner, self._traced, self._jit_options = (
+            owner,
+            traced,
+            _listed(jit_options, len(owner)),
+        )
+        static = (self._jit_options.get(key) for key in ("static_argnums", "static_argnames"))
+        self._stager = Stager(fn, compiler, Parameters.of(fn, *static))
+        self._jits: dict[tuple[bool, int], Any] = {}
+        self._fixed: dict[Any, frozenset[int]] = {}  # by the structure of the arguments
+        self._changes_modules = False
+        jitted = self._jitted(False, 0)  # at once, so that jit checks its options
+        self._plain = jitted if not owner and traced == NUMBERS else None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self._stager.fn(*self._owner, *args, **kwargs)
+        retry, plain = None, self._plain
+        if plain is not None and not is_staging():  # most calls need no look at their leaves
+            try:
+                results = plain(*args, **kwargs)
+            except Retry as signal:
+                retry = signal
+            except (TypeError, OverflowError):  # jit has refused a leaf
+                pass
+            else:
+                return unwrapped(results) if self._stager.has_static_results else results
+        return self._through_jit("__call__", (args, kwargs), retry)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Trace the function for these arguments, as a jitted function's `trace` does."""
+        return self._through_jit("trace", (args, kwargs))
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Lower the function for these arguments, as a jitted function's `lower` does."""
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Return the shapes and types of the results, and compute nothing."""
+        return self._through_jit("eval_shape", (args, kwargs))
+
+    def clear_cache(self) -> None:
+        """Forget every trace and compilation of the function."""
+        for jitted in self._jits.values():
+            getattr(jitted, "jitted_fn", jitted).clear_cache()
+        self._stager.has_traces = False
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<fused {self.__wrapped__!r}>"  # type: ignore[attr-defined]
+
+    def __reduce__(self) -> Any:
+        """Pickle by name, as a function, if the name leads back here."""
+        name, found = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (Fused, self._made_of)
+
+    @with_short_traceback
+    def _through_jit(self, method: str, given: Arguments, retry: Retry | None = None) -> Any:
+        """Call a method of the jitted function, and again while its trace asks for a change.
+
+        `retry` is what it has asked for already, when it got the arguments as they are.
+        """
+        given = (*self._owner, *given[0]), given[1]
+        arguments = self._stager.parameters.map_static(Static, given)
+        is_constant, wrapped = method == "__call__" and is_staging(), None
+        while True:
+            is_leaf = is_module if self._changes_modules else None
+            leaves, structure = jax.tree.flatten(arguments, is_leaf)
+            fixed = frozenset(range(len(leaves))) if is_constant else self._fixed.get(structure)
+            plan = _Plan(fixed, is_leaf is not None and any(map(is_module, leaves)))
+            try:
+                if retry is None:
+                    wrapped = self._wrapped(leaves, structure, plan)
+                    args, kwargs = given if wrapped is None else self._for_jit(structure, wrapped)
+                    jitted = self._jitted(plan.has_modules, len(args))
+                    call = jitted if method == "__call__" else getattr(jitted, method)
+                    if is_constant and is_nested_deeply() and not (self._jit_options or is_leaf):
+                        call = jitted.__wrapped__
+                    results = call(*args, **kwargs)
+                    break
+            except Retry as signal:
+                retry = signal
+            self._heed(retry, structure, wrapped is None and any(map(is_number, leaves)))
+            retry = None
+        if (wrapped and not is_constant) or plan.has_modules:
+            self._plain = None
+        if method != "trace":
+            return self._unwrapped(results, leaves, plan)
+        is_bare = not (wrapped or self._owner or self._stager.has_static_results)
+        return results if is_bare else _Stage(results, self, plan)
+
+    def _heed(self, retry: Retry, structure: Any, had_bare_numbers: bool) -> None:
+        """Remember what to pass differently, or raise the user's error if nothing would help."""
+        if retry.changes_modules:
+            self._changes_modules = True
+        elif retry.is_stale and self._stager.has_traces:
+            self.clear_cache()
+            gc.collect()
+        elif retry.error is None or had_bare_numbers:
+            self._fixed[structure] = retry.needed.union(self._fixed.get(structure, ()))
+        else:
+            raise retry.error
+
+    def _wrapped(self, leaves: list[Any], structure: Any, plan: _Plan) -> list[Any] | None:
+        """Return the leaves as jit is to get them, or None if it can have them as they are."""
+        if ARRAY_TYPES.issuperset(map(type, leaves)):
+            return None
+        # jit would close over a model, and so leave its numbers alone.
+        owned = structure.children()[0].children()[0].num_leaves if self._owner else 0
+        wrapped, is_bare = list(leaves), plan.fixed is None
+        for n, leaf in enumerate(leaves):
+            if is_array(leaf) or (plan.has_modules and is_module(leaf)):
+                continue
+            if is_module(leaf):  # one that is no pytree
+                raise Retry(changes_modules=True)
+            if is_number(leaf) and isinstance(leaf, self._traced) and n >= owned:
+                wrapped[n] = number = Number.of(leaf, n, n in (plan.fixed or ()))
+                is_bare &= number.traced is not None
+            else:
+                self._check_hashable(leaf, structure, n)
+                wrapped[n], is_bare = Static.of(leaf, is_refused=not is_number(leaf)), False
+        return None if is_bare or not any(map(is_wrapper, wrapped)) else wrapped
+
+    def _check_hashable(self, leaf: Any, structure: Any, position: int) -> None:
+        try:
+            hash(leaf)
+        except TypeError:
+            numbered = structure.unflatten(range(structure.num_leaves))
+            where = self._stager.parameters.name(jax.tree.leaves_with_path(numbered)[position][0])
+            raise error_at_caller(
+                f"{self._stager.name} got an unhashable {type(leaf).__name__} as {where}. What is "
+                "no array or number is static and must be hashable: freeze it, or register it as "
+                "a pytree"
+            ) from None
+
+    def _for_jit(self, structure: Any, wrapped: list[Any]) -> Arguments:
+        arguments = structure.unflatten(wrapped)
+        return self._stager.parameters.map_static(lambda static: static.value, arguments)
+
+    def _unwrapped(self, results: Any, leaves: list[Any], plan: _Plan) -> Any:
+        if not self._stager.has_static_results:
+            return results
+        return unwrapped(
+            results, leaves, is_opaque_with_modules if plan.has_modules else is_wrapper
+        )
+
+    def _jitted(self, has_modules: bool, count: int) -> Any:
+        """Return the jitted function for a call with `count` positional arguments."""
+        key = has_modules, count if self._owner else 0
+        if key not in self._jits:
+            options, shardings = dict(self._jit_options), self._jit_options.get("in_shardings")
+            if self._owner and count and shardings is not None:
+                is_each = isinstance(shardings, tuple | list)
+                rest = count - 1 - len(as_tuple(options.get("static_argnums")))
+                options["in_shardings"] = None, *(shardings if is_each else [shardings] * rest)
+            # Shardings in the shape of a model are jax.jit's habit, which nnx.jit does not take.
+            places = [options.get("in_shardings"), options.get("out_shardings")]
+            may_change = not any(map(is_module, jax.tree.leaves(places, is_module)))
+            stage = self._stager.function(has_modules, may_change and not has_modules)
+            jit = imported_nnx().jit if has_modules else jax.jit
+            self._jits[key] = transparent_jit(stage, jit, **options)
+        return self._jits[key]
+
+
+class _Stage:
+    """A traced, lowered or compiled function of JAX's, whose arguments or results are wrapped."""
+
+    def __init__(self, stage: Any, fused: Fused, plan: _Plan) -> None:
+        self._stage, self._fused, self._plan = stage, fused, plan
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._stage, name)
+        if name not in ("lower", "compile"):
+            return found
+        return lambda *args, **kwargs: _Stage(found(*args, **kwargs), self._fused, self._plan)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        fused, plan = self._fused, self._plan
+        arguments = (*fused._owner, *args), kwargs
+        leaves, structure = jax.tree.flatten(arguments, is_module if plan.has_modules else None)
+        args, kwargs = jax.tree.unflatten(
+            structure, fused._wrapped(leaves, structure, plan) or leaves
+        )
+        return fused._unwrapped(self._stage(*args, **kwargs), leaves, plan)
+
+
+def _listed(jit_options: Mapping[str, Any], shift: int) -> dict[str, Any]:
+    """Return the options with tuples of arguments, whose numbers are moved up by `shift`."""
+    options = dict(jit_options)
+    for key in ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames"):
+        if options.get(key) is not None:
+            items = as_tuple(options[key])
+            options[key] = tuple(x + shift if type(x) is int and x >= 0 else x for x in items)
+    return options

@@ -1,0 +1,74 @@
+"""What `jax.jit` traces in place of the user's function: a call of the fusion primitive."""
+
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import jax
+
+import fusedsl_primitives
+from fusedsl import switches
+from fusedsl.arguments import Parameters, Static, is_wrapper
+from fusedsl.faults import warn
+from fusedsl.hooks import KernelCompiler
+from fusedsl.modules import Modules
+from fusedsl.nesting import one_level_deeper
+from fusedsl.recompiles import RecompileWatch
+from fusedsl.tracing import Call, Trace, error_at_caller, name_of
+from fusedsl_primitives import UNSUPPORTED_JAX, hide_from_tracebacks
+
+hide_from_tracebacks(__file__)
+
+
+class Stager:
+    def __init__(
+        self, fn: Callable[..., Any], compiler: KernelCompiler | None, parameters: Parameters
+    ) -> None:
+        self.fn, self.name, self.compiler, self.parameters = fn, name_of(fn), compiler, parameters
+        self.watch = RecompileWatch(self.name, parameters)
+        self.has_traces = False
+        self.has_static_results = False  # in any trace so far
+
+    def function(self, has_modules: bool, may_change_modules: bool) -> Callable[..., Any]:
+        """Make the function for `nnx.jit` if `has_modules`, and else for `jax.jit`."""
+
+        @functools.wraps(self.fn, updated=())
+        def stage(*args: Any, **kwargs: Any) -> Any:
+            arguments = self.parameters.map_static(lambda x: Static(x, x), (args, kwargs))
+            self.watch.record(arguments)
+            modules = Modules() if has_modules else None
+            with modules.context() if modules else nullcontext(), one_level_deeper():
+                arguments = modules.split(arguments) if modules else arguments
+                call = Call(self.fn, self.parameters, arguments, modules, may_change_modules)
+                results = (trace := call.trace()).results(self._computed(trace))
+                self.has_traces = True
+                if any(map(is_wrapper, jax.tree.leaves(results, is_wrapper))):
+                    self.has_static_results = True
+                return modules.merge(results, is_inner=False)[1] if modules else results
+
+        stage.__name__ = stage.__qualname__ = self.name  # names the module in profiles
+        return stage
+
+    def _computed(self, trace: Trace) -> list[Any]:
+        if self.compiler is None or _is_plain_jit(self.compiler):
+            args, kwargs = trace.arguments
+            return fusedsl_primitives.transparent_jit(trace.function)(*args, **kwargs)
+        operands = jax.tree.leaves(trace.arguments)
+        return fusedsl_primitives.call_fused(trace.jaxpr, self.compiler, *operands)
+
+
+def _is_plain_jit(compiler: KernelCompiler) -> bool:
+    """Tell whether fusion is off. Unless the user turned it off, warn, or raise if strict."""
+    if switches.is_on(switches.DISABLE):
+        return True
+    if UNSUPPORTED_JAX and compiler.options.strict:
+        raise error_at_caller(f"{compiler.name} is strict, and {UNSUPPORTED_JAX}")
+    if UNSUPPORTED_JAX:
+        _warn_of_unsupported_jax()
+    return bool(UNSUPPORTED_JAX)
+
+
+@functools.cache
+def _warn_of_unsupported_jax() -> None:
+    warn(f"{UNSUPPORTED_JAX}, so fuse is a plain jax.jit. Upgrade fusedsl, or use an older JAX.")
