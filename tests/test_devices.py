@@ -313,3 +313,20 @@ def test_the_check_sees_a_wrong_kernel_on_shards(monkeypatch, kind):
     monkeypatch.setattr(emitter, "apply", lambda name, *x: real(name.replace("sin", "cos"), *x))
     with pytest.warns(FusionWarning, match="differs from plain JAX"):
         run()
+
+
+@needs_four
+@pytest.mark.parametrize("extra", [(), ("sum", 1)], ids=["arrays", "static leaves"])
+def test_in_and_out_shardings_are_jits(extra):
+    def function(x, scale, config):
+        y = jax.nn.softmax(x * scale)
+        return getattr(y, config[0])(config[1]) if config else y.sum(1)
+
+    rows, other = (jax.NamedSharding(mesh_of(AxisType.Auto), P(axis)) for axis in "ab")
+    fused = fuse(function, in_shardings=(rows, None, None), out_shardings=other, strict=True)
+    compiled = fused.lower(X, 2.0, extra).compile()
+    assert compiled.input_shardings[0][0].is_equivalent_to(rows, 2)
+    assert "fusedsl_" in compiled.as_text()
+    for result in (fused(X, 2.0, extra), fuse(lambda x: fused(x, 2.0, extra))(X)):
+        assert result.sharding.is_equivalent_to(other, 1)
+        assert_trees_close(result, function(X, 2.0, extra))

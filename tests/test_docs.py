@@ -10,6 +10,7 @@ import pytest
 
 import fusedsl
 from fusedsl import explain, fuse, ops
+from fusedsl.options import Options
 from libraries import why_no_nnx
 from processes import finish, start
 from scripts import operations
@@ -73,10 +74,11 @@ def test_the_reference_names_all_that_is_public():
     public = {
         *fusedsl.__all__,
         *inspect.signature(fuse).parameters,
+        *vars(Options()),
         *dir(report),
         *dir(report.kernels[0]),
     }
     source = "".join(x.read_text("utf-8") for x in (ROOT / "fusedsl").rglob("*.py"))
     public |= set(re.findall(r"FUSEDSL_\w+", source))
     named = set(re.findall(r"\w+", text_of("reference.md")))
-    assert {name for name in public if not name.startswith("_")} - named == {"unknown"}
+    assert {name for name in public if not name.startswith("_")} <= named
