@@ -1,12 +1,12 @@
 """The pipeline, from a jaxpr to a Program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from fusedsl import limits, switches
 from fusedsl.autotune import generator_for
@@ -16,9 +16,11 @@ from fusedsl.errors import FusionError, Refusal
 from fusedsl.faults import Faults, users_own
 from fusedsl.frontend.importer import import_jaxpr, import_whole
 from fusedsl.generate import generate_kernels
+from fusedsl.ir.declarations import alias_fault
 from fusedsl.ir.fusion import Fusion
 from fusedsl.loops import alternate_buffers
 from fusedsl.options import Options
+from fusedsl.overwriting import run_after_caller
 from fusedsl.passes.pipeline import optimize, with_own_passes
 from fusedsl.passes.simplify import simplify
 from fusedsl.program import Program
@@ -29,7 +31,13 @@ from fusedsl.segment.pairs import sums_to_unroll
 from fusedsl.segment.placement import left_to_xla
 from fusedsl.sharding.partition import partition
 from fusedsl.siblings import share_launches
-from fusedsl_primitives import Site, cached_by_jaxpr, is_repeated
+from fusedsl_primitives import (
+    Site,
+    cached_by_jaxpr,
+    is_repeated,
+    jaxpr_to_compile,
+    overwrites_within,
+)
 
 _FAILED_TO_BUILD: set[tuple[str, str]] = set()  # fusions' names, with their platforms
 
@@ -52,7 +60,8 @@ def runnable(jaxpr: Jaxpr, name: str, options: Options, site: Site) -> Callable[
 
         left = () if options.strict else range(len(jaxpr.eqns))
         return watched(program, None if options.passes else jaxpr, left, site.platform != "cpu")
-    return program
+    waiting = [pair.operand for pair in site.overwrites if pair.waits]
+    return partial(run_after_caller, program, waiting) if waiting else program
 
 
 @cached_by_jaxpr
@@ -64,7 +73,10 @@ def compile_jaxpr(
         return _checked(Program(import_whole(jaxpr, name, backend)), options)
     # The kernels of shards are made while XLA compiles, when it is too late to begin again.
     is_last_chance = builds_at_once or (site.is_partitioned and not options.strict)
-    backend, faults = replace(backend, builds_at_once=is_last_chance), Faults(name, options.strict)
+    # A loop has a quicker way around the copy: see loops.py.
+    cuts = backend.can_overwrite and not all(pair.is_carry for pair in site.overwrites)
+    backend = replace(backend, builds_at_once=is_last_chance, cuts_to_overwrite=cuts)
+    faults = Faults(name, options.strict)
     try:
         # In a context of its own, so that no interrupt can leave a FusionGuard active.
         program = copy_context().run(_by_hand_or_not, jaxpr, name, options, site, backend)
@@ -89,17 +101,30 @@ def _by_hand_or_not(
 
 def _compiled(jaxpr: Jaxpr, name: str, options: Options, site: Site, backend: Backend) -> Program:
     limits.check_limit(len(jaxpr.eqns), limits.FUSION_OPERATIONS, "operations in a fusion")
-    jaxpr = alternate_buffers(jaxpr, partial(compile_jaxpr, site=site))
+    of_bodies = overwrites_within(jaxpr, site.overwrites)
     left = {} if options.strict else left_to_xla(jaxpr)
     if (centred := centre_cotangents(jaxpr, left)) is not jaxpr:
         jaxpr, left = centred, {} if options.strict else left_to_xla(centred)
+    jaxpr = alternate_buffers(jaxpr, partial(_program_of_body, site, of_bodies))
     fusion = import_jaxpr(jaxpr, name, left, sums_to_unroll(jaxpr))
+    fusion.aliases = {
+        pair.result: len(fusion.inputs) + pair.operand
+        for pair in site.overwrites
+        if not alias_fault(fusion.outputs[pair.result], fusion.inputs[pair.operand])
+    }
     keeps_bits = _has_repeats(jaxpr)
     generate = partial(_despite_faults, backend=backend, options=options, keeps_bits=keeps_bits)
     if site.is_partitioned:
         fusion = partition(simplify(fusion), backend.target, options.strict, keeps_bits, generate)
         return Program(fusion)
     return Program(generate(fusion))
+
+
+def _program_of_body(site: Site, overwrites: Mapping[Jaxpr, Any], call: JaxprEqn) -> Program:
+    jaxpr, compiler = call.params["jaxpr"], call.params["compiler"]
+    site = site._replace(overwrites=overwrites.get(jaxpr, ()))
+    flat, _ = jaxpr_to_compile(jaxpr, compiler)
+    return compile_jaxpr(flat, compiler.name, compiler.options, site=site)
 
 
 def _on_one_device(

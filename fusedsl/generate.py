@@ -20,8 +20,8 @@ from fusedsl.ir.identity import structure
 from fusedsl.ir.monoids import Resumed
 from fusedsl.ir.nodes import OpaqueOp, ReductionOp
 from fusedsl.ir.tensor import TensorView, define
-from fusedsl.kernel.aliasing import with_alias
 from fusedsl.kernel.lower import Lowered, lower
+from fusedsl.overwriting import overwrite_inputs
 from fusedsl.passes.rescale import why_waiting
 from fusedsl.program import Generated, KernelCall, KernelReport, shielded
 from fusedsl.schedule.contraction import has_product
@@ -33,7 +33,6 @@ from fusedsl.schedule.steps import Step, apply_steps
 from fusedsl.schedule.target import Target
 from fusedsl.schedule.tiling import Tiling
 from fusedsl.schedule.variants import Variant
-from fusedsl.segment.roots import stored_as
 from fusedsl.segment.segment import Segment
 from fusedsl.segment.segmenter import segment
 
@@ -57,7 +56,7 @@ def generate_kernels(fusion: Fusion, generator: Generator, rescue: Rescuer | Non
         return kernel_or_stand_in(generator.automatic, whole, fusion.name, rescue)
 
     while True:
-        parts, generator.fusion = segment_for(fusion, target), fusion
+        parts = segment_for(fusion, target, generator.backend.cuts_to_overwrite)
         segments = [part for part in parts if isinstance(part, Segment)]
         large = [s for s in segments if s.cost > target.launch_bytes or _has_two_steps(s, target)]
         kernels = {s: made(s) for s in large}
@@ -65,7 +64,7 @@ def generate_kernels(fusion: Fusion, generator: Generator, rescue: Rescuer | Non
             kernels |= {s: made(s) for s in segments if s not in kernels}
         fusion = with_calls(fusion, parts, kernels)
         if not any(map(_is_unfinished, kernels.values())):
-            return fusion
+            return overwrite_inputs(fusion)
 
 
 def kernel_or_stand_in(
@@ -83,11 +82,13 @@ def _is_unfinished(kernel: Generated | StandIn) -> bool:
     return isinstance(kernel, Generated) and bool(kernel.lowered.unfinished)
 
 
-def segment_for(fusion: Fusion, target: Target) -> list[Segment | OpaqueOp]:
+def segment_for(
+    fusion: Fusion, target: Target, cuts_to_overwrite: bool = False
+) -> list[Segment | OpaqueOp]:
     def accepts(candidate: Segment) -> bool:
         return bool(choose_tiling(candidate, target))
 
-    return segment(fusion, accepts, target.launch_bytes, can_stage=target.has_scratch)
+    return segment(fusion, accepts, target.launch_bytes, target.has_scratch, cuts_to_overwrite)
 
 
 def _has_two_steps(candidate: Segment, target: Target) -> bool:
@@ -108,7 +109,7 @@ class Generator:
 
     def automatic(self, whole: Segment) -> Generated:
         part = cut_out(whole, self.fusion.name)
-        if (key := (structure(part.fusion), *self._aliases(whole))) not in self.known:
+        if (key := structure(part.fusion)) not in self.known:
             self.known[key] = self.varied(whole, part, self.variant_for(whole, part))
         return self.known[key]._replace(part=part)
 
@@ -130,26 +131,10 @@ class Generator:
         )
         return self.known[whole]
 
-    def _aliases(self, whole: Segment) -> list[tuple[int, int]]:
-        """The declared ones, as positions among the segment's inputs and outputs."""
-        inputs, outputs = (
-            {t: n for n, t in enumerate(end)} for end in (whole.inputs, whole.outputs)
-        )
-        declared = self.fusion.aliases.items()
-        pairs = ((self.fusion.inputs[i], stored_as(self.fusion.outputs[o])) for o, i in declared)
-        return [
-            (inputs[a], outputs[b])
-            for a, b in pairs
-            if a in inputs and b in outputs and a.type == b.type
-        ]
-
     def _emitted(
         self, whole: Segment, part: Part, planned: Plan, lowered: Lowered, backend: Backend
     ) -> Generated:
         kernel, label = lowered.kernel, self.next_label
-        for source, result in self._aliases(whole):
-            if (written := lowered.results.get(part.fusion.outputs[result])) is not None:
-                kernel = with_alias(kernel, kernel.inputs[source], written, backend.target)
         backend, note = backend.taking(kernel, label)
         kernel = backend.legalize(kernel)
         moved = sum(whole.traffic[tensor] for tensor in (*whole.inputs, *whole.outputs))
@@ -219,7 +204,8 @@ def call(generated: Generated | StandIn, operands: Sequence[TensorView]) -> Sequ
     lowered, report = generated.lowered, generated.report
     types = tuple(TensorType(buffer.shape, buffer.dtype) for buffer in lowered.kernel.outputs)
     opaque = (tuple(operands), report.name, None, generated.launcher, types)
-    made = define(KernelCall(*opaque, report, (generated,)))
+    updated = tuple(pair[::-1] for pair in lowered.kernel.alias_numbers.items())
+    made = define(KernelCall(*opaque, report, (generated,), taken_over=updated))
     tensors = dict(zip(lowered.kernel.outputs, made, strict=True))
     results = {tensor: tensors[buffer] for tensor, buffer in lowered.results.items()}
     for expr, buffers in lowered.unfinished.items():

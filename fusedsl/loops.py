@@ -1,32 +1,26 @@
 """Sparing a loop the copy of its carry.
 
-XLA keeps a carry in one buffer. A kernel that reads the carry cannot write there, so XLA would copy
-its result back after every step. With two steps to an iteration, the second one writes back.
+XLA keeps a carry in one buffer. If a kernel reads the carry and may not write over it, as a stencil
+may not, XLA would copy its result back after every step. With two steps to an iteration, the second
+one writes back.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from fusedsl.options import Options
 from fusedsl.program import KernelCall, Program
 from fusedsl.segment.placement import SMALL
 from fusedsl.segment.roots import stored_as
-from fusedsl_primitives import body_of_loop, fusion_p, jaxpr_to_compile, two_steps_at_a_time
-
-Compile = Callable[[Jaxpr, str, Options], Program]
+from fusedsl_primitives import fusion_p, loop_body, two_steps_at_a_time
 
 
-def alternate_buffers(jaxpr: Jaxpr, compile_: Compile) -> Jaxpr:
-    def program_of(call: Any) -> Program:
-        compiler = call["compiler"]
-        return compile_(
-            jaxpr_to_compile(call["jaxpr"], compiler)[0], compiler.name, compiler.options
-        )
+def alternate_buffers(jaxpr: Jaxpr, program_of: Callable[[JaxprEqn], Program]) -> Jaxpr:
+    """`program_of` compiles a fusion in the body of a loop."""
 
     def improved(eqn: JaxprEqn) -> JaxprEqn:
-        calls = [e.params for e in body_of_loop(eqn) if e.primitive is fusion_p]
+        body = loop_body(eqn)
+        calls = [e for e in body.eqns if e.primitive is fusion_p] if body else []
         would_copy = any(_rewrites_an_input(program_of(call)) for call in calls)
         return two_steps_at_a_time(eqn) if would_copy else eqn
 
@@ -34,10 +28,13 @@ def alternate_buffers(jaxpr: Jaxpr, compile_: Compile) -> Jaxpr:
 
 
 def _rewrites_an_input(program: Program) -> bool:
-    """Whether one kernel reads a large input and writes a result that could take its place."""
+    """Whether one kernel reads a large input, and writes apart a result that could replace it."""
     for result in map(stored_as, program.fusion.outputs):
         if isinstance(call := result.definition, KernelCall) and result.size >= SMALL:
-            inputs = [x for x in map(stored_as, call.inputs) if x.definition is None]
-            if any((x.size, x.dtype) == (result.size, result.dtype) for x in inputs):
+            in_place = dict(call.taken_over)
+            kept = (x for n, x in enumerate(call.inputs) if n not in in_place.values())
+            inputs = [x for x in map(stored_as, kept) if x.definition is None]
+            is_apart = all(call.outputs[n] is not result for n in in_place)
+            if is_apart and any((x.size, x.dtype) == (result.size, result.dtype) for x in inputs):
                 return True
     return False

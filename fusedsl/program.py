@@ -91,6 +91,8 @@ class ShardedCall(OpaqueOp):
     """Kernels that are generated once XLA has chosen shardings."""
 
     on_shards: Callable[[Layout], "Program"]
+    # Gives `run` and `on_shards` for kernels that write these results over these operands, if safe.
+    overwriting: Callable[[tuple[tuple[int, int], ...]], tuple[Any, Callable[[Layout], "Program"]]]
 
 
 class Program:

@@ -4,7 +4,7 @@ Threads then wake once, small kernels run side by side, and the results skip the
 them together would overflow it.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Set
 
 from fusedsl.backends.registry import Backend
@@ -14,6 +14,7 @@ from fusedsl.ir.cloner import Cloner
 from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
 from fusedsl.ir.nodes import OpaqueOp
 from fusedsl.ir.tensor import TensorView, define
+from fusedsl.kernel.aliasing import joint_aliases
 from fusedsl.kernel.streaming import stream_stores
 from fusedsl.program import KernelCall, KernelReport, shielded
 from fusedsl.segment.roots import stored_as, uses_in
@@ -30,7 +31,8 @@ def share_launches(fusion: Fusion, backend: Backend, faults: Faults | None = Non
     for expr, depth in depths.items():
         if isinstance(expr, KernelCall) and _may_share(expr, results):
             levels[depth].append(expr)
-    families = [calls for _, calls in sorted(levels.items()) if len(calls) >= FEWEST]
+    families = [_without_clashes(calls) for _, calls in sorted(levels.items())]
+    families = [calls for calls in families if len(calls) >= FEWEST]
     if not families:
         return fusion
     cloner = Cloner(fusion.name, fusion.inputs)
@@ -57,12 +59,19 @@ def _depths(fusion: Fusion) -> Mapping[Expr, int]:
 
 
 def _may_share(call: KernelCall, results: Set[TensorView]) -> bool:
-    """One that writes in place could overwrite what a sibling reads."""
     [kernel] = (member.kernel for member in call.members)
-    if kernel.aliases:
-        return False
     temporary = sum(tensor.nbytes for tensor in call.outputs if tensor not in results)
     return temporary <= kernel.nbytes * TEMPORARY_SHARE
+
+
+def _without_clashes(calls: Sequence[KernelCall]) -> list[KernelCall]:
+    """Leaves out those that overwrite an array which another of them reads."""
+    reads = Counter(stored_as(tensor) for call in calls for tensor in call.inputs)
+    return [
+        call
+        for call in calls
+        if all(reads[stored_as(call.inputs[operand])] == 1 for _, operand in call.taken_over)
+    ]
 
 
 def _call_together(
@@ -83,6 +92,8 @@ def _call_together(
         backend.build(launcher, inputs)
     operands = cloner.clones_of(inputs)
     types = tuple(tensor.type for tensor in outputs)
+    opaque = (tuple(operands), name, None, launcher, types)
+    in_place = tuple(pair[::-1] for pair in joint_aliases(kernels).items())
     with FusionGuard(cloner.fusion), located_at(calls[0].location):
-        made = define(KernelCall(tuple(operands), name, None, launcher, types, report, members))
+        made = define(KernelCall(*opaque, report, members, taken_over=in_place))
     cloner.moved.update(zip(outputs, made, strict=True))

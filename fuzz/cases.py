@@ -54,6 +54,7 @@ class Case:
     schedule: tuple[str, int] | None = None  # a kind of `fuzz.schedules`, and its seed
     guarded: bool = False  # CPU kernels run between guard pages
     sharded: bool = False  # over four devices
+    donated: Sequence[str] = ()  # the inputs whose buffers its results may take
 
     def function(self, wrap: Callable[[Function], Function] = lambda f: f) -> Function:
         """Return the program, with `wrap` applied to the part between `before` and `after`."""

@@ -46,6 +46,7 @@ TRANSFORMS: dict[tuple[str, ...], int] = {
 }
 DEFAULTS_SHARE = 0.2  # of the CPU's programs
 SURROUNDED_SHARE = 0.25  # of all, which may have plain JAX before and after the fused call
+DONATING_SHARE = 0.5  # of all
 SCHEDULES = {None: 45, "variant": 20, "by hand": 20, "mutated": 15}
 
 CPUS = ["x86-64", "nehalem", "sandybridge", "haswell", "skylake-avx512"]  # beside this machine's
@@ -117,7 +118,13 @@ def generate(seed: int, backend: str | None = None) -> Case:
         schedule=(schedule, choose.randrange(1000)) if schedule else None,
         guarded=backend == "cpu" and not (sharded or defaults) and draft.chance(0.5),
         sharded=sharded,
+        donated=_donated(draft, read),
     )
+
+
+def _donated(draft: Draft, read: set[str]) -> tuple[str, ...]:
+    names = [given.name for given in draft.inputs if given.name in read]
+    return tuple(x for x in names if draft.chance(0.8)) if draft.chance(DONATING_SHARE) else ()
 
 
 def _weighted(choose: random.Random, weights: Mapping[T, float]) -> T:

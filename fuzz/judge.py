@@ -174,12 +174,25 @@ def _run_fused(case: Case, args: list[Any]) -> list[np.ndarray]:
     options = functools.partial(_fused, backend=case.backend, strict=case.strict)
     program = case.function(fuse if case.defaults else options)
     try:
-        run = jax.jit(transformed(program, case.inputs, case.transforms)[0])
+        run = _donating(case, transformed(program, case.inputs, case.transforms)[0])
         return _repeatably(run, args, RUNS if case.backend == "cpu" and not case.guarded else 1)
     except FusionError as error:
         if "Mosaic GPU cannot take it" in str(error):
             raise Refused(str(error)) from None
         raise
+
+
+def _donating(case: Case, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function` under a `jax.jit` that uses up copies of the case's donated inputs."""
+    places = [n for n, given in enumerate(case.inputs) if given.name in case.donated]
+    jitted = jax.jit(function, donate_argnums=places)
+
+    def run(*args: Any) -> Any:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            return jitted(*(jnp.array(x) if n in places else x for n, x in enumerate(args)))
+
+    return run
 
 
 def _repeatably(run: Callable[..., Any], args: list[Any], count: int) -> list[np.ndarray]:

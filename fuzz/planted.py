@@ -56,6 +56,9 @@ FAULTS = {
     "no check for write after read": Fault(
         "access/hazards.py", "not never_equal(read.coordinates, writer.element)", "False"
     ),
+    "a donated array that is overwritten without proof": Fault(
+        "kernel/aliasing.py", "holds(is_same_iteration if is_earlier else NEVER, collide)", "True"
+    ),
     "scratch that is reused too soon": Fault(
         "kernel/scratch.py", "last_use[buffer] > place", "last_use[buffer] > place + 1"
     ),
@@ -81,7 +84,7 @@ FAULTS = {
     # Each leaves out the fences only where the program itself has no reshape to blame: around
     # elementwise code, in the loop body that has the large carry's `tanh`, and after a reduction.
     "an update after a result with unit axes": Fault(
-        f"{_PRIMITIVES}/primitive.py",
+        f"{_PRIMITIVES}/lowering.py",
         "run_between_fences(program, *plain)",
         "program(*plain) if len({x.aval.shape for e in flat.eqns for x in (*e.invars, *e.outvars)}"
         " - {()}) == 1 else run_between_fences(program, *plain)",

@@ -29,7 +29,7 @@ def _smaller(case: Case) -> Iterator[Case]:
     """The boldest first."""
     yield from (replace(case, transforms=()), replace(case, schedule=None))
     yield from (replace(case, machine={}), replace(case, guarded=False, sharded=False))
-    yield from (replace(case, before=()), replace(case, after=()))
+    yield from (replace(case, before=()), replace(case, after=()), replace(case, donated=()))
     yield from (replace(case, outputs=[target_of(line)]) for line in case.lines)
     yield from (replace(case, outputs=rest) for rest in _all_but_one(case.outputs) if rest)
     yield from _with_fewer_lines(case)

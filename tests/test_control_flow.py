@@ -135,7 +135,7 @@ def test_a_loop_saves_one_array_a_step_for_its_gradient_and_none_for_a_jvp():
 
 def test_a_while_loop_that_takes_two_steps_at_a_time_stops_after_any():
     def repeated(x, steps):
-        return lax.fori_loop(0, steps, lambda i, y: jnp.tanh(y) + i, x)
+        return lax.fori_loop(0, steps, lambda i, y: jnp.tanh(y[::-1]) + i, x)
 
     x = normal(128, 128)
     compiled = jax.jit(fuse(repeated)).lower(x, 0).compile()
@@ -144,8 +144,12 @@ def test_a_while_loop_that_takes_two_steps_at_a_time_stops_after_any():
         assert_trees_close(compiled(x, steps), repeated(x, steps))
 
 
-def test_a_scan_does_not_copy_its_carry_back():
-    text = jax.jit(fuse(long_loop)).lower(normal(128, 128)).compile().as_text()
+@pytest.mark.parametrize("moved", [lambda y: y, jnp.flip], ids=["in place", "by turns"])
+def test_a_scan_does_not_copy_its_carry_back(moved):
+    def loop(x):
+        return lax.fori_loop(0, 100, lambda _, y: jax.nn.gelu(moved(y) + 1), x)
+
+    text = jax.jit(fuse(loop)).lower(normal(128, 128)).compile().as_text()
     (body,) = [part for part in text.split("\n\n") if "custom-call(" in part]
     assert not re.search(r"f32\[128,128\]\S* copy\(", body)
 

@@ -330,3 +330,21 @@ def test_in_and_out_shardings_are_jits(extra):
     for result in (fused(X, 2.0, extra), fuse(lambda x: fused(x, 2.0, extra))(X)):
         assert result.sharding.is_equivalent_to(other, 1)
         assert_trees_close(result, function(X, 2.0, extra))
+
+
+@needs_four
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("spec", [P(), P("a"), P("a", "b")])
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_each_device_updates_its_shard_of_a_donated_state_in_place(kind, spec, is_mapped):
+    def step(state, gradient):
+        moment = 0.9 * state[1] + gradient
+        return state[0] - jnp.tanh(moment), moment
+
+    fused, mesh = fuse(step, strict=True), mesh_of(kind)
+    if is_mapped:
+        fused = jax.shard_map(fused, mesh=mesh, in_specs=spec, out_specs=spec)
+    args = jax.tree.map(lambda x: put(np.array(x), spec, kind), ((X, -X), X * X))
+    compiled = jax.jit(fused, donate_argnums=0).lower(*args).compile()
+    assert "operand_alias" in compiled.as_text() and not count("copy", compiled.as_text())
+    assert_trees_close(compiled(*args), step((X, -X), X * X))

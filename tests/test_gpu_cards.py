@@ -29,8 +29,8 @@ def test_what_several_warps_load_is_not_overwritten(columns, is_aliased):
         fusion.output(y)
         fusion.alias(y, x)
     fused = fuse(fusion, backend="triton", interpret=True, strict=True)
-    [kernel] = kernels_of(fused, shaped((16,)), shaped((16, columns)))
-    assert bool(kernel.aliases) == is_aliased
+    [kernel] = explain(fused, shaped((16,)), shaped((16, columns))).kernels
+    assert kernel.in_place == is_aliased
 
 
 @pytest.mark.parametrize(

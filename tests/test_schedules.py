@@ -244,8 +244,8 @@ def test_an_alias_is_written_in_place_where_that_is_safe(backend, function, refe
     fusion, out, source = built(lambda x: (function(x), x), (None, None))
     fusion.alias(out, source)
     x = random((37, 53))
-    (kernel,) = kernels_of(backend.fuse(fusion), x)
-    assert bool(kernel.aliases) == is_safe
+    (kernel,) = explain(backend.fuse(fusion), x).kernels
+    assert kernel.in_place == (is_safe and kernel.backend != "mosaic")
     kept = jnp.asarray(x)
     assert_keeps_promise(backend.fuse(fusion)(kept), reference, x)
     np.testing.assert_array_equal(kept, x)

@@ -11,6 +11,7 @@ from fusedsl import switches
 from fusedsl.backends.gpu.cards import H100, INSTALL_TRITON, has_triton, why_unserved
 from fusedsl.backends.triton.legalizing import TritonKernel, for_triton
 from fusedsl.errors import DeclinedError, FusionError, Refusal
+from fusedsl.kernel.aliasing import joint_aliases
 from fusedsl.kernel.blocking import cut_into_vectors, has_large_tiles
 from fusedsl.kernel.copy_nodes import WarpgroupKernel
 from fusedsl.kernel.lookahead import look_ahead
@@ -23,7 +24,7 @@ from fusedsl.kernel.tiles import obstacle
 from fusedsl.kernel.unswitch import unswitch
 from fusedsl.options import Options
 from fusedsl.schedule.target import GPU, Target, cpu_target, with_one_warpgroup
-from fusedsl_primitives import Card, plain_settings, transparent_jit
+from fusedsl_primitives import Card, fence, plain_settings, transparent_jit
 
 Launcher = Callable[..., list[jax.Array]]  # from a kernel's inputs to its outputs
 
@@ -38,8 +39,14 @@ class Backend:
     interpret: bool = False
     strict: bool = False
     builds_at_once: bool = False  # each kernel as it is made, so that its errors show there
+    cuts_to_overwrite: bool = False  # a kernel in two, if it would make XLA copy a donated array
     card: Card = H100
     note: str = ""  # why it is not the back end that was asked for
+
+    @property
+    def can_overwrite(self) -> bool:
+        """Whether its kernels can write a result over an operand."""
+        return self.name != "mosaic"
 
     def taking(self, kernel: Kernel, name: str) -> tuple["Backend", str]:
         """The back end that will emit `kernel`, and why, if it is not this one."""
@@ -83,11 +90,9 @@ class Backend:
             from fusedsl.backends.mosaic import emitter as mosaic
 
             return _traced_once(mosaic.launch, kernel, name, self.interpret)
-        from fusedsl.backends.cpu import emitter, host, runtime
+        from fusedsl.backends.cpu import emitter, host
 
-        native = emitter.emit(kernel, name, host.host())
-        results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in kernel.outputs]
-        return lambda *operands: runtime.launch(native, operands, results, kernel.alias_numbers)
+        return _on_cpu(emitter.emit(kernel, name, host.host()), [kernel])
 
     def source(self, kernel: Kernel, name: str) -> str:
         """LLVM IR, or the operations that Pallas is given."""
@@ -108,11 +113,26 @@ class Backend:
 
     def emit_together(self, members: Sequence[Kernel], name: str) -> Launcher:
         """On a CPU. The inputs are those of each member in turn, and so are the outputs."""
-        from fusedsl.backends.cpu import host, runtime, together
+        from fusedsl.backends.cpu import host, together
 
-        native = together.emit_together(members, name, host.host())
-        results = [jax.ShapeDtypeStruct(b.shape, b.dtype) for one in members for b in one.outputs]
-        return lambda *operands: runtime.launch(native, operands, results)
+        return _on_cpu(together.emit_together(members, name, host.host()), members)
+
+
+def _on_cpu(native: Any, members: Sequence[Kernel]) -> Launcher:
+    from fusedsl.backends.cpu import runtime
+
+    results = [jax.ShapeDtypeStruct(b.shape, b.dtype) for one in members for b in one.outputs]
+    aliases = joint_aliases(members)
+
+    def launch(*operands: jax.Array) -> list[jax.Array]:
+        given = list(operands)
+        for operand, result in aliases.items():
+            # Without the fence, XLA would merge its precautionary copy into the reshape.
+            if given[operand].shape != results[result].shape:
+                [given[operand]] = fence(given[operand].reshape(results[result].shape))
+        return runtime.launch(native, given, results, aliases)
+
+    return launch
 
 
 def _traced_once(launch: Launcher, *arguments: Any) -> Launcher:

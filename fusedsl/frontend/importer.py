@@ -34,6 +34,7 @@ from fusedsl_primitives import (
     is_partial_sum,
     is_structural,
     replay,
+    taken_over,
     unfused_within,
     user_location,
 )
@@ -157,7 +158,8 @@ def _import(
     if not isinstance(results, Refusal):
         return results
     refusal = _unless_bodies_are_fused(eqn) if is_structural(eqn) else results
-    opaque = OpaqueOp(tuple(operands), eqn.primitive.name, refusal, in_xla, types)
+    name, pairs = eqn.primitive.name, tuple(taken_over(eqn).items())
+    opaque = OpaqueOp(tuple(operands), name, refusal, in_xla, types, taken_over=pairs)
     if eqn.effects:
         fusion.effects.append(opaque)
     return define(opaque)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -203,6 +203,8 @@ class OpaqueOp(Expr):
     refusal: Refusal | None  # None if it is no fallback: a kernel, a loop, the same bytes retyped
     run: Any  # from JAX values to a list of JAX values
     types: tuple[TensorType, ...]
+    # By positions: the results that are always made in the buffer of an operand, each with that.
+    taken_over: tuple[tuple[int, int], ...] = field(default=(), kw_only=True)
 
     @property
     def label(self) -> str:

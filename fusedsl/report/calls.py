@@ -14,6 +14,7 @@ from fusedsl.segment.equations import SLICES, bytes_of
 from fusedsl_primitives import (
     FusedCall,
     Origin,
+    expected_overwrites,
     expected_site,
     fused_calls,
     is_structural,
@@ -61,11 +62,12 @@ class Call:
 def compiled_calls(traced: Any, backend: str | None) -> list[Call]:
     """With `backend` in place of their own. Equal calls share their kernels."""
     known: dict[Program, list[Kernel]] = {}
-    calls = []
+    calls, overwrites = [], expected_overwrites(traced)
     for call in fused_calls(traced):
         compiler = call.eqn.params["compiler"]
         jaxpr = jaxpr_to_compile(call.eqn.params["jaxpr"], compiler)[0]
         options, site = _options(compiler.options, backend), expected_site(jaxpr)
+        site = site._replace(overwrites=overwrites.get(call.eqn.params["jaxpr"], ()))
         if options.backend not in (None, "xla") and not options.interpret:
             site = site._replace(platform="cpu" if options.backend == "cpu" else "cuda")
         program = as_it_runs(jaxpr, compiler.name, options, site)

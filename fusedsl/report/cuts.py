@@ -176,9 +176,15 @@ def _cut(
         why = BY_HAND
     else:
         why, refusals = _refused(largest.member, reader, tensors)
+        why = IN_PLACE if why is CROWDED and _overwrites_operand(call, largest.call) else why
     nbytes = sum(buffer.nbytes for buffer in {made.buffer for made in links.values()})
     ends = largest.call.label, call.label, nbytes
     return Cut(*ends, why.reason, describe(largest.location), why.remedy, refusals)
+
+
+def _overwrites_operand(call: KernelCall, earlier: KernelCall) -> bool:
+    overwritten = {stored_as(call.inputs[operand]) for _, operand in call.taken_over}
+    return not overwritten.isdisjoint(map(stored_as, earlier.inputs))
 
 
 def _between(first: Expr, last: Expr, flow: nx.DiGraph) -> OpaqueOp | None:

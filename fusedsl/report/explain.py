@@ -27,8 +27,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if inspect.ismethod(fn) and isinstance(fn.__func__, Fused):
         args, fn = (fn.__self__, *args), fn.__func__
     if isinstance(fn, Fused):
+        from fusedsl_primitives import with_donation  # which an unsupported JAX lacks
+
         traced = fn.trace(*args, **kwargs)
-        return Report(name_of(fn), getattr(traced, "traced", traced).jaxpr)  # NNX wraps it
+        return Report(name_of(fn), with_donation(getattr(traced, "traced", traced)))  # NNX wraps it
     leaves, structure = jax.tree.flatten((args, kwargs))
 
     def on_arrays(*arrays: Any) -> list[Any]:

@@ -31,6 +31,17 @@ class Kernel:
         return list(map(describe, locations_of(self._call)))
 
     @property
+    def in_place(self) -> int:
+        """How many of its results it writes over its operands."""
+        return len(self._call.taken_over)
+
+    @property
+    def updates(self) -> str:
+        """What `in_place` says, in words. Empty if it is zero."""
+        count = self.in_place
+        return f"updates {count} array{'s' * (count != 1)} in place" if count else ""
+
+    @property
     def tiling(self) -> str:
         kernels = [member.lowered.kernel for member in self._call.members]
         programs = sum(kernel.programs for kernel in kernels)

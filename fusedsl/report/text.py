@@ -55,7 +55,7 @@ def _kernels(report: Report) -> Table:
         table.add_column(header, justify="right", no_wrap=True)
     for kernel, calls, time in grouping.kernel_rows(report):
         facts = [f"{kernel.scheduler} on {kernel.backend}", kernel.tiling]
-        facts += [grouping.spans(kernel.lines), kernel.note]
+        facts += [grouping.spans(kernel.lines), kernel.updates, kernel.note]
         if time and report.timing:
             facts.append(grouping.speed(time, report.timing.bytes_per_second))
         name = Text.assemble((kernel.name, "bold"), f" ({calls} calls)" if calls > 1 else "")

@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import networkx as nx
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from fusedsl.errors import Refusal
 from fusedsl.frontend.importer import has_rule, is_accepted
@@ -41,7 +42,7 @@ FOLDED = Refusal("XLA folds it into the operation next to it", _BY_CHOICE)
 LIBRARY = Refusal("XLA's libraries multiply matrices as fast", _BY_CHOICE)
 ONE_LOOP = Refusal("XLA already runs this in one pass over memory", _BY_CHOICE)
 
-_CHEAP_WITHOUT_ROW = frozenset(
+CHEAP_WITHOUT_ROW = frozenset(
     {"add_any", "clamp", "convert_element_type", "integer_pow", "select_n", "square"}
 )
 _CONTRACTIONS = frozenset({"conv_general_dilated", "dot_general"})
@@ -53,6 +54,7 @@ def left_to_xla(jaxpr: Jaxpr) -> dict[int, Refusal]:
     graph.pinned |= in_tiles(jaxpr, graph.fused)
     graph.leave(graph.for_libraries(), LIBRARY)
     graph.leave(graph.around_updates(), IN_PLACE)
+    graph.leave(graph.sums_with_scatters(), FOLDED)
     graph.leave(graph.far_from_large(), TOO_SMALL)
     graph.leave_views_for_xla()
     for region in list(nx.weakly_connected_components(graph.flow.subgraph(graph.fused).copy())):
@@ -127,6 +129,13 @@ class _Graph:
         slices = [n for var in arrays for n in self.readers[var] if self._name(n) in SLICES]
         return updates + [n for n in slices if _is_window(self.eqns[n].outvars[0], self.eqns[n])]
 
+    def sums_with_scatters(self) -> list[int]:
+        """XLA turns `y + zeros.at[i].add(x)` into `y.at[i].add(x)`, and never makes the zeros."""
+        sums = (n for n in self.fused if self._name(n) in ("add", "add_any"))
+        return [
+            n for n in sums if any(map(self._scatters_into_zeros, variables(self.eqns[n].invars)))
+        ]
+
     def far_from_large(self) -> set[int]:
         """Small equations that neither feed a large one nor follow from one."""
         large = self.pinned | {n for n in self.fused if _size(self.eqns[n]) >= SMALL}
@@ -186,11 +195,26 @@ class _Graph:
         return sum(var not in from_data for var in variables(columns)) >= max(len(columns) - 1, 1)
 
     def _transposes_product(self, place: int) -> bool:
-        """XLA swaps the factors instead. The gradient of every weight matrix is such a one."""
+        """XLA swaps the factors instead. The gradient of every weight matrix is such a one.
+
+        That of a matrix which was transposed for its product is transposed twice.
+        """
         if self._name(place) != "transpose" or len(self.eqns[place].params["permutation"]) != 2:
             return False
         source = next(self.flow.predecessors(place), None)
-        return source is not None and self._name(source) == "dot_general"
+        return source is not None and (
+            self._name(source) == "dot_general"
+            or (source in self.reasons and self._transposes_product(source))
+        )
+
+    def _scatters_into_zeros(self, var: Var) -> bool:
+        place = self.producer.get(var)
+        if place is None or place in self.fused or self._name(place) != "scatter-add":
+            return False
+        arrays = variables(self.eqns[place].invars[:1])
+        fills = (self.eqns[self.producer[x]] for x in arrays if x in self.producer)
+        is_only_added = len(self.readers[var]) == 1 and var not in self.results
+        return is_only_added and any(map(_makes_zeros, fills))
 
 
 def _has_kernel(eqn: JaxprEqn, from_data: set[Var]) -> bool:
@@ -204,6 +228,11 @@ def _has_kernel(eqn: JaxprEqn, from_data: set[Var]) -> bool:
     return has_rules(eqn)
 
 
+def _makes_zeros(eqn: JaxprEqn) -> bool:
+    is_fill = eqn.primitive.name == "broadcast_in_dim" and isinstance(eqn.invars[0], Literal)
+    return is_fill and not np.any(eqn.invars[0].val)  # type: ignore[union-attr]
+
+
 def _size(eqn: JaxprEqn) -> int:
     """The elements that running it touches in its largest array."""
     touched = eqn.outvars if eqn.primitive.name in SLICES else (*eqn.invars, *eqn.outvars)
@@ -214,7 +243,7 @@ def _is_light(eqn: JaxprEqn, most: int) -> bool:
     name = eqn.primitive.name
     if name in OPERATIONS:
         return OPERATIONS[name].cost <= most
-    return name in VIEWS or name in _CHEAP_WITHOUT_ROW
+    return name in VIEWS or name in CHEAP_WITHOUT_ROW
 
 
 def _updates_window(eqn: JaxprEqn) -> bool:

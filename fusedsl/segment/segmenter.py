@@ -10,12 +10,14 @@ import networkx as nx
 
 from fusedsl import limits
 from fusedsl.access.body import Body
+from fusedsl.access.hazards import prevents_overwriting
 from fusedsl.access.inlining import expand
 from fusedsl.ir.base import Expr
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.nodes import OpaqueOp
 from fusedsl.ir.tensor import TensorView
 from fusedsl.segment.ordering import OrderedGraph
+from fusedsl.segment.placement import SMALL
 from fusedsl.segment.recomputing import made_in_tiles, reduced_pairs, with_followers
 from fusedsl.segment.roots import held_tensors, needed_by_xla, stored_as, uses_in
 from fusedsl.segment.segment import Segment
@@ -28,22 +30,34 @@ WORTHWHILE_SHARE = 1 / 16  # of their traffic, for nests that have only an input
 
 
 def segment(
-    fusion: Fusion, accepts: Accepts, launch_bytes: int, can_stage: bool = True
+    fusion: Fusion,
+    accepts: Accepts,
+    launch_bytes: int,
+    can_stage: bool = True,
+    cuts_to_overwrite: bool = False,
 ) -> list[Segment | OpaqueOp]:
     """The kernels and XLA's operations, in an order in which they can run.
 
     `accepts` must take any single nest. Starting a kernel costs as much as `launch_bytes`.
+    With `cuts_to_overwrite`, nests stay apart if only then an alias needs no copy of its array.
     """
     try:
         groups = _nests(fusion, accepts, launch_bytes, can_stage, cuts_nests=False)
     except limits.LimitError:  # the search for cuts is slow and cautious, and few programs need it
         groups = _nests(fusion, accepts, launch_bytes, can_stage, cuts_nests=True)
+    groups.sources = _large_aliases(fusion) if cuts_to_overwrite else {}
     pairs = groups.pairs_by_saving()
     while any([groups.join(*pair) for pair in pairs]):  # noqa: C419  (a round tries every pair)
         pass
     for pair in groups.small_neighbours():
         groups.join(*pair)
     return groups.in_order()
+
+
+def _large_aliases(fusion: Fusion) -> dict[TensorView, TensorView]:
+    """Maps results to the inputs that they replace. A small copy costs less than a kernel."""
+    pairs = ((fusion.outputs[new], fusion.inputs[old]) for new, old in fusion.aliases.items())
+    return {stored_as(result): source for result, source in pairs if source.size >= SMALL}
 
 
 def _nests(
@@ -80,6 +94,7 @@ class _Groups:
         exprs = [expr for expr in exprs if expr not in recomputed]
         self.group_of = {expr: Group([expr]) for expr in exprs}
         self.graph = nx.DiGraph()
+        self.sources: dict[TensorView, TensorView] = {}  # that results must be able to overwrite
         self.refused: set[Group] = set()
         self.segments: dict[Group, Segment] = {}
         for expr in reversed(exprs):  # a nest's guards may rule out all reads of a producer
@@ -155,7 +170,8 @@ class _Groups:
         if self._worthwhile(a, b):
             parts = {a, b, *self.order.between(a, b)}
             joined = Group().union(*parts)
-            if self._fits_a_kernel(joined) and self._is_accepted(self._segment(joined)):
+            is_possible = self._fits_a_kernel(joined) and not self._needs_copy(joined)
+            if is_possible and self._is_accepted(self._segment(joined)):
                 self.order.contract(parts, joined)
                 self.group_of.update(dict.fromkeys(joined, joined))
                 return True
@@ -169,6 +185,11 @@ class _Groups:
             and sum(self.bodies[expr].length for expr in group) <= limits.KERNEL_OPERATIONS
             and not any(self.bodies[expr].is_tangled for expr in group)
         )
+
+    def _needs_copy(self, group: Group) -> bool:
+        """A product that is never stored saves more than a copy costs."""
+        stages = self._segment(group).stages
+        return len(stages) == len(group) and prevents_overwriting(stages, self.sources)
 
     def _is_accepted(self, candidate: Segment) -> bool:
         if (outline := candidate.outline) not in self.verdicts:

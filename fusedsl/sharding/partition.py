@@ -6,6 +6,7 @@ shardings, the segment is compiled for one shard.
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import jax
 
@@ -21,6 +22,7 @@ from fusedsl.ir.nodes import ElementwiseOp, OpaqueOp, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView, add_input, define, redefine
 from fusedsl.ir.views import Broadcast, Reshape, Transpose
 from fusedsl.ops.creation import constant
+from fusedsl.overwriting import Pairs, overwrite_inputs
 from fusedsl.program import Program, ShardedCall, shielded
 from fusedsl.schedule.planning import cut_out
 from fusedsl.schedule.target import Target
@@ -56,7 +58,8 @@ def partition(
         operands, last = cloner.clones_of(part.inputs), part.stages[-1].tensor.definition
         with FusionGuard(cloner.fusion), located_at(last.location if last else None):
             cloner.moved.update(zip(part.outputs, calls[key].define(operands), strict=True))
-    return cloner.finish(fusion.outputs)
+    cloner.fusion.aliases = dict(fusion.aliases)
+    return overwrite_inputs(cloner.finish(fusion.outputs))
 
 
 def _kept_or_left(expr: Expr, operands: Sequence[TensorView], strict: bool) -> Sequence[TensorView]:
@@ -92,27 +95,36 @@ class _Call:
         if not self.sources:  # XLA takes a sharding rule only from a call with an operand
             self.factors[add_input(self.fusion, TensorType((), BOOL))] = ()
         self.is_left = self._has_whole_axes() and not strict
+        self.generate, self.overwriting = generate, cache(self._overwriting)
+
+    def _overwriting(self, pairs: Pairs) -> tuple[Any, Callable[[Layout], Program]]:
+        """Makes what runs the call, and its program on each layout, with these aliases."""
+        inputs, outputs = self.fusion.inputs, self.fusion.outputs
 
         @cache
         def on_shards(layout: Layout) -> Program:
-            return Program(generate(one_shard(self.fusion, self.factors, layout)))
+            local = one_shard(self.fusion, self.factors, layout)
+            local.aliases = {
+                new: old for new, old in pairs if local.outputs[new].type == local.inputs[old].type
+            }
+            return Program(self.generate(local))
 
-        self.on_shards = on_shards
-        self.run = Partitionable(
-            operands=[self.factors[tensor] for tensor in self.fusion.inputs],
-            results=[self.factors[tensor] for tensor in self.fusion.outputs],
+        run = Partitionable(
+            operands=[self.factors[tensor] for tensor in inputs],
+            results=[self.factors[tensor] for tensor in outputs],
             arrays=frozenset(self.factors.values()),
-            result_types=[jax.ShapeDtypeStruct(*tensor.type) for tensor in self.fusion.outputs],
+            result_types=[jax.ShapeDtypeStruct(*tensor.type) for tensor in outputs],
             on_shards=on_shards,
         )
+        return shielded(run), on_shards
 
     def define(self, inputs: Sequence[TensorView]) -> Sequence[TensorView]:
         operands = tuple(inputs[source] for source in self.sources) or (constant(False, BOOL),)
         if self.is_left:
             return list(map(fenced, _by_xla(self.fusion, operands, _MOVES_DATA)))  # like a kernel's
         types = tuple(tensor.type for tensor in self.fusion.outputs)
-        run, name = shielded(self.run), self.fusion.name
-        return define(ShardedCall(operands, name, None, run, types, self.on_shards))
+        (run, on_shards), name = self.overwriting(()), self.fusion.name
+        return define(ShardedCall(operands, name, None, run, types, on_shards, self.overwriting))
 
     def _has_whole_axes(self) -> bool:
         return any(None in factors for factors in self.factors.values())

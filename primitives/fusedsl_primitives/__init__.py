@@ -24,6 +24,7 @@ try:
     )
     from fusedsl_primitives.cards import Card, find_card
     from fusedsl_primitives.control_flow import is_structural, unfused_within
+    from fusedsl_primitives.donation import overwrites_within, taken_over
     from fusedsl_primitives.fences import binder_for, fence
     from fusedsl_primitives.fingerprints import fingerprint
     from fusedsl_primitives.inlining import called_jaxpr, flatten
@@ -51,8 +52,14 @@ try:
         static_arguments,
         transparent_jit,
     )
-    from fusedsl_primitives.tracking import FusedCall, Origin, fused_calls
-    from fusedsl_primitives.unrolling import body_of_loop, two_steps_at_a_time
+    from fusedsl_primitives.tracking import (
+        FusedCall,
+        Origin,
+        expected_overwrites,
+        fused_calls,
+        with_donation,
+    )
+    from fusedsl_primitives.unrolling import loop_body, two_steps_at_a_time
 except Exception as error:  # a changed signature or table raises as much as a missing name
     UNSUPPORTED_JAX = f"fusedsl cannot work with jax {jax.__version__} ({error!r})"
     from fusedsl_primitives.stand_ins import (
@@ -86,12 +93,12 @@ __all__ = [
     "as_whole_array",
     "bind",
     "binder_for",
-    "body_of_loop",
     "cached_by_jaxpr",
     "call_fused",
     "called_jaxpr",
     "caller_location",
     "dependents",
+    "expected_overwrites",
     "expected_site",
     "fence",
     "find_card",
@@ -110,15 +117,19 @@ __all__ = [
     "is_structural",
     "jaxpr_to_compile",
     "left_beside_refs",
+    "loop_body",
     "open_jaxpr",
+    "overwrites_within",
     "plain_settings",
     "replay",
     "static_arguments",
+    "taken_over",
     "transparent_jit",
     "two_steps_at_a_time",
     "unfused_within",
     "user_location",
     "variables",
+    "with_donation",
     "with_replaced",
     "with_short_traceback",
 ]

@@ -8,6 +8,7 @@ import jax
 from jax._src.interpreters import mlir
 from jax.extend.core import Jaxpr, jaxpr_as_fun
 
+from fusedsl_primitives.donation import overwrites_of
 from fusedsl_primitives.fences import run_between_fences, sizes_updated_by_caller
 from fusedsl_primitives.fingerprints import in_plain_equations
 from fusedsl_primitives.modules import Keeper, is_for_one_cpu, lower_or_recall
@@ -26,7 +27,8 @@ from fusedsl_primitives.sites import (
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Jaxpr, compiler: Compiler) -> Any:
-    sites = {name: site_of(ctx, name) for name in ctx.platforms or ctx.module_context.platforms}
+    platforms, overwrites = ctx.platforms or ctx.module_context.platforms, overwrites_of(jaxpr)
+    sites = {name: site_of(ctx, name, overwrites) for name in platforms}
     rule = partial(_compile, jaxpr, compiler, sites)
     if not (is_for_one_cpu(ctx) and isinstance(compiler, Keeper) and compiler.may_keep()):
         return rule(ctx, *args)

@@ -32,19 +32,31 @@ _SHARDED_EXPORT = "sharded kernels are exported only inside shard_map", "call it
 _PARTLY_MANUAL = "shard_map leaves some mesh axes to XLA", "make all manual"
 
 
+class Overwrite(NamedTuple):
+    """XLA puts this result where this operand was, and needs the operand no longer."""
+
+    result: int
+    operand: int  # negative: counted from the end, since calls add and drop only leading operands
+    waits: bool = False  # for the other operands, since the caller works on this one to make them
+    is_carry: bool = False  # of a loop, or else the buffer is donated
+
+
 class Site(NamedTuple):
     platform: str
     is_partitioned: bool = False  # XLA will cut the arrays into shards after lowering
     is_exported: bool = False
     obstacle: tuple[str, str] | None = None  # why no kernel can run here, and what to change
     card: Card | None = None
+    overwrites: tuple[Overwrite, ...] = ()
 
     @property
     def meets_partitioner(self) -> bool:
         return self.is_partitioned or self.obstacle == _PARTLY_MANUAL
 
 
-def site_of(ctx: mlir.LoweringRuleContext, platform: str) -> Site:
+def site_of(
+    ctx: mlir.LoweringRuleContext, platform: str, overwrites: tuple[Overwrite, ...] = ()
+) -> Site:
     module, axes = ctx.module_context, ctx.module_context.axis_context
     if _is_inside_combiner(ctx):
         return Site(platform, obstacle=_IN_COMBINER)
@@ -52,7 +64,8 @@ def site_of(ctx: mlir.LoweringRuleContext, platform: str) -> Site:
         site = site_on(platform, axes.mesh.shape, axes.manual_axes)
     else:
         site = Site(platform, is_partitioned=count_devices(ctx) > 1)
-    site = site._replace(card=find_card(module.backend.devices() if module.backend else ()))
+    card = find_card(module.backend.devices() if module.backend else ())
+    site = site._replace(card=card, overwrites=overwrites)
     if not module.lowering_parameters.for_export:
         return site
     obstacle = _SHARDED_EXPORT if site.is_partitioned else None
@@ -77,15 +90,18 @@ def _is_inside_combiner(ctx: mlir.LoweringRuleContext) -> bool:
     return any(frame.f_code in _LOWER_COMBINERS for frame in frames)
 
 
-def jaxpr_being_lowered() -> Jaxpr | None:
-    """Return the whole program around the current lowering rule, or None if JAX does not show it.
+def module_being_lowered() -> Mapping[str, Any]:
+    """Return the variables of JAX's function that lowers the whole program, if it shows them.
 
     A rule is told nothing of its neighbours, so this too comes from Python's stack.
     """
-    for frame, _ in walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name == "lower_jaxpr_to_module":
-            return open_jaxpr(frame.f_locals.get("jaxpr"))[0]
-    return None
+    frames = (frame for frame, _ in walk_stack(inspect.currentframe()))
+    return next((x.f_locals for x in frames if x.f_code.co_name == "lower_jaxpr_to_module"), {})
+
+
+def jaxpr_being_lowered() -> Jaxpr | None:
+    """Return the whole program around the current lowering rule, or None if it is not shown."""
+    return open_jaxpr(module_being_lowered().get("jaxpr"))[0]
 
 
 def site_on(platform: str, mesh: Mapping[str, int], manual_axes: Collection[str]) -> Site:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 from jax._src.interpreters import partial_eval as pe
-from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxpr_as_fun, jaxprs_in_params
 
 from fusedsl_primitives.control_flow import offloads_its_body
+from fusedsl_primitives.donation import Overwrites, overwrites_if_called
 from fusedsl_primitives.jaxprs import open_jaxpr
 from fusedsl_primitives.primitive import fusion_p, jaxpr_to_compile
 
@@ -36,10 +38,27 @@ class FusedCall:
 
 def fused_calls(jaxpr: Any) -> list[FusedCall]:
     """Those that `jax.jit` would lower, at any depth, without their dead outputs."""
-    live, _ = pe.dce_jaxpr(open_jaxpr(jaxpr)[0], True, instantiate=True)
     calls: list[FusedCall] = []
-    _walk(live, [], calls)
+    _walk(_live(jaxpr), [], calls)
     return calls
+
+
+def expected_overwrites(jaxpr: Any) -> Mapping[Jaxpr, Overwrites]:
+    """Predict what each of the `fused_calls` may overwrite, by its `jaxpr` parameter."""
+    return overwrites_if_called(_live(jaxpr))
+
+
+def with_donation(traced: Any) -> Any:
+    """Return the jaxpr of what `jax.jit(...).trace` gave, as one call if that donates arguments."""
+    if not traced.donate_argnums:
+        return traced.jaxpr
+    call = jax.jit(jaxpr_as_fun(traced.jaxpr), donate_argnums=traced.donate_argnums)
+    return jax.make_jaxpr(call)(*traced.jaxpr.in_avals)
+
+
+def _live(jaxpr: Any) -> Jaxpr:
+    """Drop dead code. JAX caches the result, so the fusions in it are the same ones each time."""
+    return pe.dce_jaxpr(open_jaxpr(jaxpr)[0], True, instantiate=True)[0]
 
 
 def _walk(jaxpr: Jaxpr, given: Sequence[Origin | None], calls: list[FusedCall]) -> list[Any]:

@@ -1,10 +1,11 @@
-"""Loops that take two steps in each iteration."""
+"""The parts of a loop, and loops that take two steps in each iteration."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun
 
 from fusedsl_primitives.builtin import builtin_name
 from fusedsl_primitives.jaxprs import open_jaxpr
@@ -13,10 +14,25 @@ from fusedsl_primitives.sites import is_on_mesh
 _BODY = {"scan": "jaxpr", "while": "body_jaxpr"}
 
 
-def body_of_loop(eqn: JaxprEqn) -> list[JaxprEqn]:
-    """Empty for anything but a loop."""
+def loop_body(eqn: JaxprEqn) -> Jaxpr | None:
+    """Return the body of a loop, and None for any other equation."""
     key = _BODY.get(builtin_name(eqn))
-    return open_jaxpr(eqn.params[key])[0].eqns if key else []
+    return open_jaxpr(eqn.params[key])[0] if key else None
+
+
+def carries_of(eqn: JaxprEqn) -> range:
+    """Return the positions of the operands that a loop carries. They become its first results."""
+    body = loop_body(eqn)
+    if body is None:
+        return range(0)
+    # Versions of JAX count these differently. What a scan slices or stacks has one more axis.
+    end = len(eqn.invars) - _count_stacked(eqn.invars, body.invars)
+    return range(end - len(eqn.outvars) + _count_stacked(eqn.outvars, body.outvars), end)
+
+
+def _count_stacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+    pairs = zip(reversed(outside), reversed(inside), strict=False)
+    return sum(getattr(x.aval, "ndim", 0) > getattr(y.aval, "ndim", 0) for x, y in pairs)
 
 
 def two_steps_at_a_time(loop: JaxprEqn) -> JaxprEqn:

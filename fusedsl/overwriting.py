@@ -1,0 +1,236 @@
+"""Lets kernels write their results over their operands, where XLA needs them in the same buffer.
+
+`Fusion.aliases` says which output ends in the buffer of which input. A kernel that read the one and
+wrote the other apart would make XLA copy the array. So would any other reader that XLA cannot
+prove to be done by then, and the kernel is made to wait for those:
+
+    y = x @ w                  y = x @ w
+    new = kernel(x)     ->     new = kernel(wait(x, y)), written over x
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import pairwise, product
+from typing import Any, NamedTuple
+
+import networkx as nx
+from jax import lax
+
+from fusedsl.ir.base import Expr
+from fusedsl.ir.cloner import Cloner
+from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
+from fusedsl.ir.nodes import OpaqueOp
+from fusedsl.ir.operations import OPERATIONS
+from fusedsl.ir.tensor import TensorView, define, redefine
+from fusedsl.kernel.aliasing import with_alias
+from fusedsl.kernel.nodes import Kernel
+from fusedsl.program import Generated, KernelCall, Program, ShardedCall, shielded
+from fusedsl.segment.equations import VIEWS
+from fusedsl.segment.placement import CHEAP_WITHOUT_ROW
+from fusedsl.segment.roots import stored_as
+from fusedsl_primitives import fence
+
+Pairs = tuple[tuple[int, int], ...]  # each a result, and the operand that it is written over
+
+
+class Handover(NamedTuple):
+    """A buffer passes from an operand of a call to one of its results."""
+
+    call: OpaqueOp
+    result: int
+    operand: int
+    is_ours: bool  # or else XLA does it unasked
+
+
+def overwrite_inputs(fusion: Fusion) -> Fusion:
+    """Rewrites a Fusion that is made of calls. What is not proved safe stays as it is."""
+    if not fusion.aliases:
+        return fusion
+    with_pairs = _cached_by_launcher(_with_aliases)
+    plan = _Plan(fusion, lambda call, pair: _is_safe(call, pair, with_pairs))
+    for output, source in sorted(fusion.aliases.items()):
+        plan.connect(fusion.inputs[source], stored_as(fusion.outputs[output]))
+    return _rebuilt(fusion, plan, with_pairs) if plan.pairs else fusion
+
+
+def run_after_caller(program: Program, waiting: Collection[int], *operands: Any) -> list[Any]:
+    """Runs `program`, which overwrites the `waiting` operands only once all the others are made."""
+    if not any(call.taken_over for call in program.calls if _is_ours(call)):
+        return program(*operands)
+    made, given = _after(*operands), list(operands)
+    for place in waiting:
+        given[place] = made[place]
+    return program(*given)
+
+
+def _after(*values: Any) -> list[Any]:
+    """Returns `values` unchanged, once all of them are made, on any platform."""
+    return fence(*lax.optimization_barrier(values))
+
+
+class _Plan:
+    """Chooses what each call overwrites, and which other calls it waits for."""
+
+    def __init__(self, fusion: Fusion, is_safe: Callable[[OpaqueOp, tuple[int, int]], bool]):
+        self.is_safe, self.results = is_safe, set(map(stored_as, fusion.outputs))
+        self.pairs: dict[OpaqueOp, list[tuple[int, int]]] = defaultdict(list)
+        self.waits: dict[OpaqueOp, dict[OpaqueOp, None]] = defaultdict(dict)
+        self.readers: dict[TensorView, list[OpaqueOp]] = defaultdict(list)
+        self.order: nx.DiGraph = nx.DiGraph(pairwise(fusion.effects))  # of the calls
+        self.routes: nx.DiGraph = nx.DiGraph()  # of tensors' positions; an edge is a handover
+        for call in (expr for expr in fusion.exprs() if isinstance(expr, OpaqueOp)):
+            operands = list(map(stored_as, call.inputs))
+            self.order.add_node(call)
+            self.order.add_edges_from((x.definition, call) for x in operands if x.definition)
+            for operand in operands:
+                self.readers[operand].append(call)
+            for step in _possible_handovers(call):
+                old, new = operands[step.operand], call.outputs[step.result]
+                self.routes.add_edge(old.position, new.position, step=step)
+
+    def connect(self, source: TensorView, result: TensorView) -> None:
+        """Hands the buffer of `source` on to `result`, along the shortest route that is safe."""
+        while True:
+            try:
+                route = nx.shortest_path(self.routes, source.position, result.position)
+            except (nx.NodeNotFound, nx.NetworkXNoPath):
+                return
+            steps = {edge: self.routes.edges[edge]["step"] for edge in pairwise(route)}
+            ours = {edge: step for edge, step in steps.items() if step.is_ours}
+            barred = next((edge for edge, step in ours.items() if not self._may_take(step)), None)
+            if barred is None:
+                break
+            self.routes.remove_edge(*barred)
+        self.routes.remove_nodes_from(route)
+        for step in ours.values():
+            self._take(step)
+
+    def _may_take(self, step: Handover) -> bool:
+        operands = list(map(stored_as, step.call.inputs))
+        old = operands[step.operand]
+        if old in self.results or sum(x is old for x in operands) > 1:
+            return False
+        others = self._other_readers(step)
+        if others and not nx.descendants(self.order, step.call).isdisjoint(others):
+            return False
+        return self.is_safe(step.call, (step.result, step.operand))
+
+    def _take(self, step: Handover) -> None:
+        self.pairs[step.call].append((step.result, step.operand))
+        others = self._other_readers(step)
+        done = nx.ancestors(self.order, step.call) if others else set()
+        for reader in (x for x in others if x not in done and x.outputs):
+            self.waits[step.call][reader] = None
+            self.order.add_edge(reader, step.call)
+
+    def _other_readers(self, step: Handover) -> list[OpaqueOp]:
+        """XLA repeats a cheap operation inside its readers, which then read its operand too."""
+        found: dict[OpaqueOp, bool] = {}  # whether each one's result is in memory
+        pending = [stored_as(step.call.inputs[step.operand])]
+        while pending:
+            for reader in self.readers[pending.pop()]:
+                if reader is not step.call and reader not in found:
+                    is_folded = _is_elementwise(reader) or reader.label in VIEWS
+                    found[reader] = not is_folded or not self.results.isdisjoint(reader.outputs)
+                    pending += reader.outputs if is_folded else ()
+        return [reader for reader, is_stored in found.items() if is_stored]
+
+
+def _is_ours(expr: Expr) -> bool:
+    return isinstance(expr, KernelCall | ShardedCall)
+
+
+def _is_elementwise(call: OpaqueOp) -> bool:
+    return call.label in OPERATIONS or call.label in CHEAP_WITHOUT_ROW
+
+
+def _possible_handovers(call: OpaqueOp) -> list[Handover]:
+    fixed = dict(call.taken_over)
+    steps = [Handover(call, result, operand, False) for result, operand in fixed.items()]
+    is_ours = _is_ours(call)
+    if is_ours or _is_elementwise(call):
+        for (result, new), (operand, old) in product(*map(enumerate, (call.outputs, call.inputs))):
+            is_free = result not in fixed and operand not in fixed.values()
+            if is_free and new.size and (old.size, old.dtype) == (new.size, new.dtype):
+                steps.append(Handover(call, result, operand, is_ours))
+    return steps
+
+
+WithPairs = Callable[[KernelCall, Pairs], Any]
+
+
+def _cached_by_launcher(function: Callable[[Generated, Pairs], Any]) -> WithPairs:
+    """Equal segments share their launcher, and are proved and emitted once."""
+    known: dict[tuple[Any, Pairs], Any] = {}
+
+    def cached(call: KernelCall, pairs: Pairs) -> Any:
+        if (call.run, pairs) not in known:
+            known[call.run, pairs] = function(call.members[0], pairs)
+        return known[call.run, pairs]
+
+    return cached
+
+
+def _with_aliases(generated: Generated, pairs: Pairs) -> Kernel:
+    kernel, target = generated.lowered.kernel, generated.backend.target
+    for result, operand in pairs:
+        kernel = with_alias(kernel, kernel.inputs[operand], kernel.outputs[result], target)
+    return kernel
+
+
+def _is_safe(call: OpaqueOp, pair: tuple[int, int], with_pairs: WithPairs) -> bool:
+    if not isinstance(call, KernelCall):
+        return True  # the kernels of its shards are judged when they are made
+    can_overwrite = call.members[0].backend.can_overwrite
+    return can_overwrite and pair[::-1] in with_pairs(call, (pair,)).alias_numbers.items()
+
+
+def _rebuilt(fusion: Fusion, plan: _Plan, with_pairs: WithPairs) -> Fusion:
+    @cache
+    def emitted(kernel: Kernel, backend: Any, name: str) -> tuple[Kernel, Any]:
+        legal = backend.legalize(kernel)
+        launcher = shielded(backend.emit(legal, name))
+        if backend.builds_at_once:
+            backend.build(launcher, legal.inputs)
+        return legal, launcher
+
+    def overwriting(call: OpaqueOp, pairs: Pairs) -> OpaqueOp:
+        if isinstance(call, ShardedCall):
+            run, on_shards = call.overwriting(pairs)
+            return replace(call, run=run, on_shards=on_shards, taken_over=pairs)
+        assert isinstance(call, KernelCall)
+        [own] = call.members
+        kernel, launcher = emitted(with_pairs(call, pairs), own.backend, own.report.name)
+        members = (own._replace(kernel=kernel, launcher=launcher),)
+        return replace(call, run=launcher, members=members, taken_over=call.taken_over + pairs)
+
+    cloner = Cloner(fusion.name, fusion.inputs)
+    for call in nx.lexicographical_topological_sort(plan.order, lambda expr: expr.position):
+        if call not in plan.pairs:
+            cloner.copy([call])
+            continue
+        pairs, operands = tuple(sorted(plan.pairs[call])), cloner.clones_of(call.inputs)
+        awaited = cloner.clones_of([min(x.outputs, key=lambda t: t.size) for x in plan.waits[call]])
+        with FusionGuard(cloner.fusion), located_at(call.location):
+            for _, at in pairs:
+                if awaited or _is_made_by_xla(call.inputs[at]):
+                    operands[at], awaited = _waiting(operands[at], awaited), []
+            results = redefine(overwriting(call, pairs), operands)
+        cloner.moved.update(zip(call.outputs, results, strict=True))
+    cloner.fusion.aliases = dict(fusion.aliases)
+    return cloner.finish(fusion.outputs)
+
+
+def _is_made_by_xla(tensor: TensorView) -> bool:
+    """XLA would merge its precautionary copy into an update or a reshape, and never drop it."""
+    maker = tensor.definition
+    return maker is not None and not _is_ours(maker)
+
+
+def _waiting(array: TensorView, awaited: Sequence[TensorView]) -> TensorView:
+    def run(*values: Any) -> list[Any]:
+        return _after(*values)[:1]
+
+    return define(OpaqueOp((array, *awaited), "wait", None, run, (array.type,)))[0]
