@@ -20,8 +20,9 @@ from fusedsl_primitives import static_arguments
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 NUMBERS = (bool, int, float, complex)
-# The types of arrays met so far. Each leaf of a call is tested, and `isinstance` is slow on JAX's.
+# The types met so far. Each leaf of a call is tested, and asking JAX is slow.
 ARRAY_TYPES: set[type] = {np.ndarray, jax.ShapeDtypeStruct}
+_OTHER_TYPES: set[type] = {str}
 
 
 @jax.tree_util.register_static
@@ -46,12 +47,13 @@ class Number:
     traced: Any  # None if the function is compiled for this value alone
     held: Static = field(metadata={"static": True})
     position: int = field(metadata={"static": True})  # among the leaves of the call
+    may_get_gradient: bool = field(metadata={"static": True})  # the call, from outside
 
     @classmethod
-    def of(cls, value: Any, position: int, is_fixed: bool) -> "Number":
+    def of(cls, value: Any, position: int, is_fixed: bool, may_get_gradient: bool) -> "Number":
         if is_fixed or (isinstance(value, int) and not _fits(value)):
-            return cls(None, Static(value, (type(value), repr(value))), position)
-        return cls(value, Static(value), position)
+            return cls(None, Static(value, (type(value), repr(value))), position, may_get_gradient)
+        return cls(value, Static(value), position, may_get_gradient)
 
 
 class Passed(NamedTuple):
@@ -70,16 +72,14 @@ def is_number(leaf: Any) -> bool:
 
 def is_array(leaf: Any) -> bool:
     """Tell whether JAX can trace `leaf`, which is no Python number."""
-    if type(leaf) in ARRAY_TYPES:
-        return True
-    if isinstance(leaf, str) or is_number(leaf):
-        return False
-    try:
-        jax.typeof(leaf)
-    except (TypeError, ValueError):
-        return False
-    ARRAY_TYPES.add(type(leaf))
-    return True
+    kind = type(leaf)
+    if kind not in ARRAY_TYPES and kind not in _OTHER_TYPES and not is_number(leaf):
+        try:
+            jax.typeof(leaf)
+            ARRAY_TYPES.add(kind)
+        except (TypeError, ValueError):
+            _OTHER_TYPES.add(kind)
+    return kind in ARRAY_TYPES
 
 
 def is_wrapper(node: Any) -> bool:

@@ -4,7 +4,7 @@ import functools
 import gc
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +30,7 @@ from fusedsl.tracing import Retry, error_at_caller
 from fusedsl_primitives import (
     hide_from_tracebacks,
     is_staging,
+    is_transformed,
     transparent_jit,
     with_short_traceback,
 )
@@ -38,10 +39,11 @@ hide_from_tracebacks(__file__)
 
 
 class _Plan(NamedTuple):
-    """How calls with one structure of arguments go through jit."""
+    """How one call goes through jit."""
 
-    fixed: frozenset[int] | None  # the numbers to compile for by value; None leaves numbers bare
+    fixed: Container[int] | None  # the numbers to compile for by value; None leaves numbers bare
     has_modules: bool
+    is_transformed: bool
 
 
 class Fused:
@@ -69,11 +71,8 @@ class Fused:
     ) -> None:
         self._made_of = fn, compiler, jit_options, owner, traced
         functools.update_wrapper(self, types.MethodType(fn, *owner) if owner else fn, updated=())
-        self._owner, self._traced, self._jit_options = (
-            owner,
-            traced,
-            _listed(jit_options, len(owner)),
-        )
+        self._owner, self._traced = owner, traced
+        self._jit_options = _listed(jit_options, len(owner))
         static = (self._jit_options.get(key) for key in ("static_argnums", "static_argnames"))
         self._stager = Stager(fn, compiler, Parameters.of(fn, *static))
         self._jits: dict[tuple[bool, int], Any] = {}
@@ -86,7 +85,7 @@ class Fused:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self._stager.fn(*self._owner, *args, **kwargs)
         retry, plain = None, self._plain
-        if plain is not None and not is_staging():  # most calls need no look at their leaves
+        if plain is not None and not is_transformed():  # most calls need no look at their leaves
             try:
                 results = plain(*args, **kwargs)
             except Retry as signal:
@@ -136,19 +135,18 @@ class Fused:
         """
         given = (*self._owner, *given[0]), given[1]
         arguments = self._stager.parameters.map_static(Static, given)
-        is_constant, wrapped = method == "__call__" and is_staging(), None
+        wrapped = None
         while True:
-            is_leaf = is_module if self._changes_modules else None
-            leaves, structure = jax.tree.flatten(arguments, is_leaf)
-            fixed = frozenset(range(len(leaves))) if is_constant else self._fixed.get(structure)
-            plan = _Plan(fixed, is_leaf is not None and any(map(is_module, leaves)))
+            leaves, structure, plan = self._planned(arguments, method == "__call__")
             try:
                 if retry is None:
                     wrapped = self._wrapped(leaves, structure, plan)
                     args, kwargs = given if wrapped is None else self._for_jit(structure, wrapped)
                     jitted = self._jitted(plan.has_modules, len(args))
                     call = jitted if method == "__call__" else getattr(jitted, method)
-                    if is_constant and is_nested_deeply() and not (self._jit_options or is_leaf):
+                    # Without jit's cache, searches for needed numbers would multiply.
+                    is_simple = not (wrapped or self._jit_options or plan.has_modules)
+                    if is_simple and call is jitted and is_nested_deeply() and is_staging():
                         call = jitted.__wrapped__
                     results = call(*args, **kwargs)
                     break
@@ -156,12 +154,23 @@ class Fused:
                 retry = signal
             self._heed(retry, structure, wrapped is None and any(map(is_number, leaves)))
             retry = None
-        if (wrapped and not is_constant) or plan.has_modules:
+        if (wrapped or plan.has_modules) and not plan.is_transformed:
             self._plain = None
         if method != "trace":
             return self._unwrapped(results, leaves, plan)
         is_bare = not (wrapped or self._owner or self._stager.has_static_results)
         return results if is_bare else _Stage(results, self, plan)
+
+    def _planned(self, arguments: Arguments, is_run: bool) -> tuple[list[Any], Any, _Plan]:
+        """Flatten the arguments, and decide by what earlier calls have shown."""
+        leaves, structure = jax.tree.flatten(
+            arguments, is_module if self._changes_modules else None
+        )
+        has_modules = self._changes_modules and any(map(is_module, leaves))
+        if not is_run or not is_transformed():
+            return leaves, structure, _Plan(self._fixed.get(structure), has_modules, False)
+        fixed = range(len(leaves)) if is_staging() else self._fixed.get(structure, ())
+        return leaves, structure, _Plan(fixed, has_modules, True)
 
     def _heed(self, retry: Retry, structure: Any, had_bare_numbers: bool) -> None:
         """Remember what to pass differently, or raise the user's error if nothing would help."""
@@ -188,7 +197,9 @@ class Fused:
             if is_module(leaf):  # one that is no pytree
                 raise Retry(changes_modules=True)
             if is_number(leaf) and isinstance(leaf, self._traced) and n >= owned:
-                wrapped[n] = number = Number.of(leaf, n, n in (plan.fixed or ()))
+                wrapped[n] = number = Number.of(
+                    leaf, n, n in (plan.fixed or ()), plan.is_transformed
+                )
                 is_bare &= number.traced is not None
             else:
                 self._check_hashable(leaf, structure, n)
@@ -214,9 +225,8 @@ class Fused:
     def _unwrapped(self, results: Any, leaves: list[Any], plan: _Plan) -> Any:
         if not self._stager.has_static_results:
             return results
-        return unwrapped(
-            results, leaves, is_opaque_with_modules if plan.has_modules else is_wrapper
-        )
+        is_leaf = is_opaque_with_modules if plan.has_modules else is_wrapper
+        return unwrapped(results, leaves, is_leaf)
 
     def _jitted(self, has_modules: bool, count: int) -> Any:
         """Return the jitted function for a call with `count` positional arguments."""
@@ -252,9 +262,8 @@ class _Stage:
         fused, plan = self._fused, self._plan
         arguments = (*fused._owner, *args), kwargs
         leaves, structure = jax.tree.flatten(arguments, is_module if plan.has_modules else None)
-        args, kwargs = jax.tree.unflatten(
-            structure, fused._wrapped(leaves, structure, plan) or leaves
-        )
+        wrapped = fused._wrapped(leaves, structure, plan)
+        args, kwargs = jax.tree.unflatten(structure, wrapped or leaves)
         return fused._unwrapped(self._stage(*args, **kwargs), leaves, plan)
 
 

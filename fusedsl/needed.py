@@ -17,6 +17,7 @@ class Attempt(NamedTuple):
     static: frozenset[Hashable]
     trace: Any = None
     handed_back: Sequence[int | None] = ()  # for each result, the id of the float that it merely is
+    while_loops: int = 0
     error: Exception | None = None
 
     @property
@@ -29,11 +30,12 @@ class Attempt(NamedTuple):
         return offsets or [math.inf]
 
     def agrees_with(self, other: "Attempt") -> bool:
-        """Tell whether it succeeds, and hands back each float that `other` does."""
+        """Tell whether it hands back each float that `other` does, and has no more while loops."""
         if self.error or len(self.handed_back) != len(other.handed_back):
             return False
         pairs = zip(self.handed_back, other.handed_back, strict=True)
-        return all(theirs in (None, ours) for ours, theirs in pairs)
+        is_alike = all(theirs in (None, ours) for ours, theirs in pairs)
+        return is_alike and self.while_loops <= other.while_loops
 
 
 def with_fewest_static(

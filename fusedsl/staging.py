@@ -22,10 +22,13 @@ hide_from_tracebacks(__file__)
 
 
 class Stager:
+    """Makes the functions that jit gets for one fused function, and notes what they meet."""
+
     def __init__(
         self, fn: Callable[..., Any], compiler: KernelCompiler | None, parameters: Parameters
     ) -> None:
-        self.fn, self.name, self.compiler, self.parameters = fn, name_of(fn), compiler, parameters
+        self.fn, self.compiler, self.parameters = fn, compiler, parameters
+        self.name = compiler.name if compiler else name_of(fn)
         self.watch = RecompileWatch(self.name, parameters)
         self.has_traces = False
         self.has_static_results = False  # in any trace so far

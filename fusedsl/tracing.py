@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+import fusedsl_primitives
 from fusedsl.arguments import (
     Arguments,
     Number,
@@ -75,21 +76,9 @@ class Call:
 
     def trace(self) -> Trace:
         """Trace the function, or raise Retry."""
-        for path, value in self.statics.items():
-            for inner in stale_arrays(value):
-                where = self.parameters.name(path) + inner
-                advice = "JAX still holds its earlier contents: assign a new array instead"
-                raise Retry(
-                    error_at_caller(f"{where} was changed in place, and {advice}"), is_stale=True
-                )
+        self._check_nothing_is_stale()
         best = self._attempt(frozenset())
-        # Where jit would refuse the call, tracing a float must not make a library take it for a
-        # weight, as Equinox's filters would.
-        suspects = [
-            number
-            for path, number in self.numbers.items()
-            if best.error or (self.statics and _is_float(number.held.value) and len(path) > 2)
-        ]
+        suspects = [x for path, x in self.numbers.items() if self._may_be_needed(path, best)]
         if suspects:
             suspects.sort(key=lambda number: type(number.held.value).__name__)
             likely = {self.groups[x.position]: None for x in suspects if x.traced is None}
@@ -101,6 +90,25 @@ class Call:
         if best.error or any(number.traced is not None for number in needed):
             raise Retry(best.error, frozenset(number.position for number in needed))
         return best.trace
+
+    def _may_be_needed(self, path: Any, all_traced: Attempt) -> bool:
+        if all_traced.error:
+            return True
+        if _is_float(value := self.numbers[path].held.value):
+            # Where jit would refuse the call, tracing a float in a model must not make a library
+            # take it for a weight, as Equinox's filters would.
+            return bool(self.statics) and len(path) > 2
+        # A `fori_loop` has a gradient only if Python knows its length.
+        return type(value) is int and all_traced.while_loops > 0
+
+    def _check_nothing_is_stale(self) -> None:
+        for path, value in self.statics.items():
+            for inner in stale_arrays(value):
+                error = error_at_caller(
+                    f"{self.parameters.name(path)}{inner} was changed in place, and JAX still "
+                    "holds its earlier contents: assign a new array instead"
+                )
+                raise Retry(error, is_stale=True)
 
     def _attempt(self, static: frozenset[Hashable]) -> Attempt:
         def given(leaf: Any) -> Any:
@@ -136,7 +144,10 @@ class Call:
         except Exception as error:
             return Attempt(static, error=error)
         structure, sources, handed_back = found[0]
-        return Attempt(static, Trace(on_arrays, arguments, jaxpr, structure, sources), handed_back)
+        trace = Trace(on_arrays, arguments, jaxpr, structure, sources)
+        if any(number.may_get_gradient for number in self.numbers.values()):
+            return Attempt(static, trace, handed_back, fusedsl_primitives.count_while_loops(jaxpr))
+        return Attempt(static, trace, handed_back)
 
     def _results(
         self, arguments: Arguments, numbers: dict[int, Number], is_refused: bool

@@ -99,6 +99,19 @@ def test_a_number_whose_value_is_needed_is_static(function, values, caller):
         assert_trees_close(call(fused, value), call(function, value))
 
 
+def test_the_length_of_a_loop_is_static_where_a_gradient_may_need_it():
+    def loop(x, count):
+        return lax.fori_loop(0, count + 1, lambda i, x: jnp.sin(x) + i, x)
+
+    function, traces = counted(loop)
+    fused = strictly(function)
+    assert_trees_close([fused(X, n) for n in (1, 2)], [loop(X, n) for n in (1, 2)])
+    assert len(traces) == 1
+    around_jit = lambda f, n: jax.grad(jax.jit(lambda x: f(x, n).sum()))(X)  # noqa: E731
+    for call in (CALLERS["grad"], CALLERS["jit of grad"], around_jit):
+        assert_trees_close(call(fused, 2), call(loop, 2))
+
+
 def test_several_needed_numbers_and_a_keyword():
     @strictly
     def function(x, axis, repeats, square=False):

@@ -23,7 +23,7 @@ try:
         transposition,
     )
     from fusedsl_primitives.cards import Card, find_card
-    from fusedsl_primitives.control_flow import is_structural, unfused_within
+    from fusedsl_primitives.control_flow import count_while_loops, is_structural, unfused_within
     from fusedsl_primitives.donation import overwrites_within, taken_over
     from fusedsl_primitives.fences import binder_for, fence
     from fusedsl_primitives.fingerprints import fingerprint
@@ -49,6 +49,7 @@ try:
     from fusedsl_primitives.tracing import (
         cached_by_jaxpr,
         is_staging,
+        is_transformed,
         static_arguments,
         transparent_jit,
     )
@@ -66,6 +67,7 @@ except Exception as error:  # a changed signature or table raises as much as a m
         caller_location,
         hide_from_tracebacks,
         is_staging,
+        is_transformed,
         plain_settings,
         static_arguments,
         transparent_jit,
@@ -97,6 +99,7 @@ __all__ = [
     "call_fused",
     "called_jaxpr",
     "caller_location",
+    "count_while_loops",
     "dependents",
     "expected_overwrites",
     "expected_site",
@@ -115,6 +118,7 @@ __all__ = [
     "is_repeated_by_choice",
     "is_staging",
     "is_structural",
+    "is_transformed",
     "jaxpr_to_compile",
     "left_beside_refs",
     "loop_body",

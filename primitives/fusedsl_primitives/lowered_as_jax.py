@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn, Primitive
 
 from fusedsl_primitives.builtin import builtin_name
 from fusedsl_primitives.jaxprs import source_of
+from fusedsl_primitives.sites import is_on_mesh
 
 # JAX lowers more of its own primitives so, but they have kernels, or code that suits only XLA.
 _JAXS_OWN = frozenset({"linear_call", "random_gamma", "remat_opt"})
@@ -24,6 +25,8 @@ def lowered_jaxpr(eqn: JaxprEqn) -> Any | None:
     """Return the JAX code that `eqn` is lowered as, or None if none can stand in for it."""
     name = builtin_name(eqn)
     function = _lowered_function(eqn.primitive) if not name or name in _JAXS_OWN else None
+    if function is None and name == "random_gamma" and not is_on_mesh(eqn.outvars[0].aval):
+        function = _gamma
     if function is None:
         return None
     try:
@@ -48,6 +51,12 @@ def _lowered_function(primitive: Primitive) -> Callable[..., Any] | None:
     ):
         return None
     return inspect.getclosurevars(general.rule).nonlocals["fun"]  # type: ignore[no-any-return, union-attr]
+
+
+def _gamma(key: Any, shape: Any, *, log_space: bool, out_sharding: None) -> Any:
+    """From JAX 0.12 on, the rule builds its function only once it has seen the shardings."""
+    draw = inspect.unwrap(jax.random.gamma).__globals__["_gamma_impl_local"]
+    return draw(key, shape, log_space=log_space, use_vmap=True)
 
 
 def _type(aval: Any) -> tuple[Any, Any]:

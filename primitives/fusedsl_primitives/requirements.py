@@ -10,8 +10,8 @@ NAMES = {
     "jax._src.checkify": "checkify_jaxpr error_checks",
     "jax._src.config": "_check_vma eager_constant_folding",
     "jax._src.core": (
-        "AbstractToken InternalMutableArrayEffect ManualAxisType ShapedArray extend_axis_env_nd "
-        "trace_ctx"
+        "AbstractToken InternalMutableArrayEffect ManualAxisType ShapedArray eval_trace "
+        "extend_axis_env_nd trace_ctx"
     ),
     "jax._src.custom_partitioning_sharding_rule": (
         "ArrayMapping SdyShardingRule sdy_sharding_rule_to_mlir"

@@ -37,6 +37,10 @@ def static_arguments(fn: Callable[..., Any], numbers: Any, names: Any) -> frozen
     return frozenset(given.union(*(pair for pair in pairs if not given.isdisjoint(pair))))
 
 
+def is_transformed() -> bool:
+    return False
+
+
 def is_staging() -> bool:
     return False
 

@@ -39,6 +39,11 @@ def static_arguments(fn: Callable[..., Any], numbers: Any, names: Any) -> frozen
     return frozenset([*numbers, *names])
 
 
+def is_transformed() -> bool:
+    """Tell whether what runs now is under any of JAX's transformations."""
+    return core.trace_ctx.trace is not core.eval_trace
+
+
 def is_staging() -> bool:
     """Tell whether what runs now goes into a jaxpr, as under `jit` but not under a bare `grad`."""
     trace = core.trace_ctx.trace
