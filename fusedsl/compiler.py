@@ -1,6 +1,6 @@
 """The pipeline, from a jaxpr to a Program."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
@@ -17,7 +17,7 @@ from fusedsl.faults import Faults, users_own
 from fusedsl.frontend.importer import import_jaxpr, import_whole
 from fusedsl.generate import generate_kernels
 from fusedsl.ir.declarations import alias_fault
-from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.fusion import Fusion, Location
 from fusedsl.loops import alternate_buffers
 from fusedsl.options import Options
 from fusedsl.overwriting import run_after_caller
@@ -35,8 +35,10 @@ from fusedsl_primitives import (
     Site,
     cached_by_jaxpr,
     is_repeated,
+    is_strict,
     jaxpr_to_compile,
     overwrites_within,
+    user_location,
 )
 
 _FAILED_TO_BUILD: set[tuple[str, str]] = set()  # fusions' names, with their platforms
@@ -52,7 +54,7 @@ def as_it_runs(jaxpr: Jaxpr, name: str, options: Options, site: Site) -> Program
 def runnable(jaxpr: Jaxpr, name: str, options: Options, site: Site) -> Callable[..., list[Any]]:
     """The program, with its kernels built."""
     program = compile_jaxpr(jaxpr, name, options, site=site)
-    if not options.strict and not _builds(program, _backend_for(options, site)):
+    if not options.strict and not _builds(program, _backend_for(options, site, False)):
         _FAILED_TO_BUILD.add((name, site.platform))
         program = as_it_runs(jaxpr, name, options, site)
     if switches.is_on(switches.CHECK) and program.kernel_calls and not site.is_exported:
@@ -68,15 +70,17 @@ def runnable(jaxpr: Jaxpr, name: str, options: Options, site: Site) -> Callable[
 def compile_jaxpr(
     jaxpr: Jaxpr, name: str, options: Options, site: Site, builds_at_once: bool = False
 ) -> Program:
-    backend = _backend_for(options, site)
+    strict = _is_strict_anywhere(jaxpr, options)
+    backend = _backend_for(options, site, strict)
     if isinstance(backend, Refusal):
-        return _checked(Program(import_whole(jaxpr, name, backend)), options)
+        refusal = replace(backend, is_forbidden=strict)
+        return _checked(Program(import_whole(jaxpr, name, refusal)), options)
     # The kernels of shards are made while XLA compiles, when it is too late to begin again.
     is_last_chance = builds_at_once or (site.is_partitioned and not options.strict)
     # A loop has a quicker way around the copy: see loops.py.
     cuts = backend.can_overwrite and not all(pair.is_carry for pair in site.overwrites)
     backend = replace(backend, builds_at_once=is_last_chance, cuts_to_overwrite=cuts)
-    faults = Faults(name, options.strict)
+    faults = Faults(name, strict)
     try:
         # In a context of its own, so that no interrupt can leave a FusionGuard active.
         program = copy_context().run(_by_hand_or_not, jaxpr, name, options, site, backend)
@@ -113,10 +117,13 @@ def _compiled(jaxpr: Jaxpr, name: str, options: Options, site: Site, backend: Ba
         if not alias_fault(fusion.outputs[pair.result], fusion.inputs[pair.operand])
     }
     keeps_bits = _has_repeats(jaxpr)
-    generate = partial(_despite_faults, backend=backend, options=options, keeps_bits=keeps_bits)
+    lines = frozenset(user_location(eqn) for eqn in jaxpr.eqns if is_strict(eqn))
+    generate = partial(
+        _despite_faults, backend=backend, options=options, keeps_bits=keeps_bits, strict_lines=lines
+    )
     if site.is_partitioned:
-        fusion = partition(simplify(fusion), backend.target, options.strict, keeps_bits, generate)
-        return Program(fusion)
+        strict = _is_strict_anywhere(jaxpr, options)
+        return Program(partition(simplify(fusion), backend.target, strict, keeps_bits, generate))
     return Program(generate(fusion))
 
 
@@ -136,9 +143,15 @@ def _on_one_device(
     return share_launches(fusion, backend, rescue.faults if rescue else None)
 
 
-def _despite_faults(fusion: Fusion, backend: Backend, options: Options, keeps_bits: bool) -> Fusion:
+def _despite_faults(
+    fusion: Fusion,
+    backend: Backend,
+    options: Options,
+    keeps_bits: bool,
+    strict_lines: Set[Location],
+) -> Fusion:
     """An error in one segment costs that its kernel, and an error before there are any, all."""
-    rescue = Rescue(Faults(fusion.name, options.strict), backend, keeps_bits)
+    rescue = Rescue(Faults(fusion.name, options.strict), backend, keeps_bits, strict_lines)
     try:
         fusion = with_own_passes(fusion, options.passes)
         compiled = _on_one_device(fusion, backend, options.autotune, rescue)
@@ -168,16 +181,24 @@ def _builds(program: Program, backend: Backend | Refusal) -> bool:
     return True
 
 
-def _backend_for(options: Options, site: Site) -> Backend | Refusal:
+def _is_strict_anywhere(jaxpr: Jaxpr, options: Options) -> bool:
+    """An inner function's `strict` forbids what would leave the whole fusion to XLA."""
+    return options.strict or (options.backend != "xla" and any(map(is_strict, jaxpr.eqns)))
+
+
+def _backend_for(options: Options, site: Site, strict: bool) -> Backend | Refusal:
     backend = choose_backend(options, site.platform, site.card)
     if isinstance(backend, Refusal):
         return backend
-    if site.is_exported and not options.strict:
+    if site.is_exported and not strict:
         return Refusal("what is exported should load anywhere", "strict=True exports the kernels")
     return backend if site.obstacle is None else Refusal(*site.obstacle)
 
 
 def _checked(program: Program, options: Options) -> Program:
-    if options.strict and program.fallbacks:
-        raise program.fallbacks[0].under_strict(program.fusion.name)
+    refusals = [call.refusal for call in program.calls if call.refusal is not None]
+    for fallback, refusal in zip(program.fallbacks, refusals, strict=True):
+        if options.strict or refusal.is_forbidden:
+            part = "" if options.strict else "a function inside "
+            raise fallback.under_strict(part + program.fusion.name)
     return program

@@ -21,6 +21,7 @@ class Refusal:
 
     reason: str
     remedy: str = ""  # what the user could change, where `explain` shows the refusal
+    is_forbidden: bool = False  # by a strict function inside one that is not
 
     def __bool__(self) -> bool:
         return False

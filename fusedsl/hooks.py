@@ -42,10 +42,19 @@ class KernelCompiler:
         earlier = self.steps[:-1] if self.steps[-1:] == (instead_of,) else self.steps
         return dataclasses.replace(self, steps=(*earlier, step))
 
+    @property
+    def is_strict(self) -> bool:
+        return self.options.strict
+
+    def made_strict(self) -> Self:
+        options = dataclasses.replace(self.options, strict=self.options.backend != "xla")
+        return dataclasses.replace(self, options=options)
+
     def within(self, outer: Self | None) -> Self | None:
         around = outer.options if outer else Options()
         merged = self.options.within(around)
-        return None if merged.asks_the_same(around) else dataclasses.replace(self, options=merged)
+        is_part = merged.can_share_kernels(around)
+        return None if is_part else dataclasses.replace(self, options=merged)
 
     def without_kernels(self) -> Self:
         return dataclasses.replace(self, options=Options(backend="xla"))

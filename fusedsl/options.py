@@ -51,8 +51,9 @@ class Options:
             passes=[*(each for each in self.passes if each not in outer.passes), *outer.passes],
         )
 
-    def asks_the_same(self, other: "Options") -> bool:
-        return _asked_by(self) == _asked_by(other)
+    def can_share_kernels(self, other: "Options") -> bool:
+        """Tell whether both ask for the same, but for `strict`, which each operation can carry."""
+        return _asked_by(self) | {"strict": other.strict} == _asked_by(other)
 
 
 def _asked_by(options: Options) -> dict[str, Any]:

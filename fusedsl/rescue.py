@@ -4,7 +4,7 @@ That is XLA, except where the two halves of a gradient both compute some value. 
 equality, as in the gradient of `max`, and XLA rounds differently from the other half's kernels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 
@@ -18,7 +18,7 @@ from fusedsl.generate import Generator, StandIn, generate_kernels
 from fusedsl.ir.base import Expr
 from fusedsl.ir.cloner import Cloner, extract, rewrite
 from fusedsl.ir.dtypes import FLOATS
-from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
+from fusedsl.ir.fusion import Fusion, FusionGuard, Location, located_at
 from fusedsl.ir.nodes import ElementwiseOp, FullOp, OpaqueOp, ReductionOp, ViewOp
 from fusedsl.ir.products import is_recomputed
 from fusedsl.ir.tensor import TensorView, define, redefine
@@ -35,8 +35,11 @@ class Rescue:
     faults: Faults
     backend: Backend
     keeps_bits: bool  # that kernels would have given
+    strict_lines: Set[Location] = frozenset()  # of strict functions inside one that is not
 
     def stand_in(self, fusion: Fusion, error: Exception) -> StandIn:
+        if any(expr.location in self.strict_lines for expr in fusion.exprs()):
+            replace(self.faults, strict=True).reason_for(error)  # which raises
         refusal = self.faults.reason_for(error)
         is_declined = isinstance(error, DeclinedError)
         if not self.keeps_bits or (is_declined and not any(map(_rounds, fusion.exprs()))):

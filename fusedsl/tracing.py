@@ -131,7 +131,8 @@ class Call:
             is_refused = bool(self.statics or static)
             results, handed_back = self._results((args, kwargs), numbers, is_refused)
             values, structure = jax.tree.flatten(results)
-            places = {id(tracer): n for n, tracer in enumerate(tracers)}
+            # Modules come back whole, and what they keep unchanged need not enter the fusion.
+            places = {id(tracer): n for n, tracer in enumerate(tracers) if self.modules}
             found.append((structure, [places.get(id(value)) for value in values], handed_back))
             return [value for value in values if id(value) not in places]
 

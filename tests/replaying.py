@@ -20,6 +20,8 @@ class Replayer:
     def derived(self, step, instead_of=None):
         return dataclasses.replace(self, name=f"{self.name.removesuffix(f'_{instead_of}')}_{step}")
 
+    is_strict = False
+
     def within(self, outer):
         return None
 

@@ -30,7 +30,7 @@ def test_a_fused_function():
     (kernel,) = report.kernels
     assert kernel.name.startswith("fusedsl_rms_norm")
     assert not report.fallbacks
-    assert report.minimum_bytes == 2 * X_BYTES + SCALE_BYTES
+    assert report.minimum_bytes == 2 * X_BYTES + SCALE_BYTES + 4  # `eps` is traced
     assert report.bytes_moved == kernel.bytes_moved >= report.minimum_bytes
     for text in (kernel.name, kernel.scheduler, kernel.backend, f"{kernel.bytes_moved:,}"):
         assert text in str(report)

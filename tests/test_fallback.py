@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from checking import assert_same_bits, op_by_op, random
@@ -20,7 +21,7 @@ def doubling(name):
     primitive = Primitive(name)
     primitive.def_impl(lambda x: x + x)
     primitive.def_abstract_eval(lambda x: x)
-    mlir.register_lowering(primitive, mlir.lower_fun(lambda x: x + x, multiple_results=False))
+    mlir.register_lowering(primitive, lambda ctx, x: [stablehlo.add(x, x)])
     return primitive
 
 

@@ -129,7 +129,8 @@ def test_equal_frozen_objects_share_a_trace():
     fused = strictly(lambda x, config: x * config.inner[0])
     fused(W, Frozen((2.0, "a")))
     with jax.no_tracing():
-        assert_trees_close(fused(W, Frozen((2.0, "a"))), W * 2)
+        again = fused(W, Frozen((2.0, "a")))
+    assert_trees_close(again, W * 2)
 
 
 def test_a_function_may_edit_its_own_copy_of_a_dict_or_a_list():
@@ -277,8 +278,33 @@ def test_an_inner_back_end_holds_and_the_outer_one_fills_in():
 
 
 @pytest.mark.parametrize("inner", [fuse, strictly])
-def test_an_inner_function_that_asks_for_nothing_more_is_fused_through(inner):
-    assert len(backends(strictly(lambda x: inner(jnp.sin)(x + 1) * 2))) == 1
+@pytest.mark.parametrize("outer", [fuse, strictly])
+def test_an_inner_function_shares_the_outer_ones_kernels(inner, outer):
+    assert len(backends(outer(lambda x: inner(jnp.sin)(x + 1) * 2), normal(129, 131))) == 1
+
+
+def test_an_inner_strict_does_not_hold_for_the_same_lines_outside_it():
+    report = explain(fuse(lambda x: strictly(decorated.__wrapped__)(x) + jnp.sort(x) @ x.T @ x), X)
+    assert report.kernels and {"sort", "dot_general"} <= {x.op for x in report.fallbacks}
+
+
+@pytest.mark.parametrize("around", [lambda f: f, lambda f: jax.checkpoint(in_a_scan(f))])
+def test_an_inner_strict_holds_for_products_loops_and_gradients(around):
+    inner = strictly(around(lambda x: jnp.tanh(x @ x.T) @ x))
+    step = jax.grad(fuse(lambda x: jnp.sort(inner(x)).max()))
+    assert "dot_general" not in [x.op for x in explain(step, X).fallbacks]
+    with pytest.raises(FusionError, match="is strict, and sort has no kernel"):
+        fuse(lambda x: strictly(around(jnp.sort))(x) + 1)(X)
+
+
+@pytest.mark.parametrize("stage", ["compiler.optimize", "generate.lower", "compiler.import_jaxpr"])
+def test_an_inner_strict_lets_no_internal_error_pass(stage, monkeypatch):
+    def fail(*args):
+        raise RuntimeError("planted")
+
+    monkeypatch.setattr(f"fusedsl.{stage}", fail)
+    with pytest.raises(FusionError, match=r"strict.*planted"):
+        fuse(lambda x: decorated(x) * 3)(normal(len(stage), 23))
 
 
 def in_a_scan(f):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import stablehlo
 from jax.extend.random import define_prng_impl, threefry_prng_impl
 from jax.interpreters import mlir
 
@@ -154,7 +155,7 @@ def test_a_primitive_of_the_users_that_looks_like_control_flow(cpu, name, params
     primitive = Primitive(name)
     primitive.def_impl(lambda x, **_: x + x)
     primitive.def_abstract_eval(lambda x, **_: x)
-    mlir.register_lowering(primitive, mlir.lower_fun(lambda x, **_: x + x, multiple_results=False))
+    mlir.register_lowering(primitive, lambda ctx, x, **_: [stablehlo.add(x, x)])
 
     def fn(x):
         return primitive.bind(x, **params)

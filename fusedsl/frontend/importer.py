@@ -1,6 +1,7 @@
 """From a jaxpr to a Fusion, through the language's own operations."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,7 @@ from fusedsl_primitives import (
     binder_for,
     is_offloaded,
     is_partial_sum,
+    is_strict,
     is_structural,
     replay,
     taken_over,
@@ -158,6 +160,8 @@ def _import(
     if not isinstance(results, Refusal):
         return results
     refusal = _unless_bodies_are_fused(eqn) if is_structural(eqn) else results
+    if refusal is not None and is_strict(eqn):
+        refusal = replace(refusal, is_forbidden=True)
     name, pairs = eqn.primitive.name, tuple(taken_over(eqn).items())
     opaque = OpaqueOp(tuple(operands), name, refusal, in_xla, types, taken_over=pairs)
     if eqn.effects:

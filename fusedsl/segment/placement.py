@@ -27,7 +27,7 @@ from fusedsl.segment.equations import (
     within,
 )
 from fusedsl.segment.tiled import in_tiles
-from fusedsl_primitives import dependents, is_repeated, variables
+from fusedsl_primitives import dependents, is_repeated, is_strict, variables
 
 # XLA merges small operations into one function, and a whole loop of them too. A kernel is a call.
 SMALL = 8192  # elements
@@ -86,6 +86,7 @@ class _Graph:
         self.pinned = {
             n for n in self.fused if is_repeated(self.eqns[n]) and self._name(n) not in VIEWS
         }
+        self.pinned |= {n for n in self.fused if is_strict(self.eqns[n])}
         self.reasons: dict[int, Refusal] = {}
 
     def leave(self, places: Iterable[int], reason: Refusal) -> None:

@@ -27,7 +27,7 @@ try:
     from fusedsl_primitives.donation import overwrites_within, taken_over
     from fusedsl_primitives.fences import binder_for, fence
     from fusedsl_primitives.fingerprints import fingerprint
-    from fusedsl_primitives.inlining import called_jaxpr, flatten
+    from fusedsl_primitives.inlining import called_jaxpr, flatten, is_strict
     from fusedsl_primitives.jaxprs import bind, dependents, open_jaxpr, replay, variables
     from fusedsl_primitives.layouts import Factors, Layout
     from fusedsl_primitives.locations import (
@@ -117,6 +117,7 @@ __all__ = [
     "is_repeated",
     "is_repeated_by_choice",
     "is_staging",
+    "is_strict",
     "is_structural",
     "is_transformed",
     "jaxpr_to_compile",

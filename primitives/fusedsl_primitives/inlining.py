@@ -34,11 +34,17 @@ CALLS_WITH_RULES = frozenset({"custom_jvp_call", "custom_vjp_call", "custom_vmap
 ALL_CALLS = PLAIN_CALLS | CALLS_WITH_RULES
 # A `platform_dependent`, as in jnp.diagonal, whose first branch is for the inside of a TPU kernel.
 _ONLY_PALLAS_DIFFERS = (("mosaic",), None)
+_STRICT = "fusedsl_strict"  # a scope in the name stack, which every transformation carries along
 _RESULT_TYPES = ("dtype", "index_dtype", "new_dtype", "out_dtype", "preferred_element_type")
 _WIDER: dict[Any, np.dtype] = {
     np.dtype(narrow): np.dtype(wide)
     for narrow, wide in [("f4", "f8"), ("i4", "i8"), ("u4", "u8"), ("c8", "c16")]
 }
+
+
+def is_strict(eqn: JaxprEqn) -> bool:
+    """Tell whether `eqn` is of a strict function that was inlined into one that is not."""
+    return any(scope.name == _STRICT for scope in eqn.source_info.name_stack.stack)
 
 
 def flatten(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
@@ -93,7 +99,7 @@ def _places_its_values(eqn: JaxprEqn) -> bool:
 class Inliner:
     """Builds a jaxpr from copies of equations, and inlines the `calls` among them.
 
-    A fusion stays a call if it has options that the `outer` compiler lacks.
+    A fusion stays a call if the `outer` compiler cannot do as it asks.
     """
 
     calls: Collection[str] = PLAIN_CALLS
@@ -140,7 +146,10 @@ class Inliner:
     def _append_equation(self, eqn: JaxprEqn) -> Sequence[Atom]:
         body = called_jaxpr(eqn, self.outer) if eqn.primitive.name in self.calls else None
         if body is not None:
-            return self.append(body, self._operands_of(eqn), _source_for_body(eqn, body))
+            source = _source_for_body(eqn, body)
+            if self._is_stricter(eqn):
+                source = source.replace(name_stack=source.name_stack.extend(_STRICT))
+            return self.append(body, self._operands_of(eqn), source)
         if self.calls == ALL_CALLS and (body := lowered_jaxpr(eqn)) is not None:
             return self.append(body, eqn.invars, eqn.source_info)
         if self.outer is not None and builtin_name(eqn) == "fusion":
@@ -152,6 +161,10 @@ class Inliner:
         outvars = [v if isinstance(v, DropVar) else Var(v.aval) for v in eqn.outvars]
         self.eqns.append(eqn.replace(outvars=outvars, params=_with_actual_types(eqn)))
         return outvars
+
+    def _is_stricter(self, call: JaxprEqn) -> bool:
+        is_asked = call.primitive.name == "fusion" and call.params["compiler"].is_strict
+        return is_asked and not (self.outer and self.outer.is_strict)
 
     def _operands_of(self, call: JaxprEqn) -> Sequence[Atom]:
         """Without its barrier, what a checkpoint recomputes would be merged with the original."""

@@ -19,7 +19,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, new_jaxpr_eqn
 from fusedsl_primitives.constants import with_constants
 from fusedsl_primitives.control_flow import defining_constants, map_bodies, offloads_its_body
 from fusedsl_primitives.cse import merge_rematerialized
-from fusedsl_primitives.inlining import flatten_to_operands, inline
+from fusedsl_primitives.inlining import flatten_to_operands, inline, is_strict
 from fusedsl_primitives.jaxprs import assemble, close, keep, replay, substitute, variables
 from fusedsl_primitives.references import call_without_refs, uses_refs
 from fusedsl_primitives.sites import (
@@ -38,6 +38,13 @@ class Compiler(Protocol):
 
     def derived(self, step: str, instead_of: str = "") -> Self:
         """The same compiler, for the fusion that `step` makes. It may replace the last step."""
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether every operation must be in a kernel."""
+
+    def made_strict(self) -> Self:
+        """Return the same compiler, set to leave no operation to XLA."""
 
     def within(self, outer: Self | None) -> Self | None:
         """Return the compiler for this fusion inside another, or None if it can be part of that."""
@@ -106,7 +113,8 @@ def _bind_with_bodies(compiler: Compiler, jaxpr: Jaxpr, operands: Sequence[Any])
 
 def _with_fused_bodies(jaxpr: Jaxpr, compiler: Compiler) -> Jaxpr:
     def fused(eqn: JaxprEqn, body: Jaxpr, role: str) -> Jaxpr:
-        inner = compiler.without_kernels() if offloads_its_body(eqn) else compiler
+        inner = compiler.made_strict() if is_strict(eqn) else compiler
+        inner = compiler.without_kernels() if offloads_its_body(eqn) else inner
         return _as_one_fusion(body, inner.derived(role))
 
     return jaxpr.replace(eqns=[map_bodies(eqn, partial(fused, eqn)) for eqn in jaxpr.eqns])
