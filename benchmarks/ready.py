@@ -84,7 +84,7 @@ def _jitted(model: Model, form: str) -> Any:
 
     if form == "loss only":
         return jax.jit(model.make_step(fuse), donate_argnums=model.donated)
-    return jax.jit(fuse(model.make_step(lambda loss: loss)), donate_argnums=model.donated)
+    return fuse(model.make_step(lambda loss: loss), donate_argnums=model.donated)
 
 
 def seconds_here(model: Model, form: str) -> tuple[float, float]:

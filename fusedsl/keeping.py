@@ -99,7 +99,7 @@ def _key_for(fingerprint: str) -> str | None:
 
 @functools.cache
 def _software() -> str | None:
-    """Return a digest of the compiler and of its libraries, or None if its source is in doubt."""
+    """Return a digest of the compiler and of its libraries, or None without its source."""
     versions = [sys.modules[name].__version__ for name in _IMPORTED]
     digest = hashlib.sha256(repr([sys.version, versions, *map(cache.release, _LIBRARIES)]).encode())
     try:
@@ -108,7 +108,7 @@ def _software() -> str | None:
                 digest.update(hashlib.sha256(file.readall()).digest())
     except OSError:
         return None
-    return digest.hexdigest() if _SOURCES and _sources() == _SOURCES else None
+    return digest.hexdigest() if _SOURCES else None
 
 
 def _sources() -> list[tuple[str, int, int]]:
