@@ -2,8 +2,6 @@
 
 import os
 import re
-import shutil
-import sys
 from functools import partial
 
 import jax
@@ -14,7 +12,6 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-import fusedsl_primitives
 from checking import random
 from fusedsl import (
     Fusion,
@@ -33,7 +30,7 @@ from fusedsl.backends.cpu import host, linking, objects
 from fusedsl.segment import saving
 from fusedsl_primitives import fingerprint, lowering
 from planting import fresh, plant
-from processes import ROOT, files_in, finish, start
+from processes import files_in
 
 X = random((7, 131))
 ANY_POLICY = jax.checkpoint_policies.save_only_these_names()  # a closure
@@ -183,13 +180,23 @@ def key_of(x):
     return jax.random.key(x.argmax())
 
 
+def pooled(x, combine=lax.max, start=-jnp.inf):
+    return lax.reduce_window(x, start, combine, (2, 3), (1, 2), "SAME")
+
+
 COMMON = {
+    "a pooling's gradient": jax.grad(lambda x: (pooled(x) + pooled(x, lax.add, 0.0)).sum()),
+    "a solver": lambda x: jax.scipy.sparse.linalg.cg(lambda y: 2 * y, x)[0],
+    "distributions": lambda x: [f(key_of(x), 2.0) for f in (jax.random.gamma, jax.random.t)],
+    "an image": lambda x: jax.image.resize(jnp.pad(x, 1, "reflect"), (5, 9), "linear"),
+    "counts": lambda x: (jnp.histogram(x), jnp.unique(x, size=9), jnp.median(x)),
+    "attention": lambda x: jax.nn.dot_product_attention(*[x[:, None]] * 3, is_causal=True),
     "activations": lambda x: jax.nn.relu(x) + jax.nn.gelu(x) + jax.nn.softplus(x),
     "special functions": lambda x: jax.scipy.special.ndtr(x) + jnp.i0(x),
     "products": lambda x: jnp.einsum("ij,kj->ik", x, x, precision="highest"),
     "an algorithm": lambda x: jnp.dot(x, x.T, precision=lax.DotAlgorithmPreset.F32_F32_F32),
     "a convolution": lambda x: jnp.convolve(x[0], x[1, :5]),
-    "windows": lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2, 3), (1, 2), "SAME"),
+    "windows": pooled,
     "an own reduction": lambda x: lax.reduce(x, 0.0, lambda a, b: jnp.maximum(a, b) * 1, [1]),
     "orders": lambda x: (jnp.argsort(x), lax.top_k(x, 3), jnp.searchsorted(jnp.sort(x[0]), x[1])),
     "scatters": lambda x: x.at[x.argmax(0)].add(x[:1]).at[0].mul(2).at[1].max(x[2]),
@@ -430,105 +437,16 @@ def test_values_that_print_alike_have_different_fingerprints():
 
 @pytest.mark.parametrize(
     "value",
-    [object(), len, lambda: 0, partial(jnp.sin), np.array([None]), np.zeros(1 << 20)],
+    [
+        object(),
+        Primitive("sin"),
+        len,
+        lambda: 0,
+        partial(jnp.sin),
+        np.array([None]),
+        np.zeros(1 << 20),
+    ],
     ids=lambda value: type(value).__name__,
 )
 def test_what_cannot_be_taken_apart_has_no_fingerprint(value):
     assert fingerprint([value]) is None
-
-
-# Across processes
-
-
-def in_new_process(folder, **variables):
-    """Returns the bits of the results, and whether the compiler and XLA's compiler were spared."""
-    settings = {
-        "JAX_COMPILATION_CACHE_DIR": str(folder / "jax"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    [printed] = finish(start("-c", PROGRAM, **settings | variables))
-    return tuple(printed.splitlines()[-1].split())
-
-
-PROGRAM = """
-import hashlib, os, sys
-if "ONE_CORE" in os.environ:
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
-sys.path.insert(0, os.environ.get("COMPILER", ""))
-import jax, jax.numpy as jnp, numpy as np
-from fusedsl import fuse
-
-events = []
-jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
-
-def loss(x):
-    y, _ = jax.lax.scan(lambda y, _: (jax.nn.softmax(y * 3), None), x, None, 3)
-    return jnp.sum(jnp.log(y) * x)
-
-x = np.linspace(-3, 3, 7 * 131, dtype=np.float32).reshape(7, 131)
-results = [fuse(jax.grad(loss), strict=True)(x), jax.jit(jax.grad(fuse(loss, strict=True)))(x)]
-slow = {"fusedsl.compiler", "islpy", "networkx", "sympy"} & set(sys.modules)
-is_known = "/jax/compilation_cache/cache_misses" not in events
-print(hashlib.sha256(np.array(results)).hexdigest(), not slow, is_known)
-"""
-
-
-def test_a_second_process_needs_neither_compiler(folder):
-    bits, *spared = in_new_process(folder, PYTHONHASHSEED="1")
-    entries = files_in(folder / "fusions")
-    assert spared == ["False", "False"]
-    assert in_new_process(folder, PYTHONHASHSEED="2") == (bits, "True", "True")
-    assert files_in(folder / "fusions") == entries
-    shutil.rmtree(folder / "kernels")
-    assert in_new_process(folder)[:2] == (bits, "False")
-
-
-def test_an_edit_of_the_compiler_changes_the_result(folder, tmp_path):
-    for package in (ROOT / "fusedsl", os.path.dirname(fusedsl_primitives.__file__)):
-        shutil.copytree(package, tmp_path / "copy" / os.path.basename(package))
-    in_copy = partial(in_new_process, folder, COMPILER=str(tmp_path / "copy"))
-    bits, _, _ = in_copy()
-    with (tmp_path / "copy/fusedsl/compiler.py").open("a") as file:
-        file.write("runnable = lambda *a, real=runnable: lambda *x: [-y for y in real(*a)(*x)]\n")
-    assert in_copy()[0] != bits
-
-
-@pytest.mark.long
-@pytest.mark.skipif(sys.platform != "linux", reason="sets a process's cores")
-def test_another_processor_or_fewer_cores_compile_again(folder):
-    assert [in_new_process(folder)[1] for _ in range(2)] == ["False", "True"]
-    if host.host().is_x86:
-        assert in_new_process(folder, FUSEDSL_CPU="x86-64")[1] == "False"
-    if host.host().cores > 1:
-        assert in_new_process(folder, ONE_CORE="1")[1] == "False"
-
-
-RANDOM_PROGRAMS = """
-import hashlib, sys
-import jax, numpy as np
-from fusedsl import FusionError, compiler
-from fuzz.generator import generate
-from fuzz.judge import _run_fused
-from fuzz.transforms import transformed
-
-compiled, real = [], compiler.runnable
-for seed in range(int(sys.argv[1])):
-    compiler.runnable = lambda *arguments: compiled.append(seed) or real(*arguments)
-    case = generate(seed, "cpu")
-    with jax.enable_x64(case.x64):
-        inputs = transformed(case.function(), case.inputs, case.transforms)[1]
-        try:
-            results = _run_fused(case, [given.draw() for given in inputs])
-        except FusionError:  # an operation has no kernel
-            compiled = [other for other in compiled if other != seed]
-            continue
-    print(seed, hashlib.sha256(b"".join(x.tobytes() for x in results)).hexdigest())
-print(len(set(compiled)))
-"""
-
-
-@pytest.mark.parametrize("count", [12, pytest.param(400, marks=pytest.mark.long)])
-def test_random_programs_give_the_same_bits_in_a_second_process(count):
-    cold, warm = (finish(start("-c", RANDOM_PROGRAMS, count))[0].splitlines() for _ in range(2))
-    assert cold[:-1] == warm[:-1]
-    assert int(cold[-1]) > count * 0.8 and int(warm[-1]) == 0

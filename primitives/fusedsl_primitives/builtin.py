@@ -11,11 +11,11 @@ _FOUND: set[Primitive] = set()
 
 def builtin_name(eqn: JaxprEqn) -> str:
     """The name of its primitive, or "" if that is a user's, whose name says nothing."""
-    return _name_of(eqn.primitive)
+    return name_if_builtin(eqn.primitive)
 
 
 @functools.cache
-def _name_of(primitive: Primitive) -> str:
+def name_if_builtin(primitive: Primitive) -> str:
     if primitive not in _FOUND:  # its module may have been imported since the last look
         modules = [x for name, x in list(sys.modules.items()) if name.startswith(_OWNERS)]
         values = (value for module in modules for value in list(vars(module).values()))

@@ -21,9 +21,9 @@ import jax
 import numpy as np
 from jax._src import mesh, source_info_util
 from jax._src.lib import xla_client
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
 
-from fusedsl_primitives.builtin import builtin_name
+from fusedsl_primitives.builtin import builtin_name, name_if_builtin
 from fusedsl_primitives.inlining import CALLS_WITH_RULES
 from fusedsl_primitives.jaxprs import open_jaxpr
 from fusedsl_primitives.locations import is_user_file
@@ -134,6 +134,10 @@ class _Writer:
                 return self.text([value.mesh, value.spec, value.memory_kind])
             case jax.tree_util.PyTreeDef():  # an equation is flat, so a tree only groups operands
                 return self.text([value.num_leaves, value.children()])
+            case Primitive() if name := name_if_builtin(value):  # as in the gradient of a pooling
+                return name
+            case Primitive():
+                raise _NoRuleError(value)
             case jax.P():
                 return repr(value)
             case type() if issubclass(value, np.generic):
