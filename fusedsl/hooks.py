@@ -81,6 +81,18 @@ class KernelCompiler:
 
         return self.attempt(forward, chosen, lambda: list(needed))
 
+    def save_less(self, flat: Jaxpr) -> Jaxpr:
+        from fusedsl_primitives import save_less
+
+        def centred(joint: Jaxpr) -> Jaxpr:
+            from fusedsl.segment.centring import centre_cotangents
+
+            return centre_cotangents(joint, self.left_to_xla(joint))
+
+        if self.options.backend == "xla":
+            return flat
+        return self.attempt(flat, lambda: save_less(flat, self, centred), lambda: flat)
+
     def left_to_xla(self, jaxpr: Jaxpr) -> Collection[int]:
         def placed() -> list[int]:
             from fusedsl.segment.placement import left_to_xla

@@ -46,6 +46,7 @@ class Case:
     before: Sequence[str] = ()  # the values of the first lines, which plain JAX makes
     after: Sequence[str] = ()  # and those of the last lines
     transforms: Sequence[str] = ()  # of `fuzz.transforms`, the innermost first
+    is_inside: bool = False  # the transformations are inside the fused function
     backend: str = "cpu"
     x64: bool = False
     strict: bool = True

@@ -47,6 +47,7 @@ TRANSFORMS: dict[tuple[str, ...], int] = {
 DEFAULTS_SHARE = 0.2  # of the CPU's programs
 SURROUNDED_SHARE = 0.25  # of all, which may have plain JAX before and after the fused call
 DONATING_SHARE = 0.5  # of all
+INSIDE_SHARE = 0.3  # of those with transformations
 SCHEDULES = {None: 45, "variant": 20, "by hand": 20, "mutated": 15}
 
 CPUS = ["x86-64", "nehalem", "sandybridge", "haswell", "skylake-avx512"]  # beside this machine's
@@ -119,6 +120,7 @@ def generate(seed: int, backend: str | None = None) -> Case:
         guarded=backend == "cpu" and not (sharded or defaults) and draft.chance(0.5),
         sharded=sharded,
         donated=_donated(draft, read),
+        is_inside=bool(transforms) and not (before or after) and draft.chance(INSIDE_SHARE),
     )
 
 

@@ -172,9 +172,11 @@ def _run_by_hand(case: Case, jaxpr: Jaxpr, args: list[Any]) -> list[np.ndarray] 
 
 def _run_fused(case: Case, args: list[Any]) -> list[np.ndarray]:
     options = functools.partial(_fused, backend=case.backend, strict=case.strict)
-    program = case.function(fuse if case.defaults else options)
+    wrap: Callable[..., Any] = fuse if case.defaults else options
     try:
-        run = _donating(case, transformed(program, case.inputs, case.transforms)[0])
+        program = case.function() if case.is_inside else case.function(wrap)
+        program = transformed(program, case.inputs, case.transforms)[0]
+        run = _donating(case, wrap(program) if case.is_inside else program)
         return _repeatably(run, args, RUNS if case.backend == "cpu" and not case.guarded else 1)
     except FusionError as error:
         if "Mosaic GPU cannot take it" in str(error):

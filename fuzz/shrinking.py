@@ -28,6 +28,7 @@ def shrink(case: Case, fails: Callable[[Case], bool]) -> Case:
 def _smaller(case: Case) -> Iterator[Case]:
     """The boldest first."""
     yield from (replace(case, transforms=()), replace(case, schedule=None))
+    yield replace(case, is_inside=False)
     yield from (replace(case, machine={}), replace(case, guarded=False, sharded=False))
     yield from (replace(case, before=()), replace(case, after=()), replace(case, donated=()))
     yield from (replace(case, outputs=[target_of(line)]) for line in case.lines)

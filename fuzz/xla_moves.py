@@ -45,6 +45,18 @@ def _loop(d: Draft, x: Value) -> str:
     return f"lax.fori_loop(0, {count}, lambda _, c: {body}, ({x}, {y}))[{d.between(0, 1)}]"
 
 
+def _loop_that_saves(d: Draft, x: Value) -> str:
+    """Its gradient has several values of each step to choose from, and compares some of them."""
+    body = "c"
+    for _ in range(d.between(2, 4)):
+        other = d.one_of("c", "c", d.partner(x), d.like(x))
+        step = d.one_of("{} * {}", "jnp.maximum({}, {})", "jnp.tanh({}) + {}", "abs({} - {})")
+        body = f"({step.format(body, other)})"
+    if d.chance(0.3):
+        body = f"lax.fori_loop(0, 2, lambda _, c: {body}, c)"
+    return f"lax.fori_loop(0, {d.between(1, 3)}, lambda _, c: {body}, {x})"
+
+
 def _loop_with_an_update(d: Draft, x: Value) -> str:
     """A kernel on the large carry gets the loop unrolled, and XLA updates the small one."""
     small = d.line(_reshaped_somehow(d, _small_like(d, x)))
@@ -78,6 +90,7 @@ def _doubled(d: Draft, x: Value) -> str:
 # For programs that are not strict.
 MOVES_FOR_XLA: dict[Move, float] = {
     _loop: 6,
+    _loop_that_saves: 6,
     _loop_with_an_update: 3,
     _shifted_onto_itself: 3,
     _slice_of_a_slice: 4,

@@ -31,6 +31,9 @@ class Replayer:
     def exchange_sums(self, joint, is_tangent):
         return exchange_sums(joint, is_tangent, self.left_to_xla)
 
+    def save_less(self, flat):
+        return flat
+
     def choose_saved(self, forward, needed):
         return choose_saved(forward, needed)
 

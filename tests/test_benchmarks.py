@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import workloads
+from benchmarks import steps, workloads
 from benchmarks.check import WrongResultError, check, check_program, cotangent_for
 from benchmarks.floor import floors
 from benchmarks.measure import Case, Failure, Measurement, measure
@@ -210,3 +210,8 @@ def test_torch_computes_the_same(name, monkeypatch):
     results = under_torch(name, args, backward, compiled=False)().results
     with jax.default_matmul_precision("highest"):
         check_program(jax.tree.map(lambda t: t.detach().cpu().numpy(), results), function(*args))
+
+
+def test_whole_steps_are_checked_and_measured():
+    figures = steps.measure(steps.recurrence(length=9, width=1031), rounds=1)
+    assert figures["fuse on the step"][1] < figures["jax.jit"][1]

@@ -348,3 +348,23 @@ def test_each_device_updates_its_shard_of_a_donated_state_in_place(kind, spec, i
     compiled = jax.jit(fused, donate_argnums=0).lower(*args).compile()
     assert "operand_alias" in compiled.as_text() and not count("copy", compiled.as_text())
     assert_trees_close(compiled(*args), step((X, -X), X * X))
+
+
+@needs_four
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_gradient_inside_through_a_loop_and_a_branch(kind, is_mapped):
+    def loss(x, flag):
+        def step(_, x):
+            return lax.cond(flag, lambda x: jax.nn.gelu(jnp.sin(x) * x), jnp.tanh, x)
+
+        return lax.fori_loop(0, 3, step, x).sum()
+
+    def use(gradient):
+        if is_mapped:
+            specs = {"in_specs": (P("a"), P()), "out_specs": P("a")}
+            gradient = jax.shard_map(gradient, mesh=mesh_of(kind), **specs)
+        return gradient
+
+    for flag in (False, True):
+        check(use, jax.grad(loss), put(X, P("a"), kind), put(np.bool_(flag), P(), kind))

@@ -100,6 +100,12 @@ class Segment:
         ]
 
     @cached_property
+    def partial_bytes(self) -> int:
+        """What each program at least leaves for a second step, if there are several programs."""
+        reducing = ([s for s in self.stages if x in self.reduced_by[s]] for x in self.independent)
+        return min((sum(s.tensor.nbytes for s in stages) for stages in reducing), default=0)
+
+    @cached_property
     def sweeps(self) -> dict[Body, tuple[int, frozenset[Axis]]]:
         """Stages with an equal entry can share all their loops."""
         axes = {stage: frozenset(self.axes_of(stage)) for stage in self.stages}

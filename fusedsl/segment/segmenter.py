@@ -171,6 +171,7 @@ class _Groups:
             parts = {a, b, *self.order.between(a, b)}
             joined = Group().union(*parts)
             is_possible = self._fits_a_kernel(joined) and not self._needs_copy(joined)
+            is_possible = is_possible and not self._spoils_the_grid(a, b, joined)
             if is_possible and self._is_accepted(self._segment(joined)):
                 self.order.contract(parts, joined)
                 self.group_of.update(dict.fromkeys(joined, joined))
@@ -185,6 +186,16 @@ class _Groups:
             and sum(self.bodies[expr].length for expr in group) <= limits.KERNEL_OPERATIONS
             and not any(self.bodies[expr].is_tangled for expr in group)
         )
+
+    def _spoils_the_grid(self, a: Group, b: Group, joined: Group) -> bool:
+        """Tells whether a small nest would make a chain of products split a larger sum in parts.
+
+        Only an axis that all nests have can be cut into programs, and one over rows lacks columns.
+        """
+        small, large = (a, b) if self._is_small(a) else (b, a)
+        if not self._is_small(small) or len((own := self._segment(large)).stages) == len(large):
+            return False
+        return self._segment(joined).partial_bytes > own.partial_bytes + self.launch_bytes
 
     def _needs_copy(self, group: Group) -> bool:
         """A product that is never stored saves more than a copy costs."""

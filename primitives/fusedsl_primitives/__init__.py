@@ -43,6 +43,7 @@ try:
     from fusedsl_primitives.references import left_beside_refs
     from fusedsl_primitives.repeats import is_repeated, is_repeated_by_choice
     from fusedsl_primitives.replacing import Replacement, with_replaced
+    from fusedsl_primitives.resaving import save_less
     from fusedsl_primitives.settings import plain_settings
     from fusedsl_primitives.sites import Site, is_offloaded, is_partial_sum
     from fusedsl_primitives.slices import as_whole_array
@@ -127,6 +128,7 @@ __all__ = [
     "overwrites_within",
     "plain_settings",
     "replay",
+    "save_less",
     "static_arguments",
     "taken_over",
     "transparent_jit",

@@ -9,7 +9,6 @@ JAX lowers equal calls once, so a fusion gets only the pairs that hold for all o
 answer can only cost time: XLA copies an operand that is overwritten while it is still needed.
 """
 
-import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -19,7 +18,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from fusedsl_primitives.builtin import builtin_name
 from fusedsl_primitives.inlining import ALL_CALLS
-from fusedsl_primitives.jaxprs import open_jaxpr, variables
+from fusedsl_primitives.jaxprs import bytes_of, open_jaxpr, variables
 from fusedsl_primitives.primitive import fusion_p, jaxpr_to_compile
 from fusedsl_primitives.sites import Overwrite, module_being_lowered
 from fusedsl_primitives.unrolling import carries_of, loop_body
@@ -51,7 +50,7 @@ def overwrites_of(fusion: Jaxpr) -> Overwrites:
         return ()
     paired = _from_the_end(module.get("input_output_aliases") or ())
     given = [Overwrite(result, at) for at, result in paired if result is not None]
-    given += _in_order(program, module.get("xla_donated_args") or (), given, _bytes_of)
+    given += _in_order(program, module.get("xla_donated_args") or (), given, bytes_of)
     # To look into a fusion takes work that one from the disk cache should be spared.
     tables = (overwrites_within(program, tuple(given), is_deep) for is_deep in (False, True))
     return next((table[fusion] for table in tables if fusion in table), ())
@@ -71,7 +70,7 @@ def overwrites_if_called(program: Jaxpr) -> Mapping[Jaxpr, Overwrites]:
         return overwrites_within(program, ())
     body = open_jaxpr(program.eqns[0].params["jaxpr"])[0]
     given = _in_order(body, donated[0], [], lambda aval: (aval.shape, aval.dtype))
-    given += _in_order(body, donated[0], given, _bytes_of)
+    given += _in_order(body, donated[0], given, bytes_of)
     return overwrites_within(body, tuple(given))
 
 
@@ -88,19 +87,13 @@ def _in_order(
     spent, placed = {pair.operand for pair in known}, {pair.result for pair in known}
     free: dict[Hashable, deque[int]] = defaultdict(deque)
     for operand in (at for at, is_donated in _from_the_end(donated) if is_donated):
-        if operand not in spent and _bytes_of(aval := program.invars[operand].aval):
+        if operand not in spent and bytes_of(aval := program.invars[operand].aval):
             free[key(aval)].append(operand)
     return [
         Overwrite(result, free[key(aval)].popleft())
         for result, aval in enumerate(program.out_avals)
-        if result not in placed and _bytes_of(aval) and free[key(aval)]
+        if result not in placed and bytes_of(aval) and free[key(aval)]
     ]
-
-
-def _bytes_of(aval: Any) -> int:
-    """Return zero for what is no array of a known size."""
-    is_known = all(isinstance(extent, int) for extent in getattr(aval, "shape", [None]))
-    return math.prod(aval.shape) * aval.dtype.itemsize if is_known else 0
 
 
 @weakref_lru_cache

@@ -1,5 +1,6 @@
 """Taking jaxprs apart, putting them together and running them, alike on every JAX version."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -54,6 +55,12 @@ def substitute(atoms: Iterable[Atom], renamed: Mapping[Var, Atom]) -> list[Atom]
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def bytes_of(aval: Any) -> int:
+    """Return the size of an array, and zero for anything else or for one of a symbolic shape."""
+    is_known = all(isinstance(extent, int) for extent in getattr(aval, "shape", [None]))
+    return math.prod(aval.shape) * aval.dtype.itemsize if is_known else 0
 
 
 def keep(items: Iterable[T], mask: Iterable[bool]) -> list[T]:

@@ -19,8 +19,16 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, new_jaxpr_eqn
 from fusedsl_primitives.constants import with_constants
 from fusedsl_primitives.control_flow import defining_constants, map_bodies, offloads_its_body
 from fusedsl_primitives.cse import merge_rematerialized
-from fusedsl_primitives.inlining import flatten_to_operands, inline, is_strict
-from fusedsl_primitives.jaxprs import assemble, close, keep, replay, substitute, variables
+from fusedsl_primitives.inlining import ALL_CALLS, flatten_to_operands, inline, is_strict
+from fusedsl_primitives.jaxprs import (
+    assemble,
+    close,
+    keep,
+    open_jaxpr,
+    replay,
+    substitute,
+    variables,
+)
 from fusedsl_primitives.references import call_without_refs, uses_refs
 from fusedsl_primitives.sites import (
     Site,
@@ -63,6 +71,9 @@ class Compiler(Protocol):
 
     def choose_saved(self, forward: Jaxpr, needed: Sequence[Var]) -> Sequence[Var]:
         """The variables of `forward` to keep, from which `needed` will be computed again."""
+
+    def save_less(self, flat: Jaxpr) -> Jaxpr:
+        """Return the same function, whose loops and branches save less for later ones."""
 
     def left_to_xla(self, jaxpr: Jaxpr) -> Collection[int]:
         """The positions of the equations that could have kernels and will get none."""
@@ -142,6 +153,19 @@ def _as_one_fusion(body: Jaxpr, compiler: Compiler) -> Jaxpr:
     return body.replace(eqns=eqns, outvars=outvars)
 
 
+def without_fusion(body: Any, compiler: Compiler) -> Jaxpr:
+    """Return a body without its fusion and its custom rules, once no transformation can follow.
+
+    An equation gives its constants. A checkpoint stays, since it has chosen what to save.
+    """
+    flat, consts = inline(body, ALL_CALLS - {"remat2"}, compiler)
+    if not consts:
+        return flat
+    constants = defining_constants(flat.invars[: len(consts)], consts, open_jaxpr(body)[0])
+    eqns = [constants, *flat.eqns]
+    return assemble(flat.invars[len(consts) :], eqns, flat.outvars, flat.debug_info)
+
+
 def bind_fusion(compiler: Compiler, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
     if not jaxpr.outvars and not jaxpr.effects:
         return []
@@ -154,7 +178,7 @@ def jaxpr_to_compile(jaxpr: Jaxpr, compiler: Compiler) -> tuple[Jaxpr, list[Any]
     """What a fusion's compiler is given, and the constants that go before the operands."""
     flat, consts = flatten_to_operands(jaxpr, compiler)
     # Transformations split a body's fusion, and custom rules bring loops of their own.
-    return _with_fused_bodies(merge_rematerialized(flat), compiler), consts
+    return _with_fused_bodies(compiler.save_less(merge_rematerialized(flat)), compiler), consts
 
 
 def _abstract_eval(*_: Any, jaxpr: Jaxpr, compiler: Compiler) -> tuple[list[Any], Any]:

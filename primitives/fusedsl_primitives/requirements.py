@@ -7,11 +7,12 @@ while it is not too late to do without. A test compares this table with the sour
 import importlib
 
 NAMES = {
+    "jax._src.ad_util": "zeros_like_aval",
     "jax._src.checkify": "checkify_jaxpr error_checks",
     "jax._src.config": "_check_vma eager_constant_folding",
     "jax._src.core": (
         "AbstractToken InternalMutableArrayEffect ManualAxisType ShapedArray eval_trace "
-        "extend_axis_env_nd trace_ctx"
+        "extend_axis_env_nd trace_ctx unmapped_leading_aval"
     ),
     "jax._src.custom_partitioning_sharding_rule": (
         "ArrayMapping SdyShardingRule sdy_sharding_rule_to_mlir"

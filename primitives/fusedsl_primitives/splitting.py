@@ -4,7 +4,7 @@ For a derivative the late inputs are the tangents. The compiler chooses which ea
 saved for the late half, which recomputes the others.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var
 from fusedsl_primitives.cse import find_duplicates, without_duplicates
 from fusedsl_primitives.inlining import inline
 from fusedsl_primitives.jaxprs import (
+    Atom,
     assemble,
     close,
     dependent_outputs,
@@ -47,21 +48,48 @@ class Halves:
 
 def split(whole: Jaxpr, is_late_input: Sequence[bool], compiler: Compiler) -> Halves:
     late_values = dependents(whole, is_late_input)
-    is_late_output = dependent_outputs(whole, is_late_input)
-    early_eqns = [eqn for eqn in whole.eqns if not reads_any(eqn, late_values)]
-    late_eqns = [eqn for eqn in whole.eqns if reads_any(eqn, late_values)]
+    is_late = [reads_any(eqn, late_values) for eqn in whole.eqns]
+    return _split(whole, is_late_input, is_late, dependent_outputs(whole, is_late_input), compiler)
+
+
+def split_in_order(first: Jaxpr, second: Jaxpr, compiler: Compiler) -> Halves:
+    """Like `split`, but all of `second` is late. It may read any variable of `first`."""
+    whole = assemble(
+        [*first.invars, *second.invars],
+        [*first.eqns, *second.eqns],
+        [*first.outvars, *second.outvars],
+        first.debug_info,
+    )
+
+    def mask(early: Sized, late: Sized) -> list[bool]:
+        return [False] * len(early) + [True] * len(late)
+
+    inputs, eqns = mask(first.invars, second.invars), mask(first.eqns, second.eqns)
+    return _split(whole, inputs, eqns, mask(first.outvars, second.outvars), compiler)
+
+
+def _split(
+    whole: Jaxpr,
+    is_late_input: Sequence[bool],
+    is_late_eqn: Sequence[bool],
+    is_late_output: list[bool],
+    compiler: Compiler,
+) -> Halves:
+    early_eqns, late_eqns = keep(whole.eqns, invert(is_late_eqn)), keep(whole.eqns, is_late_eqn)
+    late_values = {*keep(whole.invars, is_late_input), *(x for e in late_eqns for x in e.outvars)}
     originals = find_duplicates(early_eqns)
     merged = without_duplicates(early_eqns, originals)
     inputs = keep(whole.invars, invert(is_late_input))
     outputs = substitute(keep(whole.outvars, invert(is_late_output)), originals)
+    late_outputs = keep(whole.outvars, is_late_output)
 
-    def read_by(eqns: list[JaxprEqn]) -> list[Var]:
-        read = variables(x for eqn in eqns for x in substitute(eqn.invars, originals))
-        return [var for var in dict.fromkeys(read) if var not in late_values]
+    def read_by(eqns: list[JaxprEqn], results: Sequence[Atom] = ()) -> list[Var]:
+        read = substitute([*(x for eqn in eqns for x in eqn.invars), *results], originals)
+        return [var for var in dict.fromkeys(variables(read)) if var not in late_values]
 
     # A checkpoint has chosen already: what it reads is what its policy saves.
     chosen = set(read_by([eqn for eqn in late_eqns if eqn.primitive.name == "remat2"]))
-    needed = read_by(late_eqns)
+    needed = read_by(late_eqns, late_outputs)
     saved = [var for var in needed if var in chosen]
     forward = assemble(inputs, merged, [*outputs, *saved], whole.debug_info)
     cut = compiler.choose_saved(forward, [var for var in needed if var not in chosen])
@@ -72,8 +100,7 @@ def split(whole: Jaxpr, is_late_input: Sequence[bool], compiler: Compiler) -> Ha
     early, _ = drop_dead_code(assemble(inputs, merged, outputs, whole.debug_info))
     late = assemble(
         [*saved, *keep(whole.invars, is_late_input)],
-        _with_recomputation(late_eqns, early_eqns, set(saved), originals),
-        keep(whole.outvars, is_late_output),
+        *_with_recomputation(late_eqns, late_outputs, early_eqns, set(saved), originals),
         whole.debug_info,
     )
     early, late = mark_repeated(early, late, BY_CHOICE, originals=originals)
@@ -96,19 +123,24 @@ def split_as_jax_does(whole: Jaxpr, is_late_input: Sequence[bool]) -> tuple[Halv
 
 
 def _with_recomputation(
-    late: list[JaxprEqn], early: list[JaxprEqn], saved: set[Var], originals: Mapping[Var, Var]
-) -> list[JaxprEqn]:
-    """Put before `late` the equations of `early` that lead to it from `saved`.
+    late: list[JaxprEqn],
+    results: list[Atom],
+    early: list[JaxprEqn],
+    saved: set[Var],
+    originals: Mapping[Var, Var],
+) -> tuple[list[JaxprEqn], list[Atom]]:
+    """Put before `late` the equations of `early` that lead from `saved` to it and its `results`.
 
     Duplicates stay apart until they are compiled: merged, they would regroup a second derivative.
     """
     as_saved = {var: original for var, original in originals.items() if original in saved}
     given = saved.union(as_saved)
-    missing = {var for eqn in late for var in variables(eqn.invars)} - given
+    missing = set(variables([*(x for eqn in late for x in eqn.invars), *results])) - given
     repeated = []
     for eqn in reversed(early):
         if not missing.isdisjoint(eqn.outvars):
             outvars = [DropVar(var.aval) if var in given else var for var in eqn.outvars]
             repeated.append(eqn.replace(outvars=outvars))
             missing.update(var for var in variables(eqn.invars) if var not in given)
-    return [rewire(eqn, as_saved) for eqn in (*reversed(repeated), *late)]
+    eqns = [rewire(eqn, as_saved) for eqn in (*reversed(repeated), *late)]
+    return eqns, substitute(results, as_saved)

@@ -1,15 +1,18 @@
 """The parts of a loop, and loops that take two steps in each iteration."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 from fusedsl_primitives.builtin import builtin_name
-from fusedsl_primitives.jaxprs import open_jaxpr
-from fusedsl_primitives.sites import is_on_mesh
+from fusedsl_primitives.jaxprs import Atom, close, open_jaxpr
+from fusedsl_primitives.settings import plain_settings
+from fusedsl_primitives.sites import is_on_mesh, without_mesh
 
 _BODY = {"scan": "jaxpr", "while": "body_jaxpr"}
 
@@ -33,6 +36,38 @@ def carries_of(eqn: JaxprEqn) -> range:
 def _count_stacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
     pairs = zip(reversed(outside), reversed(inside), strict=False)
     return sum(getattr(x.aval, "ndim", 0) > getattr(y.aval, "ndim", 0) for x, y in pairs)
+
+
+def scan_like(
+    scan: JaxprEqn, body: Jaxpr, operands: Sequence[Atom], carries: range, results: Sequence[Var]
+) -> JaxprEqn:
+    """Return a scan with the steps of `scan`, which carries the `operands` at these positions."""
+    sliced, stacked = len(operands) - carries.stop, len(results) - len(carries)
+    params = {
+        **_scan_parameters(carries.start, len(carries), sliced, stacked),
+        "jaxpr": close(body),
+    }
+    params |= {name: scan.params[name] for name in ("length", "reverse", "unroll")}
+    return scan.replace(invars=list(operands), outvars=list(results), params=params)
+
+
+@functools.cache
+def _scan_parameters(fixed: int, carried: int, sliced: int, stacked: int) -> dict[str, Any]:
+    """Trace a scan of scalars, for the way in which this JAX records how many of each it has."""
+
+    def loop(constants: list[Any], carries: list[Any], rows: list[Any]) -> Any:
+        def step(carries: list[Any], elements: list[Any]) -> Any:
+            total = sum([*constants, *carries, *elements], np.float32(0))
+            return [lax.neg(total) for _ in carries], [lax.neg(total) for _ in range(stacked)]
+
+        return lax.scan(step, carries, rows, length=2)
+
+    scalar, row = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((), (2,)))
+    with jax.disable_jit(False), without_mesh(), plain_settings(x64=False):
+        traced = jax.make_jaxpr(loop)([scalar] * fixed, [scalar] * carried, [row] * sliced)
+    [eqn] = traced.eqns
+    assert (len(eqn.invars), len(eqn.outvars)) == (fixed + carried + sliced, carried + stacked)
+    return eqn.params
 
 
 def two_steps_at_a_time(loop: JaxprEqn) -> JaxprEqn:
