@@ -1,29 +1,16 @@
 """A fusion compiler for JAX."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fusedsl import methods, ops
 from fusedsl.api import fuse
 from fusedsl.errors import FusionError, FusionWarning
-from fusedsl.ir.fusion import Fusion, FusionGuard
 from fusedsl.report import explain
-from fusedsl.schedule import methods as schedule_methods
 
 if TYPE_CHECKING:
+    from fusedsl import ops
+    from fusedsl.ir.fusion import Fusion, FusionGuard
     from fusedsl.schedule.map_fusion import MapFusion
-else:  # or the type checker would accept any name
-
-    def __getattr__(name: str) -> Any:
-        """Import MapFusion when it is first used, since it takes part of the compiler along."""
-        if name != "MapFusion":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from fusedsl.schedule.map_fusion import MapFusion
-
-        return MapFusion
-
-
-methods.install()
-schedule_methods.install()
 
 __all__ = [
     "Fusion",
@@ -35,3 +22,23 @@ __all__ = [
     "fuse",
     "ops",
 ]
+
+# The language is slow to import, and a function that is found in the cache needs none of it.
+_HOMES = {
+    "Fusion": "fusedsl.ir.fusion",
+    "FusionGuard": "fusedsl.ir.fusion",
+    "MapFusion": "fusedsl.schedule.map_fusion",
+}
+
+if not TYPE_CHECKING:  # or the type checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name == "ops":
+            return import_module("fusedsl.ops")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import_module("fusedsl.methods")
+        return getattr(import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

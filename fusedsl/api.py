@@ -11,8 +11,6 @@ import jax
 from fusedsl.arguments import is_array
 from fusedsl.dispatch import Fused
 from fusedsl.errors import FusionError
-from fusedsl.frontend.complex_ends import call_on_parts, has_complex_ends
-from fusedsl.frontend.evaluate import as_function
 from fusedsl.hooks import KernelCompiler
 from fusedsl.ir.fusion import Fusion, Pass
 from fusedsl.options import Options
@@ -114,6 +112,9 @@ def _fused(fn: Any, options: Options, jit_options: Mapping[str, Any]) -> Fused:
 
 def _fused_fusion(fusion: Fusion, options: Options, jit_options: Mapping[str, Any]) -> Fused:
     """Python numbers stay static, so that they can be extents and assumptions can be checked."""
+    from fusedsl.frontend.complex_ends import call_on_parts, has_complex_ends
+    from fusedsl.frontend.evaluate import as_function
+
     if has_complex_ends(fusion):
         on_parts = call_on_parts(fusion, lambda real: _fused_fusion(real, options, {}))
         return Fused(on_parts, None, jit_options, traced=())

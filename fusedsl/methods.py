@@ -1,11 +1,13 @@
-"""Gives Fusion the methods that are written in modules which it cannot import."""
+"""Importing this gives Fusion and its values the methods that later layers supply."""
 
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import fusedsl.ops  # noqa: F401  (its operators)
 from fusedsl.ir import copying, declarations, identity, loading, printing, removal, saving
 from fusedsl.ir.extent import shared_constant
 from fusedsl.ir.fusion import Fusion
+from fusedsl.schedule import methods as schedule_methods
 
 
 class _OnDemand(NamedTuple):
@@ -44,6 +46,6 @@ _METHODS: dict[str, Any] = {
 }
 
 
-def install() -> None:
-    for name, method in _METHODS.items():
-        setattr(Fusion, name, method)
+for _name, _method in _METHODS.items():
+    setattr(Fusion, _name, _method)
+schedule_methods.install()

@@ -62,6 +62,18 @@ def test_a_second_process_needs_neither_compiler(folder):
     assert in_new_process(folder)[:2] == (bits, "False")
 
 
+def test_the_language_is_imported_for_the_first_fusion():
+    program = """
+import sys
+from fusedsl.ir.fusion import Fusion
+assert "fusedsl.ir.nodes" not in sys.modules
+fusion = Fusion()
+x = fusion.input((3,), "float32")
+assert callable(x.split) and callable(x.sum) and fusion.copy() == fusion
+"""
+    finish(start("-c", program))
+
+
 def test_an_edit_of_the_compiler_changes_the_result(folder, tmp_path):
     for package in (ROOT / "fusedsl", os.path.dirname(fusedsl_primitives.__file__)):
         shutil.copytree(package, tmp_path / "copy" / os.path.basename(package))

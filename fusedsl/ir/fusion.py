@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from fusedsl.errors import FusionError
 from fusedsl.ir.container import Container
@@ -43,6 +44,10 @@ class Mark:
 
 class Fusion:
     """A graph of values and the expressions that define them."""
+
+    def __new__(cls, name: str = "fusion") -> Self:
+        import_module("fusedsl.methods")  # which is slow, so it waits for the first Fusion
+        return super().__new__(cls)
 
     def __init__(self, name: str = "fusion") -> None:
         if not isinstance(name, str):

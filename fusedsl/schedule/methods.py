@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,15 +13,12 @@ from fusedsl.errors import FusionError
 from fusedsl.ir.domain import TensorDomain
 from fusedsl.ir.fusion import Fusion, ScheduleStep
 from fusedsl.ir.tensor import TensorView
-
-if TYPE_CHECKING:  # the steps are imported when first used, to keep `import fusedsl` quick
-    from fusedsl.schedule.nests import Nests
+from fusedsl.schedule.nests import Nests
+from fusedsl.schedule.steps import Step, apply_steps
 
 
 def nests_of(fusion: Fusion) -> Nests:
     """Apply the Fusion's schedule, from fresh domains."""
-    from fusedsl.schedule.steps import Step, apply_steps
-
     for statement in list(fusion.container):
         statement.forget_schedule()
     return apply_steps(map(Step.from_data, fusion.schedule), fusion)
@@ -162,8 +159,6 @@ def _name_beside(loops: Loops, other: Any) -> str:
 
 def _schedule_text(fusion: Fusion) -> str:
     """The steps, as the calls that make them."""
-    from fusedsl.schedule.steps import Step
-
     return "\n".join(str(Step.from_data(step)) for step in fusion.schedule)
 
 
