@@ -1,5 +1,6 @@
 """`fuse`: the decorator that makes a function one fusion."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -106,8 +107,20 @@ def _fused(fn: Any, options: Options, jit_options: Mapping[str, Any]) -> Fused:
     if not any(map(is_array, jax.tree.leaves(owner))):
         return Fused(fn, compiler, jit_options)
     # A model's arrays are arguments. As constants they would go stale when it is trained in place.
-    method = fn.__func__ if inspect.ismethod(fn) else type(fn).__call__
+    method = fn.__func__ if inspect.ismethod(fn) else _call_method(fn)
     return Fused(method, compiler, jit_options, owner=(owner,))
+
+
+def _call_method(model: Any) -> Callable[..., Any]:
+    """Return its class's `__call__`, with the parameters that jit would find for this instance."""
+    method: Any = functools.partial(type(model).__call__)
+    functools.update_wrapper(method, type(model).__call__, updated=())
+    with contextlib.suppress(TypeError, ValueError):  # some builtins have no signature
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        method.__signature__ = inspect.Signature(
+            [first, *inspect.signature(model).parameters.values()]
+        )
+    return method
 
 
 def _fused_fusion(fusion: Fusion, options: Options, jit_options: Mapping[str, Any]) -> Fused:

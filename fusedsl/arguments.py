@@ -52,14 +52,8 @@ class Number:
     @classmethod
     def of(cls, value: Any, position: int, is_fixed: bool, may_get_gradient: bool) -> "Number":
         if is_fixed or (isinstance(value, int) and not _fits(value)):
-            return cls(None, Static(value, (type(value), repr(value))), position, may_get_gradient)
+            return cls(None, Static.of(value, False), position, may_get_gradient)
         return cls(value, Static(value), position, may_get_gradient)
-
-
-class Passed(NamedTuple):
-    """In a Static among the results, this stands for the caller's own number."""
-
-    position: int
 
 
 def _fits(value: int) -> bool:
@@ -86,22 +80,15 @@ def is_wrapper(node: Any) -> bool:
     return type(node) is Static or type(node) is Number
 
 
-def unwrapped(tree: Any, leaves: Any = (), is_leaf: Callable[[Any], bool] = is_wrapper) -> Any:
-    """Return `tree` with the value of each Static, and one of `leaves` for each that is Passed."""
-
-    def value_of(node: Any) -> Any:
-        if type(node) is not Static:
-            return node
-        return leaves[node.value.position] if type(node.value) is Passed else node.value
-
-    return jax.tree.map(value_of, tree, is_leaf=is_leaf)
+def unwrapped(tree: Any, is_leaf: Callable[[Any], bool] = is_wrapper) -> Any:
+    return jax.tree.map(lambda x: x.value if type(x) is Static else x, tree, is_leaf=is_leaf)
 
 
 class Parameters(NamedTuple):
-    """Those of a function, with the ones that `static_argnums` and `static_argnames` pick."""
+    """Those of a function, and the ones that a pair of jit's options picks by number or name."""
 
     names: list[str]
-    static: frozenset[int | str]
+    picked: frozenset[int | str]
 
     @classmethod
     def of(cls, fn: Callable[..., Any], numbers: Any, keywords: Any) -> "Parameters":
@@ -112,14 +99,13 @@ class Parameters(NamedTuple):
         names = [p.name for p in every if p.kind <= p.POSITIONAL_OR_KEYWORD]
         return cls(names, static_arguments(fn, numbers, keywords))
 
-    def map_static(self, change: Callable[[Any], Any], arguments: Arguments) -> Arguments:
-        (args, kwargs), static = arguments, self.static
-        if not static:
+    def map_picked(self, change: Callable[[Any], Any], arguments: Arguments) -> Arguments:
+        (args, kwargs), picked = arguments, self.picked
+        if not picked:
             return arguments
-        picked = (n in static or n - len(args) in static for n in range(len(args)))
         return (
-            tuple(change(x) if is_static else x for x, is_static in zip(args, picked, strict=True)),
-            {name: change(x) if name in static else x for name, x in kwargs.items()},
+            tuple(change(x) if picked & {n, n - len(args)} else x for n, x in enumerate(args)),
+            {name: change(x) if name in picked else x for name, x in kwargs.items()},
         )
 
     def name(self, path: Any) -> str:

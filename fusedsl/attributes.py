@@ -5,6 +5,7 @@ A trace bakes in whatever it reads from such an object, and would go stale when 
 
 import argparse
 import collections
+import configparser
 import dataclasses
 import enum
 import functools
@@ -18,7 +19,14 @@ import jax
 import numpy as np
 
 _LIBRARIES = sys.stdlib_module_names | {"fusedsl", "jax", "jaxlib", "numpy"}
-_RECORDS = (argparse.Namespace, types.SimpleNamespace, collections.UserDict, collections.UserList)
+_RECORDS = (
+    argparse.Namespace,
+    types.SimpleNamespace,
+    collections.UserDict,
+    collections.UserList,
+    configparser.RawConfigParser,
+)
+_DATA = (int, float, complex, str, tuple, list, dict, set, np.ndarray, np.generic, jax.Array)
 
 
 class _Same:
@@ -39,8 +47,12 @@ class _Same:
 @functools.lru_cache(maxsize=1024)
 def _is_record(kind: type) -> bool:
     """Tell whether instances hold a user's attributes."""
-    is_users = kind.__module__ == "__main__" or kind.__module__.split(".")[0] not in _LIBRARIES
-    return issubclass(kind, _RECORDS) or (is_users and not issubclass(kind, type | enum.Enum))
+    is_users = _is_users(kind.__module__) and not issubclass(kind, type | enum.Enum)
+    return is_users or issubclass(kind, _RECORDS)
+
+
+def _is_users(module: str) -> bool:
+    return module == "__main__" or module.split(".")[0] not in _LIBRARIES
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -55,6 +67,18 @@ def _slots_of(kind: type) -> list[str]:
     return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
+def _shared_settings(value: Any) -> list[tuple[str, Any]]:
+    """List the plain data of a user's module, or of the classes of a user's object."""
+    holders: list[Any]
+    if isinstance(value, types.ModuleType):
+        holders = [value] if _is_users(value.__name__) else []
+    else:
+        classes = type(value).__mro__ if _is_record(type(value)) else ()  # type: ignore[arg-type]
+        holders = [kind for kind in classes if _is_users(kind.__module__)]
+    items = (item for holder in holders for item in vars(holder).items() if item[0][:1] != "_")
+    return [(name, x) for name, x in items if isinstance(x, _DATA)]
+
+
 def _children(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, types.MethodType):
         return [(".__self__", value.__self__)]
@@ -64,7 +88,7 @@ def _children(value: Any) -> list[tuple[str, Any]]:
     if dataclasses.is_dataclass(value) and type(value).__hash__ not in (None, object.__hash__):
         fields = {field.name for field in dataclasses.fields(value)}  # the private rest is scratch
         named = [(name, x) for name, x in named if name in fields or not name.startswith("_")]
-    found = [(f".{name}", child) for name, child in named]
+    found = [(f".{name}", child) for name, child in [*named, *_shared_settings(value)]]
     if isinstance(value, dict):
         found += [(f"[{key!r}]", child) for key, child in value.items()]
     elif isinstance(value, list | tuple | set | frozenset | collections.deque):

@@ -4,17 +4,17 @@ import functools
 import gc
 import sys
 import types
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
+from fusedsl.ahead_of_time import Stage
 from fusedsl.arguments import (
     ARRAY_TYPES,
     NUMBERS,
     Arguments,
     Number,
-    Parameters,
     Static,
     as_tuple,
     is_array,
@@ -23,9 +23,9 @@ from fusedsl.arguments import (
     unwrapped,
 )
 from fusedsl.hooks import KernelCompiler
-from fusedsl.modules import imported_nnx, is_module, is_opaque_with_modules
+from fusedsl.libraries import imported_nnx, is_module, is_nnx, is_opaque_with_modules
 from fusedsl.nesting import is_nested_deeply
-from fusedsl.staging import Stager
+from fusedsl.staging import CALLED, Stager
 from fusedsl.tracing import Retry, error_at_caller
 from fusedsl_primitives import (
     hide_from_tracebacks,
@@ -39,11 +39,10 @@ hide_from_tracebacks(__file__)
 
 
 class _Plan(NamedTuple):
-    """How one call goes through jit."""
+    """How the calls with one structure of arguments go through jit."""
 
-    fixed: Container[int] | None  # the numbers to compile for by value; None leaves numbers bare
-    has_modules: bool
-    is_transformed: bool
+    fixed: frozenset[int] | None = None  # numbers to compile for by value; None leaves all bare
+    has_modules: bool = False  # and so goes through `nnx.jit`
 
 
 class Fused:
@@ -57,8 +56,8 @@ class Fused:
 
     # A decorator around this function copies its `__dict__`, which so holds only the user's names.
     __slots__ = (
-        *("__dict__", "__weakref__", "_changes_modules", "_fixed", "_jit_options", "_jits"),
-        *("_made_of", "_owner", "_plain", "_stager", "_traced"),
+        *("__dict__", "__weakref__", "_first_plan", "_jit_options", "_jits", "_made_of"),
+        *("_owner", "_plain", "_plans", "_stager", "_traced"),
     )
 
     def __init__(
@@ -73,13 +72,13 @@ class Fused:
         functools.update_wrapper(self, types.MethodType(fn, *owner) if owner else fn, updated=())
         self._owner, self._traced = owner, traced
         self._jit_options = _listed(jit_options, len(owner))
-        static = (self._jit_options.get(key) for key in ("static_argnums", "static_argnames"))
-        self._stager = Stager(fn, compiler, Parameters.of(fn, *static))
+        self._stager = Stager(fn, compiler, self._jit_options)
         self._jits: dict[tuple[bool, int], Any] = {}
-        self._fixed: dict[Any, frozenset[int]] = {}  # by the structure of the arguments
-        self._changes_modules = False
-        jitted = self._jitted(False, 0)  # at once, so that jit checks its options
-        self._plain = jitted if not owner and traced == NUMBERS else None
+        self._plans: dict[Any, _Plan] = {}
+        has_modules = any(is_nnx(x, "StateSharding") for x in self._shardings())
+        self._first_plan = _Plan(has_modules=has_modules)
+        jitted = self._jitted(has_modules, 0)  # at once, so that jit checks its options
+        self._plain = jitted if not (owner or has_modules) and traced == NUMBERS else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
@@ -113,6 +112,8 @@ class Fused:
         for jitted in self._jits.values():
             getattr(jitted, "jitted_fn", jitted).clear_cache()
         self._stager.has_traces = False
+        self._stager.watch.variants.clear()
+        self._plans.clear()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -134,72 +135,75 @@ class Fused:
         `retry` is what it has asked for already, when it got the arguments as they are.
         """
         given = (*self._owner, *given[0]), given[1]
-        arguments = self._stager.parameters.map_static(Static, given)
-        wrapped = None
+        arguments = self._stager.parameters.map_picked(lambda x: Static(x, x), given)
+        leaves, structure = jax.tree.flatten(arguments)
+        key = structure, *(leaf for leaf in leaves if type(leaf) is str)
+        # What other calls needed must not restrict a function that is compiled ahead of time.
+        plans = {} if method == "trace" else self._plans
         while True:
-            leaves, structure, plan = self._planned(arguments, method == "__call__")
-            try:
-                if retry is None:
-                    wrapped = self._wrapped(leaves, structure, plan)
-                    args, kwargs = given if wrapped is None else self._for_jit(structure, wrapped)
-                    jitted = self._jitted(plan.has_modules, len(args))
-                    call = jitted if method == "__call__" else getattr(jitted, method)
-                    # Without jit's cache, searches for needed numbers would multiply.
-                    is_simple = not (wrapped or self._jit_options or plan.has_modules)
-                    if is_simple and call is jitted and is_nested_deeply() and is_staging():
-                        call = jitted.__wrapped__
-                    results = call(*args, **kwargs)
-                    break
-            except Retry as signal:
-                retry = signal
-            self._heed(retry, structure, wrapped is None and any(map(is_number, leaves)))
+            plan = plans.get(key, self._first_plan) if plans else self._first_plan
+            if retry is None:
+                try:
+                    flat = jax.tree.flatten(arguments, is_module) if plan.has_modules else None
+                    return self._by_plan(method, given, *(flat or (leaves, structure)), plan)
+                except Retry as signal:
+                    retry = signal
+            if retry.is_stale and self._stager.has_traces:
+                self.clear_cache()
+                gc.collect()
+            elif retry.error is not None:
+                raise retry.error
+            elif retry.needs_nnx:
+                plans[key] = _Plan(has_modules=True)
+            elif retry.needed or retry.wants_numbers:
+                plans[key] = plan._replace(fixed=retry.needed.union(plan.fixed or ()))
             retry = None
-        if (wrapped or plan.has_modules) and not plan.is_transformed:
+
+    def _by_plan(
+        self, method: str, given: Arguments, leaves: list[Any], structure: Any, plan: _Plan
+    ) -> Any:
+        is_traced = method == "__call__" and is_transformed()
+        wrapped = self._wrapped(leaves, structure, plan, is_traced)
+        if wrapped is not None:
+            given = self._for_jit(structure, wrapped, given, may_be_bare=plan.fixed is None)
+        args, kwargs = given
+        jitted = self._jitted(plan.has_modules, len(args))
+        call = jitted if method == "__call__" else getattr(jitted, method)
+        # Without jit's cache, searches for needed numbers would multiply.
+        is_simple = not (wrapped or self._jit_options or plan.has_modules)
+        if is_traced and is_simple and is_nested_deeply() and is_staging():
+            call = jitted.__wrapped__
+        before = CALLED.set((self._stager, given))
+        try:
+            results = call(*args, **kwargs)
+        finally:
+            CALLED.reset(before)
+        if (wrapped or plan.has_modules) and not is_traced:
             self._plain = None
+        is_leaf = is_opaque_with_modules if plan.has_modules else is_wrapper
         if method != "trace":
-            return self._unwrapped(results, leaves, plan)
+            return unwrapped(results, is_leaf) if self._stager.has_static_results else results
+        wrappers = [leaf if is_wrapper(leaf) else None for leaf in wrapped or ()]
         is_bare = not (wrapped or self._owner or self._stager.has_static_results)
-        return results if is_bare else _Stage(results, self, plan)
+        return results if is_bare else Stage(results, self._owner, wrappers, is_leaf)
 
-    def _planned(self, arguments: Arguments, is_run: bool) -> tuple[list[Any], Any, _Plan]:
-        """Flatten the arguments, and decide by what earlier calls have shown."""
-        leaves, structure = jax.tree.flatten(
-            arguments, is_module if self._changes_modules else None
-        )
-        has_modules = self._changes_modules and any(map(is_module, leaves))
-        if not is_run or not is_transformed():
-            return leaves, structure, _Plan(self._fixed.get(structure), has_modules, False)
-        fixed = range(len(leaves)) if is_staging() else self._fixed.get(structure, ())
-        return leaves, structure, _Plan(fixed, has_modules, True)
-
-    def _heed(self, retry: Retry, structure: Any, had_bare_numbers: bool) -> None:
-        """Remember what to pass differently, or raise the user's error if nothing would help."""
-        if retry.changes_modules:
-            self._changes_modules = True
-        elif retry.is_stale and self._stager.has_traces:
-            self.clear_cache()
-            gc.collect()
-        elif retry.error is None or had_bare_numbers:
-            self._fixed[structure] = retry.needed.union(self._fixed.get(structure, ()))
-        else:
-            raise retry.error
-
-    def _wrapped(self, leaves: list[Any], structure: Any, plan: _Plan) -> list[Any] | None:
+    def _wrapped(
+        self, leaves: list[Any], structure: Any, plan: _Plan, is_traced: bool
+    ) -> list[Any] | None:
         """Return the leaves as jit is to get them, or None if it can have them as they are."""
         if ARRAY_TYPES.issuperset(map(type, leaves)):
             return None
         # jit would close over a model, and so leave its numbers alone.
         owned = structure.children()[0].children()[0].num_leaves if self._owner else 0
-        wrapped, is_bare = list(leaves), plan.fixed is None
+        fixed = range(len(leaves)) if is_traced and is_staging() else plan.fixed or ()
+        wrapped, is_bare = list(leaves), plan.fixed is None and not is_traced
         for n, leaf in enumerate(leaves):
             if is_array(leaf) or (plan.has_modules and is_module(leaf)):
                 continue
             if is_module(leaf):  # one that is no pytree
-                raise Retry(changes_modules=True)
+                raise Retry(needs_nnx=True)
             if is_number(leaf) and isinstance(leaf, self._traced) and n >= owned:
-                wrapped[n] = number = Number.of(
-                    leaf, n, n in (plan.fixed or ()), plan.is_transformed
-                )
+                wrapped[n] = number = Number.of(leaf, n, n in fixed, is_traced)
                 is_bare &= number.traced is not None
             else:
                 self._check_hashable(leaf, structure, n)
@@ -218,15 +222,20 @@ class Fused:
                 "a pytree"
             ) from None
 
-    def _for_jit(self, structure: Any, wrapped: list[Any]) -> Arguments:
-        arguments = structure.unflatten(wrapped)
-        return self._stager.parameters.map_static(lambda static: static.value, arguments)
+    def _for_jit(
+        self, structure: Any, wrapped: list[Any], given: Arguments, may_be_bare: bool
+    ) -> Arguments:
+        try:
+            arguments = structure.unflatten(wrapped)
+        except (TypeError, AttributeError):  # a class computes with its leaves as it is rebuilt
+            if not may_be_bare or any(type(leaf) is Static for leaf in wrapped):
+                raise
+            return given
+        return self._stager.parameters.map_picked(lambda static: static.value, arguments)
 
-    def _unwrapped(self, results: Any, leaves: list[Any], plan: _Plan) -> Any:
-        if not self._stager.has_static_results:
-            return results
-        is_leaf = is_opaque_with_modules if plan.has_modules else is_wrapper
-        return unwrapped(results, leaves, is_leaf)
+    def _shardings(self) -> list[Any]:
+        options = [self._jit_options.get(key) for key in ("in_shardings", "out_shardings")]
+        return jax.tree.leaves(options, is_module)
 
     def _jitted(self, has_modules: bool, count: int) -> Any:
         """Return the jitted function for a call with `count` positional arguments."""
@@ -238,33 +247,11 @@ class Fused:
                 rest = count - 1 - len(as_tuple(options.get("static_argnums")))
                 options["in_shardings"] = None, *(shardings if is_each else [shardings] * rest)
             # Shardings in the shape of a model are jax.jit's habit, which nnx.jit does not take.
-            places = [options.get("in_shardings"), options.get("out_shardings")]
-            may_change = not any(map(is_module, jax.tree.leaves(places, is_module)))
-            stage = self._stager.function(has_modules, may_change and not has_modules)
+            may_use_nnx = not (has_modules or any(map(is_module, self._shardings())))
+            stage = self._stager.function(has_modules, may_use_nnx)
             jit = imported_nnx().jit if has_modules else jax.jit
             self._jits[key] = transparent_jit(stage, jit, **options)
         return self._jits[key]
-
-
-class _Stage:
-    """A traced, lowered or compiled function of JAX's, whose arguments or results are wrapped."""
-
-    def __init__(self, stage: Any, fused: Fused, plan: _Plan) -> None:
-        self._stage, self._fused, self._plan = stage, fused, plan
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self._stage, name)
-        if name not in ("lower", "compile"):
-            return found
-        return lambda *args, **kwargs: _Stage(found(*args, **kwargs), self._fused, self._plan)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        fused, plan = self._fused, self._plan
-        arguments = (*fused._owner, *args), kwargs
-        leaves, structure = jax.tree.flatten(arguments, is_module if plan.has_modules else None)
-        wrapped = fused._wrapped(leaves, structure, plan)
-        args, kwargs = jax.tree.unflatten(structure, wrapped or leaves)
-        return fused._unwrapped(self._stage(*args, **kwargs), leaves, plan)
 
 
 def _listed(jit_options: Mapping[str, Any], shift: int) -> dict[str, Any]:

@@ -4,11 +4,16 @@ No error tells reliably which number it is about: a tracer can fail as an axis, 
 or in the user's own `isinstance`. So the search only asks how far a trace gets.
 """
 
+import gc
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+import jax
+
 MOST_SUSPECTS = 32  # that are tried one by one, before an error is taken for the user's own
+DEEPEST_HOLDER = 24  # references in a row, from a result or a rule to a tracer
 
 
 class Attempt(NamedTuple):
@@ -16,8 +21,7 @@ class Attempt(NamedTuple):
 
     static: frozenset[Hashable]
     trace: Any = None
-    handed_back: Sequence[int | None] = ()  # for each result, the id of the float that it merely is
-    while_loops: int = 0
+    hazards: int = 0  # what would fail only after the trace, such as a tracer that outlives it
     error: Exception | None = None
 
     @property
@@ -29,14 +33,6 @@ class Attempt(NamedTuple):
             entry = entry.tb_next
         return offsets or [math.inf]
 
-    def agrees_with(self, other: "Attempt") -> bool:
-        """Tell whether it hands back each float that `other` does, and has no more while loops."""
-        if self.error or len(self.handed_back) != len(other.handed_back):
-            return False
-        pairs = zip(self.handed_back, other.handed_back, strict=True)
-        is_alike = all(theirs in (None, ours) for ours, theirs in pairs)
-        return is_alike and self.while_loops <= other.while_loops
-
 
 def with_fewest_static(
     attempt: Callable[[frozenset[Hashable]], Attempt],
@@ -46,7 +42,7 @@ def with_fewest_static(
 ) -> Attempt:
     """Return an attempt that succeeds with no needless static number, or the one that got furthest.
 
-    `first` is the attempt with none. Numbers that are `likely` to be needed are tested last.
+    `first` is the attempt with fewest. Numbers that are `likely` to be needed are tested last.
     """
     best = attempt(frozenset([*likely, *others]))
     if best.error and (first.error is None or first.progress == best.progress):
@@ -62,8 +58,26 @@ def with_fewest_static(
         if batch := [x for x in pending.pop() if x in best.static]:
             rest = best.static.difference(batch)
             fewest = attempt(rest) if rest else first
-            if fewest.agrees_with(best):
+            if fewest.error is None and fewest.hazards <= best.hazards:
                 best = fewest
             elif len(batch) > 1:
                 pending += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
     return best
+
+
+def count_held_tracers(holders: Iterable[Any]) -> int:
+    """Count the tracers that `holders` refer to, also through closures."""
+    seen, count, level = set(), 0, list(holders)
+    for _ in range(DEEPEST_HOLDER):
+        level = [x for x in level if id(x) not in seen and not seen.add(id(x))]  # type: ignore[func-returns-value]
+        count += sum(isinstance(x, jax.core.Tracer) for x in level)
+        level = [inner for holder in level for inner in _held_by(holder)]
+    return count
+
+
+def _held_by(holder: Any) -> Sequence[Any]:
+    if isinstance(holder, FunctionType):  # and not its globals
+        return [holder.__closure__, holder.__defaults__, holder.__kwdefaults__]
+    return (
+        () if isinstance(holder, type | ModuleType | jax.core.Tracer) else gc.get_referents(holder)
+    )

@@ -13,9 +13,9 @@ from fusedsl_primitives import caller_location
 MANY = 10  # variants of one argument
 
 _ADVICE = {
-    "value": "It is static, because the function needs it in Python, it is no array or number, or "
-    "an outer trace passes it. Make functions and other objects once, and name one whose "
-    "attributes do not matter in static_argnums.",
+    "value": "It is static, because it is no array or number, or because the function needs it in "
+    "Python. Make functions and other objects once, and name one whose attributes do not matter "
+    "in static_argnums.",
     "shape": "Pad it to one of a few shapes.",
     "structure": "Keep its keys, its length and its static fields the same.",
 }
@@ -44,6 +44,8 @@ class RecompileWatch:
     def _aspects(self, arguments: Arguments) -> Iterator[tuple[str, str, Any]]:
         """Yield what a trace depends on, with the argument and the aspect."""
         for path, leaf in jax.tree.leaves_with_path(arguments, is_wrapper):
+            if type(leaf) is Number and leaf.may_get_gradient:  # such as a layer's number in a loop
+                continue
             name, leaf = self.parameters.name(path), leaf.held if type(leaf) is Number else leaf
             if type(leaf) is not Static:
                 yield name, "shape", getattr(leaf, "shape", None)  # a token has none

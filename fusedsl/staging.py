@@ -1,49 +1,58 @@
 """What `jax.jit` traces in place of the user's function: a call of the fusion primitive."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 
 import fusedsl_primitives
 from fusedsl import switches
-from fusedsl.arguments import Parameters, Static, is_wrapper
+from fusedsl.arguments import Arguments, Parameters, Static, is_number, is_wrapper
 from fusedsl.faults import warn
 from fusedsl.hooks import KernelCompiler
-from fusedsl.modules import Modules
+from fusedsl.libraries import Modules, modules_in, shares_variables
 from fusedsl.nesting import one_level_deeper
 from fusedsl.recompiles import RecompileWatch
-from fusedsl.tracing import Call, Trace, error_at_caller, name_of
+from fusedsl.tracing import Call, Retry, Trace, error_at_caller, may_be_number, name_of
 from fusedsl_primitives import UNSUPPORTED_JAX, hide_from_tracebacks
 
 hide_from_tracebacks(__file__)
+
+# For what a trace cannot see: the Stager that is being called, and the arguments that jit gets.
+CALLED: ContextVar[tuple["Stager", Arguments] | None] = ContextVar("called", default=None)
 
 
 class Stager:
     """Makes the functions that jit gets for one fused function, and notes what they meet."""
 
     def __init__(
-        self, fn: Callable[..., Any], compiler: KernelCompiler | None, parameters: Parameters
+        self, fn: Callable[..., Any], compiler: KernelCompiler | None, options: Mapping[str, Any]
     ) -> None:
-        self.fn, self.compiler, self.parameters = fn, compiler, parameters
+        self.fn, self.compiler = fn, compiler
+        self.parameters, self.donated = (
+            Parameters.of(fn, options.get(f"{kind}_argnums"), options.get(f"{kind}_argnames"))
+            for kind in ("static", "donate")
+        )
         self.name = compiler.name if compiler else name_of(fn)
-        self.watch = RecompileWatch(self.name, parameters)
+        self.watch = RecompileWatch(self.name, self.parameters)
         self.has_traces = False
         self.has_static_results = False  # in any trace so far
 
-    def function(self, has_modules: bool, may_change_modules: bool) -> Callable[..., Any]:
+    def function(self, has_modules: bool, may_use_nnx: bool) -> Callable[..., Any]:
         """Make the function for `nnx.jit` if `has_modules`, and else for `jax.jit`."""
 
         @functools.wraps(self.fn, updated=())
         def stage(*args: Any, **kwargs: Any) -> Any:
-            arguments = self.parameters.map_static(lambda x: Static(x, x), (args, kwargs))
+            arguments = self.parameters.map_picked(lambda x: Static(x, x), (args, kwargs))
+            is_bare = self._check_caller(arguments, may_use_nnx)
             self.watch.record(arguments)
             modules = Modules() if has_modules else None
             with modules.context() if modules else nullcontext(), one_level_deeper():
                 arguments = modules.split(arguments) if modules else arguments
-                call = Call(self.fn, self.parameters, arguments, modules, may_change_modules)
+                call = Call(self.fn, self.parameters, arguments, modules, may_use_nnx, is_bare)
                 results = (trace := call.trace()).results(self._computed(trace))
                 self.has_traces = True
                 if any(map(is_wrapper, jax.tree.leaves(results, is_wrapper))):
@@ -52,6 +61,20 @@ class Stager:
 
         stage.__name__ = stage.__qualname__ = self.name  # names the module in profiles
         return stage
+
+    def _check_caller(self, arguments: Arguments, may_use_nnx: bool) -> bool:
+        """Raise Retry if the call is one for `nnx.jit`. Tell whether it may have bare numbers."""
+        stager, given = CALLED.get() or (None, arguments)
+        if stager is not self:
+            if may_use_nnx and modules_in(arguments):
+                raise Retry()  # a second call will show them
+            return any(map(may_be_number, jax.tree.leaves(arguments, is_wrapper)))
+        given = self.parameters.map_picked(Static, given)
+        if may_use_nnx and (modules := modules_in(given)):
+            kept = modules_in(self.donated.map_picked(Static, given))
+            if shares_variables(modules) or len(kept) < len(modules):
+                raise Retry(needs_nnx=True)
+        return any(map(is_number, jax.tree.leaves(given, is_wrapper)))
 
     def _computed(self, trace: Trace) -> list[Any]:
         if self.compiler is None or _is_plain_jit(self.compiler):

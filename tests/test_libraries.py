@@ -68,6 +68,14 @@ def test_equinox_modules_and_methods():
     assert explain(model.fused, X).kernels
 
 
+def test_the_state_of_an_equinox_layer():
+    linear = eqx.nn.Linear(67, 5, key=KEY)
+    model, state = eqx.nn.make_with_state(eqx.nn.SpectralNorm)(linear, "weight", key=KEY)
+    apply = lambda model, state: model(X[0], state)  # noqa: E731
+    found, expected = (wrap(apply)(model, state) for wrap in (fuse, eqx.filter_jit))
+    assert_trees_close(jax.tree.leaves(found), jax.tree.leaves(expected))
+
+
 def lowered_as(function):
     primitive = Primitive("library_routine")
     primitive.def_abstract_eval(lambda x, **_: x)

@@ -4,8 +4,11 @@ import collections
 import copy
 import dataclasses
 import functools
+import gc
 import pickle
 import sys
+import types
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -102,6 +105,8 @@ def stale_candidates():
     yield x, lambda x: x.value, x.value.fill
     (x := Named()).value = np.zeros(13)
     yield x, lambda x: x.value, x.value.fill
+    yield (x := type("Config", (), {})()), lambda x: x.value, assign(type(x))
+    yield (x := types.ModuleType("config")), lambda x: x.value, assign(x)
     (x := Named()).value = set()
     yield x, lambda x: max(x.value), x.value.add
     (x := Named()).value = collections.deque(maxlen=1)
@@ -171,6 +176,37 @@ def test_the_methods_of_a_jitted_function(args):
     fused.clear_cache()
     fused(X, 2.0, *args)
     assert traces
+
+
+def test_a_compiled_function_takes_its_own_results_and_only_the_values_it_was_made_for():
+    fused = strictly(lambda state, axis, mode: (state[0] + 1, state[1].cumsum(axis)))
+    compiled = fused.lower((0, X), 1, "a").compile()
+    step, y = compiled(compiled((0, X), 1, "a"), 1, "a")
+    assert_trees_close([step, y], [jnp.asarray(2), X.cumsum(1).cumsum(1)])
+    with pytest.raises(TypeError, match="compiled for 1, and got 0"):
+        compiled((0, X), 0, "a")
+
+
+def test_clearing_the_cache_frees_static_arguments():
+    fused, holder = fuse(lambda x, holder, axis: x.sum(axis)), Counter()
+    fused(X, holder, 0)
+    alive = weakref.ref(holder)
+    del holder
+    fused.clear_cache()
+    jax.clear_caches()
+    gc.collect()
+    assert alive() is None
+
+
+class Counter:
+    pass
+
+
+def test_names_pick_the_arguments_of_a_callable_pytree():
+    model = jax.tree_util.Partial(lambda w, x, flag: w * x if flag is True else -x, W)
+    fused = fuse(model, static_argnames="flag", donate_argnames="x", strict=True)
+    assert_trees_close(fused(x := X + 0, True), X * W)
+    assert x.is_deleted()
 
 
 def test_the_stages_of_a_plain_call_are_jaxs_own():

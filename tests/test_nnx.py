@@ -166,7 +166,52 @@ def test_a_functional_step_leaves_the_state_that_it_is_given():
         model = nnx.merge(graph, state)
         return model(x), nnx.state(model)
 
-    assert_trees_close(forward(state, X)[0], forward(state, X)[0])
+    alone = strictly(lambda state, x: nnx.merge(graph, state)(x))
+    first = forward(state, X)[0]
+    assert_trees_close([alone(state, X), alone(state, X), forward(state, X)[0]], [first] * 3)
+
+
+class Tied(nnx.Module):
+    def __init__(self):
+        self.first, self.second = (nnx.Linear(67, 67, rngs=nnx.Rngs(n)) for n in (0, 1))
+        self.second.kernel = self.first.kernel
+
+    def __call__(self, x):
+        return self.second(jnp.tanh(self.first(x)))
+
+
+def test_tied_weights_stay_tied():
+    def trained(wrap):
+        model = wrap(lambda: Tied())()
+        assert model.first.kernel is model.second.kernel
+        grads = wrap(nnx.grad(loss_of))(model, X, 1.0)
+        optimizer = nnx.Optimizer(model, optax.sgd(0.1, momentum=0.9), wrt=nnx.Param)
+        wrap(step_with(loss_of))(model, optimizer, X, 1.0)
+        return jax.tree.leaves(grads), numbers_in(model)
+
+    assert_trees_close(trained(fuse), trained(nnx.jit))
+
+
+def test_a_variable_that_is_changed_and_returned():
+    @strictly
+    def count(variable):
+        variable[...] += 1
+        return variable
+
+    variable = nnx.Variable(jnp.array(0))
+    assert count(count(variable)) is variable and variable[...] == 2
+
+
+def test_a_donated_module_survives_a_call_that_does_not_change_it():
+    model = nnx.Linear(67, 67, rngs=nnx.Rngs(0))
+    fused = fuse(lambda model, x: model(x)[0], donate_argnums=0, strict=True)
+    assert_trees_close([fused(model, X), fused(model, X)], [model(X)[0]] * 2)
+
+
+def test_flaxs_own_form_of_shardings():
+    here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    fused = fuse(loss_of, in_shardings=(nnx.StateSharding({...: here}), here, None))
+    assert_trees_close(fused(Nnx(), X, 1.0), loss_of(Nnx(), X, 1.0))
 
 
 def test_with_shardings_in_the_shape_of_a_model_its_changes_must_be_returned():

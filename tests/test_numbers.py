@@ -235,39 +235,88 @@ def apply_blocks(blocks, x):
     return x
 
 
-def test_only_the_flags_of_an_equinox_model_are_static():
-    function, traces = counted(apply_blocks)
-    fused = strictly(function)
-    for n, scale in enumerate((2.0, 0.5)):
-        blocks = [Block(X[0], eqx.nn.Dropout(0.25), scale)] * 12
-        assert_trees_close(fused(blocks, X), apply_blocks(blocks, X))
-        assert len(traces) < 12 and not (n and traces), "the search took a trace for each layer"
-        traces.clear()
+def test_the_flags_of_an_equinox_model_cost_few_traces_and_leave_other_numbers_traced():
+    function, traces = counted(lambda blocks, x, rate: apply_blocks(blocks, x) * rate)
+    fused, blocks = strictly(function), [Block(X[0], eqx.nn.Dropout(0.25))] * 12
+    assert_trees_close(fused(blocks, X, 2.0), apply_blocks(blocks, X) * 2)
+    assert (first := len(traces)) < 12
+    assert_trees_close(fused(blocks, X, 3.0), apply_blocks(blocks, X) * 3)
+    assert len(traces) == first
     blocks = eqx.nn.inference_mode(blocks)
-    assert_trees_close(fused(blocks, X), apply_blocks(blocks, X))
+    assert_trees_close(fused(blocks, X, 1.0), apply_blocks(blocks, X))
 
 
-def test_equinox_does_not_take_a_float_field_for_a_weight():
+def test_equinox_does_not_take_a_field_for_a_weight():
+    def loss(model, x):
+        weights = jax.tree.leaves(eqx.filter(model, eqx.is_array))
+        return model(x, jax.random.key(0)).sum() + sum((w**2).sum() for w in weights)
+
     def step(model, x):
-        grads = eqx.filter_grad(lambda model: model(x, jax.random.key(0)).sum())(model)
-        return eqx.apply_updates(model, jax.tree.map(lambda g: -0.1 * g, grads))
+        value, grads = eqx.filter_value_and_grad(loss)(model, x)
+        return eqx.apply_updates(model, jax.tree.map(lambda g: -0.1 * g, grads)), value
 
     fused = strictly(step)
     model = expected = Block(X[0], eqx.nn.Dropout(0.25))
     for _ in range(2):
-        model, expected = fused(model, X), step(expected, X)
-    assert_trees_close(model.weight, expected.weight)
+        (model, value), (expected, wanted) = fused(model, X), step(expected, X)
+    assert_trees_close([model.weight, value], [expected.weight, wanted])
     assert [repr(x) for x in jax.tree.leaves(model)[1:]] == ["0.25", "False", "2.0"]
 
 
-def test_a_number_that_is_handed_back_beside_a_string_stays_the_callers():
-    function, traces = counted(lambda state: state | {"x": state["x"] * state["rate"]})
-    fused = strictly(function)
-    for rate in (0.1, 0.2, 0.3):
-        traces.clear()
-        state = fused({"name": "a", "rate": rate, "x": X})
-        assert state["rate"] is rate
-        assert_trees_close(state["x"], X * rate)
+def test_a_number_that_outlives_the_trace_is_static():
+    create = strictly(
+        lambda w, rate: TrainState.create(apply_fn=0, params={"w": w}, tx=optax.sgd(rate))
+    )
+    for rate in (0.5, 0.25):
+        stepped = create(X, rate).apply_gradients(grads={"w": X})
+        assert_trees_close(stepped.params["w"], X * (1 - rate))
+    assert strictly(lambda eps: eqx.nn.LayerNorm(3, eps=eps))(0.5).eps == 0.5
+    layers = fuse(lambda p: [eqx.nn.Dropout(p), jax.nn.relu])(0.5)
+    assert type(layers[0].p) is float
+
+    seen = []
+    fuse(lambda x, step: jax.debug.callback(lambda _: seen.append(step), x))(X, 7)
+    jax.effects_barrier()
+    assert repr(seen) == "[7]"
+
+
+@pytest.mark.parametrize("caller", ["eager", "grad", "jit of grad"])
+def test_a_custom_rule_may_close_over_a_number(caller):
+    def reversed_gradient(x, scale):
+        identity = jax.custom_vjp(lambda x: x)
+        identity.defvjp(lambda x: (x, None), lambda _, g: (-scale * g,))
+        return jnp.sin(identity(x))
+
+    call = CALLERS[caller]
+    assert_trees_close(call(strictly(reversed_gradient), 2.0), call(reversed_gradient, 2.0))
+
+
+@jax.tree_util.register_pytree_node_class
+class Normal:
+    def __init__(self, scale):
+        self.scale, self.variance = scale, scale**2
+
+    def tree_flatten(self):
+        return (self.scale,), None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        return cls(*children)
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_a_class_that_computes_with_a_number_as_it_is_rebuilt(caller):
+    function, call = lambda x, normal: x * normal.variance, CALLERS[caller]
+    assert_trees_close(call(strictly(function), Normal(2.0)), call(function, Normal(2.0)))
+
+
+@pytest.mark.parametrize("options", [{}, {"static_argnames": "mode"}])
+def test_a_number_is_static_only_in_the_mode_that_needs_it(options):
+    function, traces = counted(lambda x, n, mode: x[:n] if mode == "cut" else x * n)
+    fused = fuse(function, **options)
+    fused(X, 2, mode="cut"), fused(X, 2, mode="scale")
+    traces.clear()
+    assert_trees_close(fused(X, 3, mode="scale"), X * 3)
     assert not traces
 
 

@@ -22,8 +22,9 @@ try:
         lowering,
         transposition,
     )
+    from fusedsl_primitives.afterwards import called_later, count_while_loops
     from fusedsl_primitives.cards import Card, find_card
-    from fusedsl_primitives.control_flow import count_while_loops, is_structural, unfused_within
+    from fusedsl_primitives.control_flow import is_structural, unfused_within
     from fusedsl_primitives.donation import overwrites_within, taken_over
     from fusedsl_primitives.fences import binder_for, fence
     from fusedsl_primitives.fingerprints import fingerprint
@@ -99,6 +100,7 @@ __all__ = [
     "cached_by_jaxpr",
     "call_fused",
     "called_jaxpr",
+    "called_later",
     "caller_location",
     "count_while_loops",
     "dependents",

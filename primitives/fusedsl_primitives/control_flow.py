@@ -108,14 +108,6 @@ def has_control_flow(jaxpr: Jaxpr) -> bool:
     )
 
 
-def count_while_loops(jaxpr: Any) -> int:
-    """Count the loops, at any depth, that have no fixed length and so no gradient."""
-    return sum(
-        (builtin_name(eqn) == "while") + sum(map(count_while_loops, jaxprs_in_params(eqn.params)))
-        for eqn in open_jaxpr(jaxpr)[0].eqns
-    )
-
-
 def map_bodies(eqn: JaxprEqn, change: Callable[[Jaxpr, str], Jaxpr]) -> JaxprEqn:
     """`eqn` with `change(body, role)` for each of its bodies. The variables must stay the same."""
 
