@@ -13,7 +13,7 @@ from fusedsl import switches
 from fusedsl.arguments import Arguments, Parameters, Static, is_number, is_wrapper
 from fusedsl.faults import warn
 from fusedsl.hooks import KernelCompiler
-from fusedsl.libraries import Modules, modules_in, shares_variables
+from fusedsl.libraries import Modules, is_opaque_with_modules, modules_in, shares_variables
 from fusedsl.nesting import one_level_deeper
 from fusedsl.recompiles import RecompileWatch
 from fusedsl.tracing import Call, Retry, Trace, error_at_caller, may_be_number, name_of
@@ -47,7 +47,7 @@ class Stager:
         @functools.wraps(self.fn, updated=())
         def stage(*args: Any, **kwargs: Any) -> Any:
             arguments = self.parameters.map_picked(lambda x: Static(x, x), (args, kwargs))
-            is_bare = self._check_caller(arguments, may_use_nnx)
+            is_bare = self._check_caller(arguments, has_modules, may_use_nnx)
             self.watch.record(arguments)
             modules = Modules() if has_modules else None
             with modules.context() if modules else nullcontext(), one_level_deeper():
@@ -62,7 +62,7 @@ class Stager:
         stage.__name__ = stage.__qualname__ = self.name  # names the module in profiles
         return stage
 
-    def _check_caller(self, arguments: Arguments, may_use_nnx: bool) -> bool:
+    def _check_caller(self, arguments: Arguments, has_modules: bool, may_use_nnx: bool) -> bool:
         """Raise Retry if the call is one for `nnx.jit`. Tell whether it may have bare numbers."""
         stager, given = CALLED.get() or (None, arguments)
         if stager is not self:
@@ -74,7 +74,8 @@ class Stager:
             kept = modules_in(self.donated.map_picked(Static, given))
             if shares_variables(modules) or len(kept) < len(modules):
                 raise Retry(needs_nnx=True)
-        return any(map(is_number, jax.tree.leaves(given, is_wrapper)))
+        is_leaf = is_opaque_with_modules if has_modules else is_wrapper
+        return any(map(is_number, jax.tree.leaves(given, is_leaf)))
 
     def _computed(self, trace: Trace) -> list[Any]:
         if self.compiler is None or _is_plain_jit(self.compiler):

@@ -202,6 +202,15 @@ def test_a_variable_that_is_changed_and_returned():
     assert count(count(variable)) is variable and variable[...] == 2
 
 
+def test_an_error_beside_a_variable_that_holds_a_python_number():
+    def count(variable):
+        variable.set_value(variable.get_value() + 1)
+        return jnp.zeros(variable.get_value())
+
+    with pytest.raises(TypeError, match="concrete"):
+        fuse(count, donate_argnums=0)(nnx.Variable(0))
+
+
 def test_a_donated_module_survives_a_call_that_does_not_change_it():
     model = nnx.Linear(67, 67, rngs=nnx.Rngs(0))
     fused = fuse(lambda model, x: model(x)[0], donate_argnums=0, strict=True)
