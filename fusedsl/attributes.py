@@ -6,13 +6,12 @@ A trace bakes in whatever it reads from such an object, and would go stale when 
 import argparse
 import collections
 import configparser
-import dataclasses
 import enum
 import functools
 import hashlib
 import sys
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -67,6 +66,10 @@ def _slots_of(kind: type) -> list[str]:
     return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
+def _is_flaxs(value: Any) -> bool:
+    return type(value).__module__.startswith(("flax.ids", "flax.linen"))
+
+
 def _shared_settings(value: Any) -> list[tuple[str, Any]]:
     """List the plain data of a user's module, or of the classes of a user's object."""
     holders: list[Any]
@@ -85,9 +88,8 @@ def _children(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, functools.partial):
         return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
     named = list(attributes_of(value).items()) if _is_record(type(value)) else []  # type: ignore[arg-type]
-    if dataclasses.is_dataclass(value) and type(value).__hash__ not in (None, object.__hash__):
-        fields = {field.name for field in dataclasses.fields(value)}  # the private rest is scratch
-        named = [(name, x) for name, x in named if name in fields or not name.startswith("_")]
+    # Flax gives each of its modules a private identity, and equal ones should share a trace.
+    named = [(name, x) for name, x in named if name[:1] != "_" or not _is_flaxs(x)]
     found = [(f".{name}", child) for name, child in [*named, *_shared_settings(value)]]
     if isinstance(value, dict):
         found += [(f"[{key!r}]", child) for key, child in value.items()]
@@ -123,6 +125,31 @@ def _mark(value: Any) -> Any:
     except TypeError:
         return _Same(value)
     return _Same(value) if isinstance(value, jax.Ref) else (type(value), value)
+
+
+def restorer(values: Any) -> Callable[[], None]:
+    """Return a function that undoes what is assigned in `values`, at any depth, from now on."""
+    every = [item for _, item in contents(values)]
+    copies = [(x, x.copy()) for x in every if type(x) in (dict, list)]
+    records = [(x, attributes_of(x)) for x in every if _is_record(type(x))]  # type: ignore[arg-type]
+
+    def restore() -> None:
+        for container, copy in copies:
+            if list(map(id, _items(container))) != list(map(id, _items(copy))):
+                container.clear()
+                (container.update if type(copy) is dict else container.extend)(copy)
+        for record, before in records:
+            for name, now in (dict.fromkeys(before, restore) | attributes_of(record)).items():
+                if name not in before:
+                    object.__delattr__(record, name)
+                elif now is not before[name]:
+                    object.__setattr__(record, name, before[name])
+
+    return restore
+
+
+def _items(container: Any) -> list[Any]:
+    return [*container, *container.values()] if type(container) is dict else container
 
 
 def stale_arrays(value: Any) -> list[str]:

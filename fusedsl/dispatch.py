@@ -137,6 +137,8 @@ class Fused:
         given = (*self._owner, *given[0]), given[1]
         arguments = self._stager.parameters.map_picked(lambda x: Static(x, x), given)
         leaves, structure = jax.tree.flatten(arguments)
+        if retry is not None and not all(is_array(x) or is_number(x) for x in leaves):
+            retry = None  # jit takes any object with a `dtype` for an array, until it is traced
         key = structure, *(leaf for leaf in leaves if type(leaf) is str)
         # What other calls needed must not restrict a function that is compiled ahead of time.
         plans = {} if method == "trace" else self._plans

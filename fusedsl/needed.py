@@ -23,6 +23,7 @@ class Attempt(NamedTuple):
     trace: Any = None
     hazards: int = 0  # what would fail only after the trace, such as a tracer that outlives it
     error: Exception | None = None
+    redo: Callable[[], None] = lambda: None  # what it did to the caller's own objects
 
     @property
     def progress(self) -> list[float]:

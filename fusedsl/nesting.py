@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 # About what a level takes beyond a jit's. It must stay below all that the level takes, or a
 # function that calls itself for ever would meet no limit.
-EXTRA_FRAMES = 14
+EXTRA_FRAMES = 16
 CACHED_LEVELS = 4  # deeper ones bypass jit's dispatch, whose C frames have a limit that is fixed
 
 _DEPTH = ContextVar("depth", default=0)

@@ -19,7 +19,7 @@ from fusedsl.arguments import (
     is_wrapper,
     unwrapped,
 )
-from fusedsl.attributes import stale_arrays
+from fusedsl.attributes import restorer, stale_arrays
 from fusedsl.errors import FusionError
 from fusedsl.escaping import printable
 from fusedsl.libraries import (
@@ -86,18 +86,28 @@ class Call:
     def trace(self) -> Trace:
         """Trace the function, or raise Retry."""
         self._check_nothing_is_stale()
-        best = self._attempt(frozenset())
+        best = self._attempt_and_undo(frozenset())
         if (best.error or best.hazards) and self.has_bare_numbers:
             raise Retry(wants_numbers=True)
         if (best.error or best.hazards) and self.numbers:
             numbers = sorted(self.numbers, key=lambda number: type(number.held.value).__name__)
             likely = {self.groups[x.position]: None for x in numbers if x.traced is None}
             others = {self.groups[x.position]: None for x in numbers if x.traced is not None}
-            best = with_fewest_static(self._attempt, best, list(likely), list(others))
+            best = with_fewest_static(self._attempt_and_undo, best, list(likely), list(others))
         needed = [x for x in self.numbers if self.groups[x.position] in best.static]
         if best.error or any(number.traced is not None for number in needed):
             raise Retry(best.error, needed=frozenset(number.position for number in needed))
+        best.redo()
         return best.trace
+
+    def _attempt_and_undo(self, static: frozenset[Hashable]) -> Attempt:
+        """Static objects are no copies, and only the attempt that is chosen may change them."""
+        objects = list(self.statics.values())
+        undo = restorer(objects)
+        try:
+            return self._attempt(static)._replace(redo=restorer(objects))
+        finally:
+            undo()
 
     def _check_nothing_is_stale(self) -> None:
         for path, value in self.statics.items():

@@ -52,6 +52,15 @@ def test_a_linen_training_step_with_optax():
     assert_trees_close(train(fuse(step)), train(plain))
 
 
+def test_equal_linen_modules_share_a_trace():
+    variables = nn.Dense(5).init(KEY, X)
+    fused = fuse(lambda model, variables, x: model.apply(variables, x), strict=True)
+    first = fused(nn.Dense(5), variables, X)
+    with jax.no_tracing():
+        second = fused(nn.Dense(5), variables, X)
+    assert_trees_close([first, second], [nn.Dense(5).apply(variables, X)] * 2)
+
+
 def test_equinox_modules_and_methods():
     class Model(eqx.Module):
         mlp: eqx.nn.MLP

@@ -99,6 +99,7 @@ def stale_candidates():
     yield (x := Slotted()), lambda x: x.value, assign(x)
     yield (x := Named()), lambda x: x.value, assign(x)
     yield Frozen(x := Named()), lambda x: x.inner.value, assign(x)
+    yield (x := Frozen(0)), lambda x: x._value, functools.partial(object.__setattr__, x, "_value")
     yield (x := Named()).read, lambda x: x(), assign(x)
     yield functools.partial(Named.read, x := Named()), lambda x: x(), assign(x)
     (x := Named()).value = np.zeros(())

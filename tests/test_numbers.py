@@ -106,7 +106,9 @@ def test_the_length_of_a_loop_is_static_where_a_gradient_may_need_it():
     function, traces = counted(loop)
     fused = strictly(function)
     assert_trees_close([fused(X, n) for n in (1, 2)], [loop(X, n) for n in (1, 2)])
-    assert len(traces) == 1
+    assert_trees_close(CALLERS["vmap"](fused, 3), CALLERS["vmap"](loop, 3))
+    assert_trees_close(CALLERS["vmap"](fused, 4), CALLERS["vmap"](loop, 4))
+    assert len(traces) == 2
     around_jit = lambda f, n: jax.grad(jax.jit(lambda x: f(x, n).sum()))(X)  # noqa: E731
     for call in (CALLERS["grad"], CALLERS["jit of grad"], around_jit):
         assert_trees_close(call(fused, 2), call(loop, 2))
@@ -155,6 +157,23 @@ def test_a_number_that_only_an_inner_function_needs():
     first = len(traces)
     assert_trees_close(outer(X, 1, 3.0), X.sum(1) * 3 + 1)
     assert len(traces) == first
+
+
+def test_the_search_changes_an_object_only_once():
+    class Meter:
+        def __init__(self):
+            self.calls, self.sizes = 0, []
+
+        @strictly
+        def measure(self, x, size):
+            self.calls += 1
+            self.sizes.append(size)
+            self.last = size
+            return x[:size] * self.calls
+
+    meter = Meter()
+    assert_trees_close([meter.measure(X, 2), meter.measure(X, 3)], [X[:2], X[:3] * 2])
+    assert repr(vars(meter)) == "{'calls': 2, 'sizes': [2, 3], 'last': 3}"
 
 
 class MistakeError(Exception):

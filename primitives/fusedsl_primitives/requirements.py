@@ -25,7 +25,8 @@ NAMES = {
         "fallback_linearize_rule fancy_transposes primitive_jvps primitive_linearizations"
     ),
     "jax._src.interpreters.batching": (
-        "AxisData batch_jaxpr2 broadcast_batcher fancy_primitive_batchers vectorized_batcher"
+        "AxisData BatchTrace batch_jaxpr2 broadcast_batcher fancy_primitive_batchers "
+        "vectorized_batcher"
     ),
     "jax._src.interpreters.mlir": (
         "LoweringRuleContext ModuleContext _lowerings _platform_specific_lowerings "

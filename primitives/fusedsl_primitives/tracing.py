@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 from jax._src import core
 from jax._src.api_util import fun_signature, resolve_argnums
+from jax._src.interpreters import batching
 from jax._src.interpreters import partial_eval as pe
 from jax._src.util import weakref_lru_cache
 from jax.extend.core import Jaxpr
@@ -40,8 +41,11 @@ def static_arguments(fn: Callable[..., Any], numbers: Any, names: Any) -> frozen
 
 
 def is_transformed() -> bool:
-    """Tell whether what runs now is under any of JAX's transformations."""
-    return core.trace_ctx.trace is not core.eval_trace
+    """Tell whether what runs now is under a transformation of JAX's other than `vmap`."""
+    trace = core.trace_ctx.trace
+    while isinstance(trace, batching.BatchTrace):
+        trace = trace.parent_trace
+    return trace is not core.eval_trace
 
 
 def is_staging() -> bool:
