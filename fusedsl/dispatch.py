@@ -146,13 +146,15 @@ class Fused:
             plan = plans.get(key, self._first_plan) if plans else self._first_plan
             if retry is None:
                 try:
-                    flat = jax.tree.flatten(arguments, is_module) if plan.has_modules else None
-                    return self._by_plan(method, given, *(flat or (leaves, structure)), plan)
+                    if plan.has_modules:
+                        leaves, structure = jax.tree.flatten(arguments, is_module)
+                    return self._by_plan(method, given, leaves, structure, plan)
                 except Retry as signal:
                     retry = signal
             if retry.is_stale and self._stager.has_traces:
                 self.clear_cache()
                 gc.collect()
+                plans[key] = plan
             elif retry.error is not None:
                 raise retry.error
             elif retry.needs_nnx:

@@ -53,8 +53,11 @@ def binder_for(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
     def bind(eqn: JaxprEqn, *operands: Any) -> list[Any]:
         if not slices.isdisjoint(eqn.outvars):
             operands = (as_whole_array(operands[0]), *operands[1:])
-        chosen = at_risk.get(eqn.outvars[0]) if eqn.outvars else None
-        return bind_on_mesh(eqn, *(_fence_some(operands, chosen) if chosen else operands))
+        if chosen := eqn.outvars and at_risk.get(eqn.outvars[0]):
+            # One at a time, since XLA sets memory aside for each tuple.
+            pairs = zip(operands, chosen, strict=True)
+            operands = tuple(fence(x)[0] if is_chosen else x for x, is_chosen in pairs)
+        return bind_on_mesh(eqn, *operands)
 
     return bind
 
