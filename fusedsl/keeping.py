@@ -8,12 +8,15 @@ machine. It imports no stage of the compiler, since that takes longer than all e
 from __future__ import annotations
 
 import functools
+import gc
 import hashlib
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from dataclasses import is_dataclass
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
 
 import fusedsl_primitives
 from fusedsl import cache, faults, switches
@@ -29,13 +32,37 @@ DECISIONS = cache.Store("decisions", "bin", most_bytes=16 << 20)
 _FOLDERS = os.path.dirname(__file__), os.path.dirname(fusedsl_primitives.__file__)
 _LIBRARIES = ("islpy", "llvmlite", "networkx", "sympy")
 _IMPORTED = ("jax", "jaxlib.version", "ml_dtypes", "numpy")
+_TABLES = (  # those that the manual shows how to fill from outside
+    ("backends.cpu.elementwise", "RULES"),
+    ("frontend.rules", "RULES"),
+    ("ir.operations", "OPERATIONS"),
+    ("schedule.schedulers", "SCHEDULERS"),
+)
 
 
 def is_allowed(options: Options) -> bool:
     """Tell whether nothing asks for the compiler to run: a check, a timing or the user's code."""
     is_checked = switches.is_on(switches.CHECK) or switches.is_on(switches.PROVE)
     has_more = bool(options.passes) or options.autotune or options.interpret
-    return cache.root() is not None and not is_checked and not has_more
+    return cache.root() is not None and not (is_checked or has_more or _is_extended())
+
+
+def _is_extended() -> bool:
+    """Tell whether a user has put code of their own in a table of the compiler. No key covers it."""
+    tables = (getattr(sys.modules.get(f"fusedsl.{path}"), name, {}) for path, name in _TABLES)
+    return any(_holds_foreign_code(row) for table in tables for row in list(table.values()))
+
+
+def _holds_foreign_code(value: Any, depth: int = 4) -> bool:
+    if isinstance(value, FunctionType):
+        if (package := (value.__module__ or "").partition(".")[0]) != "fusedsl":
+            return package not in ("jax", "numpy", "fusedsl_primitives")
+        inner = gc.get_referents(*value.__closure__ or ())
+    elif isinstance(value, functools.partial):
+        inner = [value.func, *value.args, *value.keywords.values()]
+    else:
+        inner = list(vars(value).values()) if is_dataclass(value) else []
+    return depth > 0 and any(_holds_foreign_code(each, depth - 1) for each in inner)
 
 
 def recall_module(fingerprint: str) -> bytes | None:

@@ -26,7 +26,8 @@ from fusedsl import (
     ops,
 )
 from fusedsl.backends import registry
-from fusedsl.backends.cpu import host, linking, objects
+from fusedsl.backends.cpu import elementwise, host, linking, objects
+from fusedsl.frontend import rules
 from fusedsl.segment import saving
 from fusedsl_primitives import fingerprint, lowering
 from planting import fresh, plant
@@ -450,3 +451,16 @@ def test_values_that_print_alike_have_different_fingerprints():
 )
 def test_what_cannot_be_taken_apart_has_no_fingerprint(value):
     assert fingerprint([value]) is None
+
+
+@pytest.mark.parametrize("table", ["importer", "back end"])
+def test_a_rule_of_the_users_is_neither_passed_over_nor_kept(table, hits, folder, monkeypatch):
+    program = applied(lax.add)
+    assert [hits(program), hits(program)] == [False, True]
+    kept = files_in(folder / "fusions")
+    if table == "importer":
+        monkeypatch.setitem(rules.RULES, "add", lambda x, y: y + x)
+    else:
+        monkeypatch.setitem(elementwise.RULES, "xor", elementwise._exact(lambda x, y: y ^ x))
+    assert [hits(program), hits(scaled(7))] == [False, False]
+    assert files_in(folder / "fusions") == kept
