@@ -48,7 +48,7 @@ def is_allowed(options: Options) -> bool:
 
 
 def _is_extended() -> bool:
-    """Tell whether a user has put code of their own in a table of the compiler. No key covers it."""
+    """Tell whether a user has put their own code in the compiler's tables, which no key covers."""
     tables = (getattr(sys.modules.get(f"fusedsl.{path}"), name, {}) for path, name in _TABLES)
     return any(_holds_foreign_code(row) for table in tables for row in list(table.values()))
 
