@@ -102,7 +102,7 @@ class Call:
 
     def _attempt_and_undo(self, static: frozenset[Hashable]) -> Attempt:
         """Static objects are no copies, and only the attempt that is chosen may change them."""
-        objects = list(self.statics.values())
+        objects = list(self.statics.values()) if self.numbers else []  # or there is one attempt
         undo = restorer(objects)
         try:
             return self._attempt(static)._replace(redo=restorer(objects))
