@@ -81,7 +81,7 @@ def test_each_planted_fault_still_fits_the_source(name):
 @pytest.mark.parametrize(("is_fused", "outcome"), [(False, INVALID), (True, CRASHED)])
 def test_a_crash_counts_unless_the_plain_program_crashes_too(is_fused, outcome):
     in_a_fusion = (
-        "any('fusedsl/api' in x.filename for x in __import__('traceback').extract_stack())"
+        "any('fusedsl/staging' in x.filename for x in __import__('traceback').extract_stack())"
     )
     line = f"v1 = __import__('os').abort() if {in_a_fusion if is_fused else True} else v0 + 1"
     with closing(Worker()) as worker:
