@@ -13,7 +13,7 @@ class Change(NamedTuple):
     path: Any  # into the arguments
     attribute: str
     is_of_module: bool
-    is_returned: bool  # the object or one that holds it is among the results, or the new value is
+    is_returned: bool  # the object is among the results, or its new value is
 
 
 class Watch:

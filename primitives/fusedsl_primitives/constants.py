@@ -16,6 +16,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from fusedsl_primitives.builtin import builtin_name
 from fusedsl_primitives.inlining import ALL_CALLS
 from fusedsl_primitives.jaxprs import open_jaxpr, rewire, substitute, variables
+from fusedsl_primitives.unrolling import carries_of
 
 LARGEST_EXPONENT = 16  # each multiplication rounds, so higher powers stay a `pow`
 
@@ -70,8 +71,7 @@ def _passed_on(eqn: JaxprEqn) -> dict[str, slice]:
     """Map each parameter with a body to the operands that are always that body's first inputs."""
     name, params = builtin_name(eqn), eqn.params
     if name == "scan":
-        count = params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0])
-        return {"jaxpr": slice(count)}
+        return {"jaxpr": slice(carries_of(eqn).start)}
     if name == "while":
         tested, fixed = params["cond_nconsts"], params["body_nconsts"]
         return {"cond_jaxpr": slice(tested), "body_jaxpr": slice(tested, tested + fixed)}
