@@ -5,10 +5,11 @@ import fnmatch
 import multiprocessing
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import jax
@@ -16,9 +17,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from benchmarks.measure import FAMILIES, Case, Failure, Row, measure
-from benchmarks.report import REFERENCE, describe_machine, print_rows, write_json
+from benchmarks.report import REFERENCE, WHOLE, describe_machine, print_rows, write_json
 from fusedsl.backends.cpu.host import host
-from fusedsl.options import BACKENDS
+from fusedsl.support.options import BACKENDS
 
 # By default glibc maps each large result afresh, and page faults are much of a call's time.
 # A warm heap keeps its pages, which leaves only the gain from fusion.
@@ -41,7 +42,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("workloads", nargs="*", help="rows to run instead of a family; * matches any text")
     add(
         "--family",
-        choices=[*families, "reference", "all"],
+        choices=[*families, "reference", "whole", "all"],
         default="layers",
         help="default: layers",
     )
@@ -56,6 +57,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
         action=argparse.BooleanOptionalAction,
         help="also time torch.compile (default on a GPU, if the extra `bench` is installed)",
     )
+    add("--choice", action="store_true", help="time default options, and strict=True beside them")
     add("--cores", type=int, help="use only so many of this machine's (Linux)")
     add("--chart", type=Path, metavar="FILE", help="also draw them, as SVG or PNG")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -85,11 +87,11 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def chosen_cases(options: argparse.Namespace, allocator: str) -> list[Case]:
     names = [name for pattern in options.workloads for name in fnmatch.filter(FAMILIES, pattern)]
-    wanted = {"reference": REFERENCE, "all": FAMILIES.values()}.get(
+    wanted = {"reference": REFERENCE, "whole": WHOLE, "all": FAMILIES.values()}.get(
         options.family, [options.family]
     )
     names = names or [name for name, family in FAMILIES.items() if family in wanted]
-    extras = options.mib or 0, bool(options.torch)
+    extras = options.mib or 0, bool(options.torch), options.choice
     cases = [
         Case(name, backward, options.dtype, allocator, options.backend, options.rounds, *extras)
         for name in names
@@ -98,7 +100,9 @@ def chosen_cases(options: argparse.Namespace, allocator: str) -> list[Case]:
     return [case for case in cases if case.exists]
 
 
-def measure_in_child(cases: Sequence[Case], variables: dict[str, str]) -> list[Row]:
+def measure_in_child(
+    cases: Sequence[Any], variables: dict[str, str], measure: Callable[[Any], Any] = measure
+) -> list[Any]:
     """glibc reads its settings when a process starts, so each allocator needs its own."""
     inherited = {name: os.environ[name] for name in os.environ if name not in ALLOCATORS["warm"]}
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())

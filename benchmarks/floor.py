@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fusedsl.backends.cpu.runtime import NativeKernel, launch
+from fusedsl.backends.cpu.runtime.calls import NativeKernel, launch
 
 LINE_BYTES = 64
 # Of the largest buffer. A step is short, so that reads overlap writes; a program is one huge page,

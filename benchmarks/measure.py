@@ -1,5 +1,6 @@
 """Measures one row of the benchmark, in this process."""
 
+import contextlib
 import random
 import statistics
 import timeit
@@ -13,13 +14,14 @@ from benchmarks.check import WrongResultError, check, check_program, cotangent_f
 from benchmarks.floor import floors
 from benchmarks.library import LIBRARY
 from benchmarks.peak import at_peak, multiply_adds
-from benchmarks.programs import PROGRAMS
+from benchmarks.programs import PROGRAMS, Program
 from benchmarks.sizes import enlarged
 from benchmarks.sweep import SWEEP
+from benchmarks.whole_programs import WHOLE_PROGRAMS
 from benchmarks.workloads import WORKLOADS, with_backward
 from fusedsl import FusionError, explain, fuse
 
-RECIPES = PROGRAMS | SWEEP | LIBRARY  # these run as a user would run them, without `strict`
+RECIPES = PROGRAMS | WHOLE_PROGRAMS | SWEEP | LIBRARY  # these run as users would, without `strict`
 FAMILIES = {name: row.family for rows in (WORKLOADS, RECIPES) for name, row in rows.items()}
 
 # A warm heap stops growing after about a dozen results.
@@ -42,6 +44,7 @@ class Case:
     rounds: int
     least_mib: int = 0  # of its largest array
     with_torch: bool = False
+    judges_choice: bool = False  # of the default options, against `strict=True` and `jax.jit`
 
     @property
     def label(self) -> str:
@@ -54,13 +57,14 @@ class Case:
     @property
     def exists(self) -> bool:
         """A program brings its own backward pass, and some workloads have none."""
-        recipe = RECIPES.get(self.workload)
-        return not self.backward or (recipe.has_backward if recipe else self.budget is not None)
+        if recipe := RECIPES.get(self.workload):
+            return recipe.has_backward or not self.backward
+        return WORKLOADS[self.workload].train is not None or not self.backward
 
     @property
     def budget(self) -> int | None:
         """The kernels allowed, if that is limited."""
-        if self.workload in RECIPES:
+        if self.workload in RECIPES or self.judges_choice:
             return None
         workload = WORKLOADS[self.workload]
         return workload.train if self.backward else workload.forward
@@ -76,6 +80,12 @@ class Measurement:
     fallbacks: int
     least_bytes: int | None = None  # of the arguments and results
     torch_ms: float | None = None
+    strict_ms: float | None = None
+
+    @property
+    def over_best(self) -> float:
+        """How many times as long it takes as the better of `strict=True` and `jax.jit`."""
+        return self.fused_ms / min(self.jit_ms, self.strict_ms or self.jit_ms)
 
     @property
     def gigabytes_per_second(self) -> float | None:
@@ -109,7 +119,8 @@ Row = Measurement | Failure
 def measure(case: Case) -> Row:
     try:
         with jax.enable_x64(case.dtype == "float64"):
-            return _measure_program(case) if case.workload in RECIPES else _measure(case)
+            has_defaults = case.workload in RECIPES or case.judges_choice
+            return _measure_program(case) if has_defaults else _measure(case)
     except (FusionError, WrongResultError) as error:
         return Failure(case, type(error).__name__, str(error))
 
@@ -150,7 +161,10 @@ def _measure(case: Case) -> Measurement:
 
 
 def _measure_program(case: Case) -> Measurement:
-    program = RECIPES[case.workload].make(case.dtype)
+    if workload := WORKLOADS.get(case.workload):
+        program = Program(workload.function, workload.make_args(case.dtype))
+    else:
+        program = RECIPES[case.workload].make(case.dtype)
     args, around = program.args, with_backward if case.backward else program.around
     if case.backward:
         args = (cotangent_for(jax.jit(program.function)(*args)), *args)
@@ -159,9 +173,16 @@ def _measure_program(case: Case) -> Measurement:
     report = explain(fused, *args)
     check_program(fused(*args), plain(*args))
     contenders = {"fused": lambda: fused(*args), "jit": lambda: plain(*args)}
+    if case.judges_choice:
+        strict = jax.jit(around(fuse(program.function, backend=case.backend, strict=True)))
+        with contextlib.suppress(FusionError):  # some operation has no kernel
+            check_program(strict(*args), plain(*args))
+            contenders["strict"] = lambda: strict(*args)
     times = median_milliseconds(contenders, WARM_UPS[case.allocator], case.rounds)
     kernels, fallbacks = len(report.kernels), len(report.fallbacks)
-    return Measurement(case, times["fused"], times["jit"], None, kernels, fallbacks)
+    return Measurement(
+        case, times["fused"], times["jit"], None, kernels, fallbacks, strict_ms=times.get("strict")
+    )
 
 
 def median_milliseconds(

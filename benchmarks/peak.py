@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from fusedsl.backends.cpu.host import host
-from fusedsl.backends.cpu.runtime import NativeKernel, launch
+from fusedsl.backends.cpu.runtime.calls import NativeKernel, launch
 
 CHAINS = 12  # that do not wait for each other: more than two units with five stages each can hold
 PROGRAMS_PER_CORE = 8

@@ -18,6 +18,7 @@ from benchmarks.measure import Failure, Measurement, Row
 from fusedsl.backends.cpu.host import host
 
 REFERENCE = ("layers", "indexing", "contractions")  # the families that are summed up together too
+WHOLE = ("loops", "irregular", "products", "choices")  # those of whole_programs.py
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ def print_rows(console: Console, title: str, rows: Sequence[Row]) -> None:
     headers = [*figures, "GB/s", "kernels\n/budget"]
     if any(row.case.with_torch for row in rows):
         headers += ["torch\nms", "over\ntorch"]
+    if any(row.case.judges_choice for row in rows):
+        headers += ["strict\nms", "over\nbest"]
     table = Table(
         Column("workload", overflow="fold"),
         *(Column(header, justify="right", no_wrap=True) for header in headers),
@@ -117,6 +120,7 @@ def _cells(row: Measurement) -> list[Text]:
         Text(f"{row.gigabytes_per_second:.1f}" if row.gigabytes_per_second else ""),
         Text(kernels, "red" if over_budget or (budget and row.fallbacks) else ""),
         *([_time(row.torch_ms), _speed_up(row.over_torch)] if row.over_torch else []),
+        *([_time(row.strict_ms), Text(f"{row.over_best:.2f}x")] if row.case.judges_choice else []),
     ]
 
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fusedsl.api import fuse
+from fusedsl.api.fuse import fuse
 from fusedsl.errors import FusionError, FusionWarning
 from fusedsl.report import explain
 
@@ -37,7 +37,7 @@ if not TYPE_CHECKING:  # or the type checker would accept any name
             return import_module("fusedsl.ops")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        import_module("fusedsl.methods")
+        import_module("fusedsl.api.methods")
         return getattr(import_module(_HOMES[name]), name)
 
     def __dir__() -> list[str]:

@@ -1,8 +1,7 @@
 """What it takes to write a pass."""
 
-from fusedsl.ir.base import Expr
-from fusedsl.ir.dispatch import StrictVisitor, Visitor
-from fusedsl.ir.mutator import Mutator, StrictMutator
+from fusedsl.ir.edit.mutator import Mutator, StrictMutator, StrictVisitor, Visitor
+from fusedsl.ir.fusion import Expr
 from fusedsl.ir.nodes import ElementwiseOp, FullOp, IotaOp, OpaqueOp, ReductionOp, ViewOp
 from fusedsl.ir.verifier import verify
 

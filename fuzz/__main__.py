@@ -19,7 +19,7 @@ from fuzz.workers import Worker
 PROGRESS_EVERY = 250
 LEAST_PASSED = 1 / 4  # Mosaic GPU refuses about half
 LEAST_BY_HAND = 1 / 8
-TELLING = 100  # programs, from which on those shares are no matter of chance
+LEAST_FOR_SHARES = 100  # in fewer programs, those shares are a matter of chance
 
 
 class Result(NamedTuple):
@@ -40,34 +40,34 @@ def main() -> int:
     seeds = iter(range(options.first, options.first + options.count))
     results: list[Result] = []
     with ThreadPoolExecutor(options.jobs) as threads:
-        jobs = [threads.submit(_hunt, seeds, options, results) for _ in range(options.jobs)]
+        jobs = [threads.submit(_search, seeds, options, results) for _ in range(options.jobs)]
     for job in jobs:
         job.result()
     print(_summary(results))
     outcomes = [verdict.outcome for _, verdict in results]
     passed, by_hand = outcomes.count(PASSED), sum(verdict.by_hand for _, verdict in results)
-    is_thin = passed < LEAST_PASSED * len(outcomes) or by_hand < LEAST_BY_HAND * passed
-    if is_thin and len(outcomes) >= TELLING:
+    is_too_few = passed < LEAST_PASSED * len(outcomes) or by_hand < LEAST_BY_HAND * passed
+    if is_too_few and len(outcomes) >= LEAST_FOR_SHARES:
         print("Too few ran to the end, or under a random schedule, for this search to mean much")
         return 1
     return any(outcome in FAILURES for outcome in outcomes)
 
 
-def _hunt(seeds: Iterator[int], options: argparse.Namespace, results: list[Result]) -> None:
+def _search(seeds: Iterator[int], options: argparse.Namespace, results: list[Result]) -> None:
     deadline = time.monotonic() + options.seconds
     with closing(Worker()) as worker:
         while time.monotonic() < deadline and (seed := next(seeds, None)) is not None:
             case = worker.call(generate, seed, options.backend)
             results.append(result := Result(case, worker.judge(case)))
             if result.verdict.outcome in FAILURES:
-                case, verdict = result if options.no_shrinking else _shrunk(result, worker)
+                case, verdict = result if options.no_shrinking else _shrink_failure(result, worker)
                 print(f"\nSeed {seed} {verdict.outcome}: {verdict.detail}\n{case!r}", flush=True)
                 deadline = 0 if options.first_failure else deadline
             if len(results) % PROGRESS_EVERY == 0:
                 print(f"\nUp to seed {seed}\n{_summary(results)}", file=sys.stderr, flush=True)
 
 
-def _shrunk(result: Result, worker: Worker) -> Result:
+def _shrink_failure(result: Result, worker: Worker) -> Result:
     def fails(case: Case) -> bool:
         verdict = worker.judge(case)
         return (verdict.outcome, verdict.cause) == (result.verdict.outcome, result.verdict.cause)

@@ -38,7 +38,7 @@ class Input(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Case:
-    """It prints as the Python that makes it."""
+    """One program to judge. It prints as the Python that makes it."""
 
     inputs: Sequence[Input]
     lines: Sequence[str]  # such as "v2 = v0 + v1"
@@ -77,7 +77,7 @@ class Case:
         for each in fields(self):
             value = getattr(self, each.name)
             if each.name in ("inputs", "lines"):
-                rows += [f"{each.name}=[", *(f"    {_shown(item)}," for item in value), "],"]
+                rows += [f"{each.name}=[", *(f"    {_format_item(item)}," for item in value), "],"]
             elif value != each.default and (value or each.default is not MISSING):
                 rows.append(f"{each.name}={value!r},")
         return "\n    ".join(["Case(", *rows]) + "\n)"
@@ -92,7 +92,7 @@ def _define(
     return scope["program"]
 
 
-def _shown(item: Input | str) -> str:
+def _format_item(item: Input | str) -> str:
     return f"Input{tuple(item)!r}" if isinstance(item, Input) else repr(item)
 
 

@@ -9,7 +9,7 @@ KINDS = ("normal", "positive", "whole", "offset", "wide", "special", "extreme")
 
 
 def draw_array(shape: tuple[int, ...], dtype: str, kind: str, seed: int) -> np.ndarray:
-    """A kind may also be "below 7": indices for that extent, of which a few miss it."""
+    """Draw an array of one of `KINDS`, or of "below 7": indices, of which a few miss 0 to 6."""
     generator, type_ = np.random.default_rng(seed), jnp.dtype(dtype)
     if type_ == np.bool_:
         return np.asarray(generator.random(shape) < (0.9 if kind == "positive" else 0.5))

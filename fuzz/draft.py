@@ -1,4 +1,4 @@
-"""A program while it is being written, and the choices that its moves share."""
+"""A program while it is being written, and the random choices that its moves share."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ FLOATS = ["float32", "bfloat16", "float16", "float64"]
 INTEGERS = [f"{sign}int{bits}" for bits in (32, 8, 16, 64) for sign in ("", "u")]
 EXTENTS = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65]
 EXTENTS += [96, 127, 128, 129, 130, 255, 256, 257, 384, 512, 1000, 1024, 2051, 4096, 8200, 40_001]
-# Rows that leave one lane or two of their last vector on, or one off.
+# Row lengths whose last vector has only one or two live lanes, or only one masked lane.
 RAGGED = [17, 17, 33, 65, 65, 66, 129, 191, 257, 577, 1025]
 
 
@@ -40,7 +40,7 @@ class Value:
 
 class Draft:
     def __init__(self, choose: random.Random, largest: int, x64: bool, kinds: list[str]) -> None:
-        """No array has many more than `largest` elements. Inputs are of the given `kinds`."""
+        """Start a program with inputs of these `kinds`, and arrays of about `largest` elements."""
         self.choose, self.largest, self.kinds = choose, largest, kinds
         self.dtypes = [name for name in (*FLOATS, *INTEGERS, "bool") if x64 or "64" not in name]
         self.extents = EXTENTS
@@ -69,12 +69,12 @@ class Draft:
         return tuple(axis for axis in range(x.ndim) if self.chance(0.6))
 
     def extent(self, beside: int = 1) -> int:
-        """For an axis of an array whose others have `beside` elements."""
+        """Draw the extent of an axis, in an array whose other axes have `beside` elements."""
         fitting = [n for n in self.extents if n * beside <= self.largest] or [1]
         return 0 if self.chance(0.008) else self.choose.choice(fitting)
 
     def shape(self, ndim: int) -> tuple[int, ...]:
-        """The largest of a few, so that `largest` is about the size."""
+        """Draw a few shapes and return the largest, so that its size is near `largest`."""
         tries: list[list[int]] = [[] for _ in range(self.one_of(1, 3, 6))]
         for shape in tries:
             for _ in range(ndim):
@@ -82,7 +82,7 @@ class Draft:
         return tuple(self.choose.sample(max(tries, key=math.prod), ndim))
 
     def recent(self) -> Value:
-        """Mostly a late one, so that chains grow long."""
+        """Draw a value, most often a late one, so that chains grow long."""
         usable = [x for x in self.values.values() if not self._is_auxiliary(x)]
         return usable[max(0, len(usable) - 1 - int(self.choose.expovariate(0.7)))]
 
@@ -91,14 +91,14 @@ class Draft:
         return self.values[target_of(self.lines[-1]) if self.lines else self.inputs[0].name]
 
     def like(self, x: Value, shape: tuple[int, ...] | None = None) -> Value:
-        """Of the type of `x`: an earlier value, or a new input."""
+        """Draw an earlier value, or a new input, that has the type of `x`."""
         shape = x.shape if shape is None else shape
         alike = [y for y in self.values.values() if (y.shape, y.dtype) == (shape, x.dtype)]
         others = [y for y in alike if y is not x or self.chance(0.2)]
         return self.one_of(*others) if others and self.chance(0.7) else self.input(shape, x.dtype)
 
     def partner(self, x: Value) -> str:
-        """Whatever broadcasts against `x`."""
+        """Draw a literal or a value that broadcasts against `x`."""
         if self.chance(0.25):
             return self.literal(x.dtype)
         if self.chance(0.6):
@@ -118,13 +118,13 @@ class Draft:
         return self.input(shape, dtype, f"below {extent}")
 
     def input(self, shape: tuple[int, ...], dtype: str, kind: str | None = None) -> Value:
-        value = self._named(shape, dtype)
+        value = self._new_value(shape, dtype)
         kind, seed = kind or self.one_of(*self.kinds), self.between(0, 999)
         self.inputs.append(Input(value.name, shape, dtype, kind, seed))
         return value
 
     def line(self, expression: str) -> Value:
-        """Raises whatever JAX does if it refuses the expression."""
+        """Add a line and return its value. If JAX refuses the expression, raise its error."""
         operands = {name: self.values[name] for name in names_in(expression)}
         shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in operands.items()}
         result = jax.eval_shape(lambda given: eval(expression, NAMESPACE | given), shapes)
@@ -134,11 +134,11 @@ class Draft:
             or result.ndim > 6
         ):
             raise ValueError("it is unlike the arrays that programs have")
-        value = self._named(result.shape, str(result.dtype))
+        value = self._new_value(result.shape, str(result.dtype))
         self.lines.append(f"{value} = {expression}")
         return value
 
-    def _named(self, shape: tuple[int, ...], dtype: str) -> Value:
+    def _new_value(self, shape: tuple[int, ...], dtype: str) -> Value:
         name = f"v{len(self.values)}"
         self.values[name] = Value(name, shape, dtype)
         return self.values[name]

@@ -1,4 +1,4 @@
-"""From a seed to a case."""
+"""Draws a whole case from a seed: its program, inputs, transformations, options and machine."""
 
 import random
 import warnings
@@ -70,16 +70,16 @@ _MOSAIC_DTYPES = ["float32", "bfloat16", "float16", "int32", "uint32", "bool"]
 
 def generate(seed: int, backend: str | None = None) -> Case:
     choose = random.Random(seed)
-    drawn, dtype = _weighted(choose, BACKENDS), _weighted(choose, DTYPES)
+    drawn, dtype = _draw(choose, BACKENDS), _draw(choose, DTYPES)
     backend = backend or drawn
     defaults = backend == "cpu" and choose.random() < DEFAULTS_SHARE
     strict = choose.random() < 0.92 and not defaults
-    transforms = [x for x in _weighted(choose, TRANSFORMS) if dtype in FLOATS or x == "vmap"]
+    transforms = [x for x in _draw(choose, TRANSFORMS) if dtype in FLOATS or x == "vmap"]
     x64 = "64" in dtype or choose.random() < 0.1
-    largest = min(_weighted(choose, REAL_SIZES if defaults else SIZES), LARGEST[backend])
+    largest = min(_draw(choose, REAL_SIZES if defaults else SIZES), LARGEST[backend])
     largest //= 1 + 3 * transforms.count("vmap")
-    draft = Draft(choose, max(largest, 2), x64, list(_weighted(choose, KINDS)))
-    shape = draft.shape(_weighted(choose, RANKS))
+    draft = Draft(choose, max(largest, 2), x64, list(_draw(choose, KINDS)))
+    shape = draft.shape(_draw(choose, RANKS))
     moves = MOVES if strict else MOVES | MOVES_FOR_XLA
     if backend == "mosaic" and draft.chance(0.85):  # it refuses most else
         draft.dtypes, draft.extents = _MOSAIC_DTYPES, [1, 2, 8, 24, 64, 64, 128, 128, 256]
@@ -103,7 +103,7 @@ def generate(seed: int, backend: str | None = None) -> Case:
     facts = _ANY_MACHINE | (_CPUS if backend == "cpu" else _GPUS)
     machine = {name: x for name, values in facts.items() if (x := choose.choice(values))}
     sharded = backend == "cpu" and draft.chance(0.05)
-    schedule = _weighted(choose, SCHEDULES) if strict and not (sharded or before or after) else None
+    schedule = _draw(choose, SCHEDULES) if strict and not (sharded or before or after) else None
     return Case(
         inputs=[given for given in draft.inputs if given.name in read],
         lines=draft.lines,
@@ -119,17 +119,17 @@ def generate(seed: int, backend: str | None = None) -> Case:
         schedule=(schedule, choose.randrange(1000)) if schedule else None,
         guarded=backend == "cpu" and not (sharded or defaults) and draft.chance(0.5),
         sharded=sharded,
-        donated=_donated(draft, read),
+        donated=_draw_donated(draft, read),
         is_inside=bool(transforms) and not (before or after) and draft.chance(INSIDE_SHARE),
     )
 
 
-def _donated(draft: Draft, read: set[str]) -> tuple[str, ...]:
+def _draw_donated(draft: Draft, read: set[str]) -> tuple[str, ...]:
     names = [given.name for given in draft.inputs if given.name in read]
     return tuple(x for x in names if draft.chance(0.8)) if draft.chance(DONATING_SHARE) else ()
 
 
-def _weighted(choose: random.Random, weights: Mapping[T, float]) -> T:
+def _draw(choose: random.Random, weights: Mapping[T, float]) -> T:
     return choose.choices(list(weights), list(weights.values()))[0]
 
 
@@ -152,6 +152,6 @@ def _write_lines(
 
 def _try_move(draft: Draft, moves: Mapping[Move, float], x: Value) -> Value | None:
     try:
-        return draft.line(_weighted(draft.choose, moves)(draft, x))
+        return draft.line(_draw(draft.choose, moves)(draft, x))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, Warning):
         return None  # not for this type or shape, or not in this version of JAX

@@ -15,10 +15,10 @@ import jax
 import llvmlite.binding as llvm
 import numpy as np
 
-from fusedsl.backends.cpu import linking, objects
 from fusedsl.backends.cpu.host import host
-from fusedsl.backends.cpu.runtime import NativeKernel
-from fusedsl.kernel.scratch import ALIGNMENT
+from fusedsl.backends.cpu.runtime import linking, objects
+from fusedsl.backends.cpu.runtime.calls import NativeKernel
+from fusedsl.backends.cpu.scratch import ALIGNMENT
 
 GUARD_BYTES = 1 << 20
 
@@ -33,7 +33,7 @@ define void @entry(ptr %buffers, ptr %scratch, i64 %id) {
 
 
 class Guarded:
-    """`content` has the bytes asked for, against one of two guards. All else in reach is `junk`."""
+    """A buffer, `content`, against one of two guard pages. All else in reach is `junk`."""
 
     def __init__(self, nbytes: int, at_end: bool, junk: int, alignment: int = 1) -> None:
         room = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -61,8 +61,8 @@ def launch(
     results: Sequence[jax.ShapeDtypeStruct],
     aliases: Mapping[int, int] | None = None,
 ) -> list[jax.Array]:
-    """Stands in for `runtime.launch`."""
-    run = functools.partial(_run, kernel, _compiled(kernel), results, aliases or {})
+    """Stand in for `calls.launch`: run the kernel twice between guards, and compare."""
+    run = functools.partial(_run, kernel, _link_with_entry(kernel), results, aliases or {})
 
     def twice(*arrays: Any) -> list[np.ndarray]:
         first, second = run(arrays, is_first=True), run(arrays, is_first=False)
@@ -74,7 +74,7 @@ def launch(
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(kernel: NativeKernel) -> Any:
+def _link_with_entry(kernel: NativeKernel) -> Any:
     code = objects.from_source(kernel.name, kernel.ir + _ENTRY, host())
     return linking.link(code, llvm.JITLibraryBuilder().export_symbol("entry"))
 
@@ -102,7 +102,8 @@ def _run(
     scratch = guarded(kernel.scratch_bytes, alignment=ALIGNMENT)
     addresses = np.array([buffer.address for buffer in (*inputs, *outputs)], np.uintp)
     program = _Program(library["entry"])
-    for number in range(kernel.programs)[:: 1 if is_first else -1]:
+    order = range(kernel.programs)
+    for number in order if is_first else reversed(order):
         scratch.content[:] = scratch.junk
         program(addresses.ctypes.data, scratch.address, number)
     assert all(x.is_intact() for x in (*outputs, scratch)), f"{kernel.name} wrote beside a buffer"

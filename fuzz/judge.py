@@ -14,17 +14,25 @@ import numpy as np
 from jax.extend.core import Jaxpr
 
 from fusedsl import FusionError, fuse
+from fusedsl.api import methods  # noqa: F401  (the importer needs the operators on tensors)
 from fusedsl.checking import reference
-from fusedsl.checking.estimates import Estimate, difference, exactly, same_bits, smallest, within
-from fusedsl.checking.stepping import Step, in_chunks
+from fusedsl.checking.estimates import (
+    Estimate,
+    difference,
+    exactly,
+    flush_limit,
+    same_bits,
+    within,
+)
+from fusedsl.checking.host_ops import HostOp, map_in_chunks
 from fusedsl.errors import InternalError
 from fusedsl.frontend.importer import import_jaxpr
 from fusedsl.ir.dtypes import FLOATS
-from fusedsl.ir.nodes import OpaqueOp
+from fusedsl.ir.nodes import OpaqueOp, XlaOp
 from fusedsl_primitives import bind
 from fusedsl_primitives.inlining import flatten_to_operands
 from fuzz.cases import Case, Input
-from fuzz.machines import machine_of, scattered
+from fuzz.machines import machine_of, shard_randomly
 from fuzz.schedules import SCHEDULES
 from fuzz.transforms import transformed
 
@@ -44,8 +52,8 @@ class Verdict(NamedTuple):
     by_hand: bool = False  # it ran under a random schedule, which was legal
 
 
-class Refused(Exception):
-    """For a reason that the manual gives."""
+class RefusedError(Exception):
+    """The compiler refused the case, for a reason that the manual gives."""
 
 
 class _WrongError(Exception):
@@ -61,28 +69,30 @@ def judge(case: Case) -> Verdict:
                 jaxpr, consts = flatten_to_operands(jax.make_jaxpr(plain)(*args))
         except Exception as error:
             return Verdict(INVALID, f"JAX refuses it: {type(error).__name__}")
-        placed = _placed(case, inputs, args)
+        placed = _shard_arguments(case, inputs, args)
         try:
             with machine_of(case):
                 by_hand = _run_by_hand(case, jaxpr, [*consts, *placed])
                 results = _run_fused(case, placed) if by_hand is None else by_hand
-        except Refused as refusal:
+        except RefusedError as refusal:
             return Verdict(REFUSED, str(refusal))
         except _WrongError as error:
             return Verdict(WRONG, str(error))
         except Exception as error:
-            is_xlas = _is_xlas(error, plain, placed)
-            return Verdict(INVALID, str(error)) if is_xlas else _raised(error)
+            is_xlas_fault = _xla_fails_alone(error, plain, placed)
+            return Verdict(INVALID, str(error)) if is_xlas_fault else _verdict_for_error(error)
         try:
-            expected = _expected(case, jaxpr, [*consts, *args])
+            expected = _estimate(case, jaxpr, [*consts, *args])
             if case.transforms and any("fori_loop" in line for line in case.lines):
-                looped = _on_host(plain(*map(jnp.asarray, args)))
-                expected = list(map(_or_as_loop, expected, looped, results))
-            verdict = _compared(results, expected)
+                looped = _to_numpy(plain(*map(jnp.asarray, args)))
+                expected = list(map(_allow_looped_result, expected, looped, results))
+            verdict = _compare(results, expected)
             if verdict.outcome == WRONG and case.sharded and not case.strict:
                 with jax.disable_jit():
-                    sharded = _on_host(plain(*placed))
-                verdict = _compared(results, list(map(_or_as_sharded, expected, sharded, results)))
+                    sharded = _to_numpy(plain(*placed))
+                verdict = _compare(
+                    results, list(map(_allow_sharded_result, expected, sharded, results))
+                )
         except _WrongError as error:
             return Verdict(WRONG, str(error))
         except jax.errors.JaxRuntimeError as error:
@@ -91,19 +101,21 @@ def judge(case: Case) -> Verdict:
 
 
 def compile_plainly(case: Case) -> None:
-    """Compiles `case` with no fusion, to see whether the process survives that."""
+    """Compile `case` with no fusion, to see whether the process survives that."""
     with _x64_in_all_threads(case.x64), suppress(Exception):
         plain, inputs = transformed(case.function(), case.inputs, case.transforms)
-        jax.jit(plain).lower(*_placed(case, inputs, [given.draw() for given in inputs])).compile()
+        jax.jit(plain).lower(
+            *_shard_arguments(case, inputs, [given.draw() for given in inputs])
+        ).compile()
 
 
-def _placed(case: Case, inputs: Sequence[Input], args: list[Any]) -> list[Any]:
-    return list(map(scattered, args, (x.seed for x in inputs))) if case.sharded else args
+def _shard_arguments(case: Case, inputs: Sequence[Input], args: list[Any]) -> list[Any]:
+    return list(map(shard_randomly, args, (x.seed for x in inputs))) if case.sharded else args
 
 
 @contextmanager
 def _x64_in_all_threads(is_on: bool) -> Iterator[None]:
-    """Guarded kernels run in callbacks, which `jax.enable_x64` may not reach."""
+    """Set x64 globally: `jax.enable_x64` may not reach the callbacks of guarded kernels."""
     before = jax.enable_x64.value
     jax.config.update("jax_enable_x64", is_on)
     try:
@@ -112,8 +124,8 @@ def _x64_in_all_threads(is_on: bool) -> Iterator[None]:
         jax.config.update("jax_enable_x64", before)
 
 
-def _is_xlas(error: Exception, plain: Callable[..., Any], args: list[Any]) -> bool:
-    """Whether XLA cannot compile the plain program either."""
+def _xla_fails_alone(error: Exception, plain: Callable[..., Any], args: list[Any]) -> bool:
+    """Tell whether XLA cannot compile the plain program either."""
     if isinstance(error, jax.errors.JaxRuntimeError):
         try:
             jax.jit(plain).lower(*args).compile()
@@ -122,7 +134,7 @@ def _is_xlas(error: Exception, plain: Callable[..., Any], args: list[Any]) -> bo
     return False
 
 
-def _raised(error: BaseException) -> Verdict:
+def _verdict_for_error(error: BaseException) -> Verdict:
     while isinstance(error, InternalError) or type(error).__name__.startswith("JaxStackTrace"):
         error = error.__cause__ or error.__context__ or AssertionError(error)
     frames = [x for x in traceback.extract_tb(error.__traceback__) if "fusedsl" in x.filename]
@@ -132,7 +144,7 @@ def _raised(error: BaseException) -> Verdict:
     )
 
 
-def _compared(results: Sequence[Any], expected: Sequence[Estimate | None]) -> Verdict:
+def _compare(results: Sequence[Any], expected: Sequence[Estimate | None]) -> Verdict:
     shares = []
     for number, (result, estimate) in enumerate(zip(results, expected, strict=True)):
         assert estimate is not None
@@ -144,16 +156,16 @@ def _compared(results: Sequence[Any], expected: Sequence[Estimate | None]) -> Ve
     return Verdict(PASSED, checked=float(np.mean(shares)) if shares else 0.0)
 
 
-def _fused(function: Any, backend: str, strict: bool = True) -> Callable[..., Any]:
+def _fuse_on(function: Any, backend: str, strict: bool = True) -> Callable[..., Any]:
     return fuse(function, backend=backend, strict=strict, interpret=backend != "cpu")
 
 
 def _run_by_hand(case: Case, jaxpr: Jaxpr, args: list[Any]) -> list[np.ndarray] | None:
-    """None if the case has no such schedule, or only illegal ones."""
-    fusion = import_jaxpr(jaxpr, "program", {})
-    is_covered = not any(isinstance(x, OpaqueOp) and x.refusal is not None for x in fusion.exprs())
+    """Run under a random schedule. Return None if the case has none, or only illegal ones."""
+    fusion = import_jaxpr(jaxpr, "program").fusion
+    is_covered = not any(isinstance(x, XlaOp) for x in fusion.exprs())
     if case.strict and not is_covered:
-        raise Refused("an operation has no kernel")
+        raise RefusedError("an operation has no kernel")
     is_callable = fusion.outputs and not any(isinstance(x, OpaqueOp) for x in fusion.exprs())
     if not (case.schedule and case.schedule[0] in SCHEDULES and is_callable):
         return None
@@ -162,7 +174,7 @@ def _run_by_hand(case: Case, jaxpr: Jaxpr, args: list[Any]) -> list[np.ndarray] 
     for _ in range(SCHEDULES_TRIED):
         try:
             scheduled = SCHEDULES[kind](fusion.copy(), draw, case.backend)
-            return _on_host(_fused(scheduled, case.backend)(*args))
+            return _to_numpy(_fuse_on(scheduled, case.backend)(*args))
         except InternalError:
             raise
         except FusionError:
@@ -171,20 +183,20 @@ def _run_by_hand(case: Case, jaxpr: Jaxpr, args: list[Any]) -> list[np.ndarray] 
 
 
 def _run_fused(case: Case, args: list[Any]) -> list[np.ndarray]:
-    options = functools.partial(_fused, backend=case.backend, strict=case.strict)
+    options = functools.partial(_fuse_on, backend=case.backend, strict=case.strict)
     wrap: Callable[..., Any] = fuse if case.defaults else options
     try:
         program = case.function() if case.is_inside else case.function(wrap)
         program = transformed(program, case.inputs, case.transforms)[0]
-        run = _donating(case, wrap(program) if case.is_inside else program)
-        return _repeatably(run, args, RUNS if case.backend == "cpu" and not case.guarded else 1)
+        run = _jit_with_donation(case, wrap(program) if case.is_inside else program)
+        return _run_repeatedly(run, args, RUNS if case.backend == "cpu" and not case.guarded else 1)
     except FusionError as error:
         if "Mosaic GPU cannot take it" in str(error):
-            raise Refused(str(error)) from None
+            raise RefusedError(str(error)) from None
         raise
 
 
-def _donating(case: Case, function: Callable[..., Any]) -> Callable[..., Any]:
+def _jit_with_donation(case: Case, function: Callable[..., Any]) -> Callable[..., Any]:
     """Return `function` under a `jax.jit` that uses up copies of the case's donated inputs."""
     places = [n for n, given in enumerate(case.inputs) if given.name in case.donated]
     jitted = jax.jit(function, donate_argnums=places)
@@ -197,40 +209,40 @@ def _donating(case: Case, function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _repeatably(run: Callable[..., Any], args: list[Any], count: int) -> list[np.ndarray]:
+def _run_repeatedly(run: Callable[..., Any], args: list[Any], count: int) -> list[np.ndarray]:
     """Return the results, which must be the same in each of `count` calls."""
-    first = _on_host(run(*args))
+    first = _to_numpy(run(*args))
     for _ in range(count - 1):
-        for number, (a, b) in enumerate(zip(first, _on_host(run(*args)), strict=True)):
+        for number, (a, b) in enumerate(zip(first, _to_numpy(run(*args)), strict=True)):
             if a.tobytes() != b.tobytes():
                 raise _WrongError(f"result {number} changes from call to call")
     return first
 
 
-def _on_host(results: Any) -> list[np.ndarray]:
+def _to_numpy(results: Any) -> list[np.ndarray]:
     return [np.asarray(result) for result in jax.tree.leaves(results)]
 
 
-def _expected(case: Case, jaxpr: Jaxpr, args: list[Any]) -> list[Estimate | None]:
+def _estimate(case: Case, jaxpr: Jaxpr, args: list[Any]) -> list[Estimate | None]:
     if not case.strict or case.before or case.after:  # any operation may be XLA's
-        steps = enumerate(map(Step, jaxpr.eqns))
-        places = [n for n, step in steps if (step.combiner or step.name) in reference.RULES]
-        return reference.estimate(jaxpr, args, left_to_xla=set(places))
-    own = functools.partial(_as_computed, case)
+        ops = enumerate(map(HostOp, jaxpr.eqns))
+        places = [n for n, op in ops if (op.combiner or op.name) in reference.RULES]
+        return reference.estimate_results(jaxpr, args, left_to_xla=set(places))
+    own = functools.partial(_estimate_from_own_kernel, case)
     rules = reference.RULES | dict.fromkeys(reference.FUNCTIONS, own)
-    return reference.estimate(jaxpr, args, rules=rules)
+    return reference.estimate_results(jaxpr, args, rules=rules)
 
 
-def _or_as_loop(unrolled: Any, looped: np.ndarray, result: np.ndarray) -> Estimate:
-    """A loop's derivative adds in another order, and has factors of zero: -0.0, or NaN."""
+def _allow_looped_result(unrolled: Any, looped: np.ndarray, result: np.ndarray) -> Estimate:
+    """Also allow what a rolled loop's derivative gives: other sums, and -0.0 or NaN by zeros."""
     if looped.dtype not in FLOATS:
         return unrolled
-    error = unrolled.error + (looped == 0) * smallest(looped.dtype)
+    error = unrolled.error + (looped == 0) * flush_limit(looped.dtype)
     value = np.where(result == looped, looped, unrolled.value)
     return within(value, np.where(looped != looped, np.inf, error))
 
 
-def _or_as_sharded(on_one_device: Any, sharded: np.ndarray, result: np.ndarray) -> Estimate:
+def _allow_sharded_result(on_one_device: Any, sharded: np.ndarray, result: np.ndarray) -> Estimate:
     """Also allow the bits that JAX gives one operation at a time on the sharded arguments.
 
     Its gathers and scatters across devices lose a NaN, or the sign of a zero.
@@ -240,25 +252,27 @@ def _or_as_sharded(on_one_device: Any, sharded: np.ndarray, result: np.ndarray) 
     return within(np.where(is_jaxs, sharded, value), np.where(is_jaxs, 0, error))
 
 
-def _as_computed(case: Case, step: Step, operands: Sequence[Estimate]) -> list[Estimate]:
-    """A function has the same bits in every kernel, so what follows it can be exact again."""
-    [general] = reference.function(step, operands)
+def _estimate_from_own_kernel(
+    case: Case, op: HostOp, operands: Sequence[Estimate]
+) -> list[Estimate]:
+    """Demand of a function the bits that it has in its own kernel, so what follows is exact."""
+    [general] = reference.elementary_function(op, operands)
     if general.value.dtype not in FLOATS:
         return [general]
     values = [x.value for x in operands]
     backend = "cpu" if case.backend == "cpu" else "triton"  # Mosaic GPU has Triton's functions
-    key = (step.name, str(step.eqn.params), backend, case.machine.get("cpu"), case.x64)
-    alone = _ALONE.setdefault(key, _fused(lambda *xs: bind(step.eqn, *xs)[0], backend))
+    key = (op.name, str(op.eqn.params), backend, case.machine.get("cpu"), case.x64)
+    alone = _LONE_KERNELS.setdefault(key, _fuse_on(lambda *xs: bind(op.eqn, *xs)[0], backend))
     with machine_of(Case([], [], [], machine={"cpu": case.machine.get("cpu")})):
         try:
-            own = in_chunks(alone, values)
+            own = map_in_chunks(alone, values)
         except Exception as error:
-            raise _WrongError(f"{step.name} alone: {error}") from error
+            raise _WrongError(f"{op.name} alone: {error}") from error
     if text := difference(own, general):
-        raise _WrongError(f"{step.name} alone: {text}")
+        raise _WrongError(f"{op.name} alone: {text}")
     is_known = sum(x.error for x in operands) + exactly(own).error == 0
     is_known &= (own != 0) | (general.error == 0)  # an underflow may or may not be flushed
     return [within(np.where(is_known, own, general.value), np.where(is_known, 0, general.error))]
 
 
-_ALONE: dict[Any, Callable[..., Any]] = {}
+_LONE_KERNELS: dict[Any, Callable[..., Any]] = {}

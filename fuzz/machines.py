@@ -1,28 +1,33 @@
-"""Has the compiler take this machine for that of a case."""
+"""Makes the compiler believe that it runs on the machine that a case describes."""
 
 import os
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import jax
 import numpy as np
 
-from fusedsl import loops
 from fusedsl.backends import registry
-from fusedsl.backends.cpu import runtime
 from fusedsl.backends.cpu.host import OLDER_CPUS, host
-from fusedsl.errors import FusionError, Refusal
-from fusedsl.generate import Generator
+from fusedsl.backends.cpu.runtime import calls
+from fusedsl.backends.mosaic.backend import MosaicBackend
+from fusedsl.backends.mosaic.nodes import UnsupportedError
+from fusedsl.backends.triton.backend import TritonBackend
+from fusedsl.driver import build
+from fusedsl.errors import FusionError
 from fusedsl.kernel.nodes import Block, Kernel, Load, Statement, Store, walk
-from fusedsl.schedule import target
-from fusedsl.schedule.planning import Part, cut_out, try_plan
-from fusedsl.schedule.variants import Variant, variants
-from fusedsl.segment import placement
-from fusedsl.segment.segment import Segment
+from fusedsl.machine import facts as target
+from fusedsl.placement import choose, folding
+from fusedsl.placement.prices import Estimate
+from fusedsl.program import double_buffering
+from fusedsl.program.job import Job
+from fusedsl.schedule.planning import KernelSource, extract_segment, try_plan
+from fusedsl.tuning.autotune import Variant, variants
 from fuzz import guarded
 from fuzz.cases import Case
 from fuzz.schedules import SCHEDULES
@@ -46,20 +51,22 @@ def machine_of(case: Case) -> Iterator[None]:
 
         # The cache knows nothing of these patches, also where a failure is replayed by hand.
         stack.enter_context(mock.patch.dict(os.environ, FUSEDSL_CACHE="off"))
-        usual_cpu = target.cpu_target(2, vector_bytes, 1 << 20)
+        l2_bytes = facts.get("fast_memory", 1 << 20)
+        usual_cpu = target.cpu_target(2, vector_bytes, l2_bytes=1 << 20, l1_bytes=l2_bytes // 32)
         patch(registry, "cpu_target", lambda *_: replace(usual_cpu, **facts))
         patch(registry, "GPU", replace(target.GPU, **facts))
-        patch(placement, "SMALL", 8)
-        patch(loops, "SMALL", 8)
+        patch(choose, "pays", _pays_by_chance)
+        patch(folding, "LEAST_COPY", 8)
+        patch(double_buffering, "LEAST_COPY", 8)
         if case.backend == "mosaic" and case.schedule:
-            for_mosaic = _unless_slow_in_mosaic(registry.Backend._for_mosaic)
-            patch(registry.Backend, "_for_mosaic", for_mosaic)
+            patch(MosaicBackend, "run_passes", _unless_slow_in_mosaic(MosaicBackend.run_passes))
         if case.backend == "triton" and case.schedule and case.schedule[0] in SCHEDULES:
-            patch(registry.Backend, "taking", _unless_slow_in_triton(registry.Backend.taking))
+            patch(TritonBackend, "legalize", _unless_slow_in_triton(TritonBackend.legalize))
         if case.guarded:
-            patch(runtime, "launch", guarded.launch)
+            patch(calls, "launch", guarded.launch)
         if case.schedule and case.schedule[0] == "variant":
-            patch(Generator, "variant_for", _any_variant(random.Random(case.schedule[1])))
+            pick = _any_variant(random.Random(case.schedule[1]))
+            patch(build, "Job", partial(Job, choose_variant=pick))
         if cpu and OLDER_CPUS[cpu] <= host().features:
             stack.enter_context(mock.patch.dict(os.environ, FUSEDSL_CPU=cpu))
             stack.callback(host.cache_clear)
@@ -67,8 +74,8 @@ def machine_of(case: Case) -> Iterator[None]:
         yield
 
 
-def scattered(array: np.ndarray, seed: int) -> jax.Array:
-    """Over a square of four devices, along random axes."""
+def shard_randomly(array: np.ndarray, seed: int) -> jax.Array:
+    """Shard `array` over a square of four devices, along random axes."""
     draw, names = random.Random(seed), [list[str]() for _ in array.shape]
     for name in draw.sample("ab", 2):
         pairs = zip(names, array.shape, strict=True)
@@ -78,43 +85,47 @@ def scattered(array: np.ndarray, seed: int) -> jax.Array:
     return jax.device_put(array, jax.NamedSharding(mesh, spec))
 
 
-def _unless_slow_in_mosaic(for_mosaic: Any) -> Any:
-    def checked(backend: registry.Backend, kernel: Kernel) -> Kernel | Refusal:
-        if isinstance(legal := for_mosaic(backend, kernel), Refusal):
-            return legal
+def _unless_slow_in_mosaic(run_passes: Any) -> Any:
+    def checked(backend: MosaicBackend, kernel: Kernel, name: str) -> Any:
+        legal = run_passes(backend, kernel, name)
         loads = sum(isinstance(statement, Load) for statement in walk(legal.body))
-        stores = legal.programs * _stores(legal.body)
+        stores = legal.programs * _count_stores(legal.body)
         if loads > MOST_COMPILED_LOADS or stores > MOST_MOSAIC_STORES:
-            return Refusal("the interpreter would take minutes")
+            raise UnsupportedError("the interpreter would take minutes")
         return legal
 
     return checked
 
 
-def _unless_slow_in_triton(taking: Any) -> Any:
+def _unless_slow_in_triton(legalize: Any) -> Any:
     """Refuse a random schedule as an illegal one is refused, so that the case tries another."""
 
-    def checked(backend: registry.Backend, kernel: Kernel, name: str) -> Any:
-        if kernel.programs * _stores(kernel.body) > MOST_TRITON_STORES:
+    def checked(backend: TritonBackend, kernel: Kernel, name: str) -> Any:
+        if kernel.programs * _count_stores(kernel.body) > MOST_TRITON_STORES:
             raise FusionError("the interpreter would take minutes")
-        return taking(backend, kernel, name)
+        return legalize(backend, kernel, name)
 
     return checked
 
 
-def _stores(body: list[Statement]) -> int:
+def _count_stores(body: list[Statement]) -> int:
     return sum(
-        x.variable.extent * _stores(x.body) if isinstance(x, Block) else isinstance(x, Store)
+        x.variable.extent * _count_stores(x.body) if isinstance(x, Block) else isinstance(x, Store)
         for x in body
     )
 
 
-def _any_variant(draw: random.Random) -> Any:
-    """Autotuning may pick any of them."""
+def _pays_by_chance(estimate: Estimate, lead: float, trips: int) -> bool:
+    """Place three parts in four in kernels, however small, so that both sides meet in every way."""
+    return random.Random(f"{estimate.in_kernels:.6g}").random() < 3 / 4
 
-    def variant_for(generator: Generator, whole: Segment, _: Part) -> Variant:
-        part = cut_out(whole, "trial")
-        choices = list(variants(part.fusion, generator.backend.target).values())
+
+def _any_variant(draw: random.Random) -> Any:
+    """Return a stand-in for the autotuner that picks any legal variant."""
+
+    def variant_for(source: KernelSource, job: Job) -> Variant:
+        part = extract_segment(source.part.as_segment(), "trial")
+        choices = list(variants(part.fusion, job.target).values())
         return next(x for x in [draw.choice(choices), choices[0]] if try_plan(part, *x))
 
     return variant_for

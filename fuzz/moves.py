@@ -61,7 +61,7 @@ def _ternary(d: Draft, x: Value) -> str:
 
 
 def _position(d: Draft, x: Value, axis: int) -> str:
-    """Arithmetic on iotas becomes indices and guards."""
+    """Write arithmetic on an iota, which the compiler turns into indices and guards."""
     dtype = d.dtype(INTEGERS) if d.chance(0.2) else "int32"
     iota = f"lax.broadcasted_iota('{dtype}', {x.shape}, {axis})"
     forms = ["{0}", "{0}", "({0} + {1})", "({0} - {1})", "({0} // {1})", "({0} % {1})"]
@@ -103,8 +103,8 @@ def _cast(d: Draft, x: Value) -> str:
 
 
 @move(2.5)
-def _narrowed_beside_a_reduction(d: Draft, x: Value) -> str:
-    """A kernel that also reduces walks row by row, so each row ends in a partial, narrow store."""
+def _narrow_store_beside_a_reduction(d: Draft, x: Value) -> str:
+    """Write a cast beside a reduction, so that each row ends in a partial, narrow store."""
     if x.ndim < 2 or d.chance(0.7):
         row = d.one_of(*(n for n in RAGGED if n <= max(d.largest, RAGGED[0])))
         x = d.like(x, (d.extent(row), row))
@@ -144,7 +144,7 @@ def _normalize(d: Draft, x: Value) -> str:
 
 @move(4)
 def _chained_reductions(d: Draft, x: Value) -> str:
-    """Those that may take one pass."""
+    """Write two dependent reductions that may take one pass, as in online softmax."""
     if x.dtype not in FLOATS:
         return f"{x}.astype('{d.dtype(FLOATS)}')"
     axes = d.axes(x)
@@ -195,15 +195,15 @@ def _transpose(d: Draft, x: Value) -> str:
 
 @move(2)
 def _shift(d: Draft, x: Value) -> str:
-    """A value then meets its neighbours, which another iteration or program computes."""
+    """Move a value, so that it meets neighbours which another iteration or program computes."""
     moved = d.one_of(
         f"jnp.flip({x}, {d.axes(x)})", f"jnp.roll({x}, {d.between(-3, 3)}, {d.axis(x)})"
     )
     return moved if d.chance(0.4) else f"{x} {d.one_of('+', '*', '-')} {d.line(moved)}"
 
 
-def _two_places(d: Draft, x: Value) -> tuple[str, str]:
-    """Slices of equal shape, which may be strided, reversed and overlapping."""
+def _two_slices(d: Draft, x: Value) -> tuple[str, str]:
+    """Draw two slices of equal shape, which may be strided, reversed and overlapping."""
     places: tuple[list[str], list[str]] = [], []
     for extent in x.shape:
         step = d.one_of(1, 1, 1, 1, 2, 3, -1, -2)
@@ -218,7 +218,7 @@ def _two_places(d: Draft, x: Value) -> tuple[str, str]:
 
 @move(3)
 def _slice(d: Draft, x: Value) -> str:
-    first, second = _two_places(d, x)
+    first, second = _two_slices(d, x)
     axis = d.axis(x)
     return d.one_of(
         f"{x}[{first}]",
@@ -259,7 +259,7 @@ _UPDATES = ["set", "set", "set", "add", "add", "subtract", "mul", "min", "max"]
 
 @move(2.5)
 def _update(d: Draft, x: Value) -> str:
-    place, source = _two_places(d, x)
+    place, source = _two_slices(d, x)
     new = d.literal(x.dtype) if d.chance(0.2) else f"{d.like(x)}[{source}]"
     return f"{x}.at[{place}].{d.one_of(*_UPDATES)}({new})"
 
@@ -349,7 +349,7 @@ def _stencil(d: Draft, x: Value) -> str:
 
 @move(1)
 def _convolve(d: Draft, x: Value) -> str:
-    """Depthwise, with the channels last."""
+    """Write a depthwise convolution, with the channels last."""
     if x.ndim not in (3, 4):
         x = d.line(f"{x}.reshape(1, -1, {math.gcd(x.size, d.one_of(1, 2, 3, 4, 8, 16))})")
     space, channels = x.ndim - 2, x.shape[-1]
@@ -362,7 +362,7 @@ def _convolve(d: Draft, x: Value) -> str:
 
 
 @move(4)
-def _product(d: Draft, x: Value) -> str:
+def _matmul(d: Draft, x: Value) -> str:
     order = d.choose.sample(range(x.ndim), x.ndim)
     summed = order[: d.one_of(1, 1, 1, 1, 2, 0)]
     batch = order[len(summed) :][: d.one_of(0, 0, 1, 2)]
@@ -384,8 +384,8 @@ def _product(d: Draft, x: Value) -> str:
 
 
 @move(1.5)
-def _chained_products(d: Draft, x: Value) -> str:
-    """A large product, or distances between all pairs, reduced again as in attention."""
+def _chained_matmuls(d: Draft, x: Value) -> str:
+    """Write a large matmul, or all pairwise distances, and reduce again as in attention."""
     if x.dtype not in FLOATS:
         return f"{x}.astype('{d.dtype(FLOATS)}')"
     batch = x.shape[:1] if x.ndim > 1 and x.shape[0] <= 4 else ()

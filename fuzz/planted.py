@@ -38,48 +38,52 @@ _PRIMITIVES = "../primitives/fusedsl_primitives"
 
 FAULTS = {
     "a load without its mask": Fault(
-        "backends/cpu/memory.py", "mask = self.indices.mask(load.predicate, chunk)", "mask = True"
+        "backends/cpu/codegen/memory.py",
+        "mask = self.indices.mask(load.predicate, chunk)",
+        "mask = True",
     ),
     "a store without its mask": Fault(
-        "backends/cpu/memory.py", "mask = self.indices.mask(store.predicate, chunk)", "mask = True"
+        "backends/cpu/codegen/memory.py",
+        "mask = self.indices.mask(store.predicate, chunk)",
+        "mask = True",
     ),
-    "a reduction that counts idle lanes": Fault(
-        "kernel/accumulation.py", "holds(counted)", "holds(Predicate(()))", "triton"
+    "a reduction that counts masked lanes": Fault(
+        "kernel/lowering/accumulation.py", "holds(counted)", "holds(Predicate(()))", "triton"
     ),
     "a loop that ends one early": Fault("kernel/nodes.py", "rest // -step + 1", "rest // -step"),
     "a clamp that is off by one": Fault(
-        "access/inlining.py", "min(extent - 1, cast", "min(extent, cast"
+        "analysis/inlining.py", "min(extent - 1, cast", "min(extent, cast"
     ),
     "zero as the identity of max": Fault(
         "ir/monoids.py", '("max", dtypes.lowest)', '("max", lambda dtype: 0)'
     ),
     "no check for write after read": Fault(
-        "access/hazards.py", "not never_equal(read.coordinates, writer.element)", "False"
+        "analysis/legality.py", "not never_equal(read.coordinates, writer.element)", "False"
     ),
     "a donated array that is overwritten without proof": Fault(
         "kernel/aliasing.py", "holds(is_same_iteration if is_earlier else NEVER, collide)", "True"
     ),
     "scratch that is reused too soon": Fault(
-        "kernel/scratch.py", "last_use[buffer] > place", "last_use[buffer] > place + 1"
+        "backends/cpu/scratch.py", "last_use[buffer] > place", "last_use[buffer] > place + 1"
     ),
     "x + 0.0 simplified to x": Fault(
         "ir/folding.py", "(not is_float or bool(np.signbit(value)))", "True"
     ),
     "a half that is not rounded": Fault(
         "backends/cpu/elementwise.py",
-        "round_to_half(result, dtype, short_nans=short_nans)",
+        "round_to_half(result, dtype, short_nans=True)",
         "result.view(dtype)",
     ),
     "a sum that is not rescaled": Fault(
-        "ir/rescaling.py",
-        "b = self._repaired(do, behind, extremum, carried)",
+        "ir/online.py",
+        "b = self._rescale_sums(do, behind, extremum, carried)",
         "b = behind[self._first_sum :]",
     ),
     "argmax that passes over NaN": Fault(
         "ir/monoids.py", 'do.compute("ne", value, value)', 'do.compute("eq", value, best)', "triton"
     ),
     "a narrow store at the wide type": Fault(
-        "backends/cpu/masked.py", "own = _opaque_booleans(own)", "pass", needs="AVX-512"
+        "backends/cpu/codegen/masked.py", "own = _opaque_booleans(own)", "pass", needs="AVX-512"
     ),
     # Each leaves out the fences only where the program itself has no reshape to blame: around
     # elementwise code, in the loop body that has the large carry's `tanh`, and after a reduction.

@@ -33,8 +33,8 @@ def finish(draw: random.Random, tensor: Any, may_use_grid: bool = True) -> None:
         tensor.parallelize(0, "grid")
 
 
-def by_hand(fusion: Fusion, draw: random.Random, backend: str) -> Fusion:
-    """One result gets loops of its own, and some of what it needs is placed in them."""
+def draw_schedule(fusion: Fusion, draw: random.Random, backend: str) -> Fusion:
+    """Give one result random loops, and compute some of its producers inside them."""
     made = [t for expr in fusion.exprs() for t in expr.outputs if t.domain.leaf and t.size]
     results = [tensor for tensor in made if tensor in set(fusion.outputs)] or made
     if not results:
@@ -73,8 +73,8 @@ def by_hand(fusion: Fusion, draw: random.Random, backend: str) -> Fusion:
     return fusion
 
 
-def mutated(fusion: Fusion, draw: random.Random, backend: str) -> Fusion:
-    """The automatic schedule, with other factors for its splits and without some of its steps."""
+def mutate_automatic(fusion: Fusion, draw: random.Random, backend: str) -> Fusion:
+    """Take the automatic schedule, change the factors of its splits, and drop some steps."""
     fusion = fusion.scheduled(backend=backend)
     steps, factors = fusion.schedule, dict[int, int]()
     fusion.set_schedule([])
@@ -88,4 +88,4 @@ def mutated(fusion: Fusion, draw: random.Random, backend: str) -> Fusion:
     return fusion
 
 
-SCHEDULES = {"by hand": by_hand, "mutated": mutated}
+SCHEDULES = {"by hand": draw_schedule, "mutated": mutate_automatic}

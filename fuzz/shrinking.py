@@ -14,7 +14,7 @@ MOST_TRIES = 150
 def shrink(case: Case, fails: Callable[[Case], bool]) -> Case:
     tried = {repr(case)}
     while len(tried) < MOST_TRIES:
-        for smaller in map(_without_dead_lines, _smaller(case)):
+        for smaller in map(_without_dead_lines, _smaller_cases(case)):
             if repr(smaller) not in tried:
                 tried.add(repr(smaller))
                 if fails(smaller):
@@ -25,8 +25,8 @@ def shrink(case: Case, fails: Callable[[Case], bool]) -> Case:
     return case
 
 
-def _smaller(case: Case) -> Iterator[Case]:
-    """The boldest first."""
+def _smaller_cases(case: Case) -> Iterator[Case]:
+    """Yield smaller cases to try, the boldest cuts first."""
     yield from (replace(case, transforms=()), replace(case, schedule=None))
     yield replace(case, is_inside=False)
     yield from (replace(case, machine={}), replace(case, guarded=False, sharded=False))
@@ -37,7 +37,7 @@ def _smaller(case: Case) -> Iterator[Case]:
     yield from (replace(case, transforms=tuple(rest)) for rest in _all_but_one(case.transforms))
     for extent in sorted({n for given in case.inputs for n in given.shape if n > 2}, reverse=True):
         yield from (
-            _resized(case, extent, new)
+            _replace_extent(case, extent, new)
             for new in (2, 3, extent // 8, extent // 2)
             if 1 < new < extent
         )
@@ -50,7 +50,7 @@ def _all_but_one(items: Sequence) -> list[list]:
 
 
 def _with_fewer_lines(case: Case) -> Iterator[Case]:
-    """A line's result becomes an input, or one of its operands takes its place."""
+    """Yield cases without one line, whose result becomes an input or one of its operands."""
     names = [target_of(line) for line in case.lines]
     with jax.enable_x64(case.x64):
         shapes = (jax.ShapeDtypeStruct(given.shape, given.dtype) for given in case.inputs)
@@ -69,8 +69,8 @@ def _with_fewer_lines(case: Case) -> Iterator[Case]:
             yield replace(case, lines=[*before, *renamed], outputs=outputs)
 
 
-def _resized(case: Case, old: int, new: int) -> Case:
-    """Wherever the number stands. JAX refuses the result if that makes no sense."""
+def _replace_extent(case: Case, old: int, new: int) -> Case:
+    """Replace an extent wherever its number stands. JAX refuses a result that makes no sense."""
     inputs = [x._replace(shape=tuple(new if n == old else n for n in x.shape)) for x in case.inputs]
     lines = [re.sub(rf"(?<![\w.]){old}\b", str(new), line) for line in case.lines]
     return replace(case, inputs=inputs, lines=lines)

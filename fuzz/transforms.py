@@ -23,7 +23,7 @@ def _is_float(x: Any) -> bool:
 
 
 def _on_floats(function: Function, args: Sequence[Any]) -> Function:
-    """As a function from just the float arguments to just the float results."""
+    """Return `function` as one from only the float arguments to only the float results."""
 
     def run(*floats: Any) -> list[Any]:
         given = iter(floats)
@@ -60,7 +60,7 @@ def _jvp(function: Function, inputs: Sequence[Input]) -> Transformed:
 
 
 def _vmap(function: Function, inputs: Sequence[Input]) -> Transformed:
-    """An input's seed decides its axis, so that dropping another input changes nothing."""
+    """Batch the inputs. Each one's seed picks its axis, so dropping another changes nothing."""
     size = random.Random(inputs[0].seed).choice([1, 2, 3, 3, 5, 8, 17]) if inputs else 2
     draws = [random.Random(x.seed).choice([0, 0, len(x.shape), 1, None]) for x in inputs]
     axes = [None if a is None else min(a, len(x.shape)) for a, x in zip(draws, inputs, strict=True)]

@@ -15,7 +15,7 @@ from fuzz.cases import Case
 from fuzz.judge import CRASHED, INVALID, WRONG, Verdict, compile_plainly, judge
 
 MOST_SECONDS = 300
-TASKS_EACH = 1500  # JAX keeps all that it has compiled
+TASKS_PER_PROCESS = 1500  # JAX keeps all that it has compiled
 # XLA's own code generation is not on trial, and would take a third of the time.
 QUICK_XLA = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 
@@ -27,7 +27,7 @@ class Worker:
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
-            return self._pool.submit(_in_time, function, *args).result()
+            return self._pool.submit(_call_with_timeout, function, *args).result()
         except BrokenProcessPool:
             self._pool = self._new_pool()
             raise
@@ -41,7 +41,7 @@ class Worker:
             return Verdict(CRASHED, f"the process died, or took over {MOST_SECONDS} seconds")
         if verdict.outcome == WRONG and case.backend != "cpu" and self._xla_flags:
             # The interpreters run on XLA, whose unoptimized `log` rounds by an array's shape.
-            return self._as_for_users.judge(case)
+            return self._optimizing_worker.judge(case)
         return verdict
 
     def _aborts_xla(self, case: Case) -> bool:
@@ -52,7 +52,7 @@ class Worker:
         return False
 
     @functools.cached_property
-    def _as_for_users(self) -> "Worker":
+    def _optimizing_worker(self) -> "Worker":
         return Worker(xla_flags="")
 
     def close(self) -> None:
@@ -61,7 +61,9 @@ class Worker:
     def _new_pool(self) -> ProcessPoolExecutor:
         context = multiprocessing.get_context("spawn")
         flags = (self._xla_flags,)
-        return ProcessPoolExecutor(1, context, _set_up, flags, max_tasks_per_child=TASKS_EACH)
+        return ProcessPoolExecutor(
+            1, context, _set_up, flags, max_tasks_per_child=TASKS_PER_PROCESS
+        )
 
 
 def _set_up(xla_flags: str) -> None:
@@ -73,7 +75,7 @@ def _set_up(xla_flags: str) -> None:
     jax.config.update("jax_num_cpu_devices", 4)
 
 
-def _in_time(function: Callable[..., Any], *args: Any) -> Any:
+def _call_with_timeout(function: Callable[..., Any], *args: Any) -> Any:
     faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
     try:
         return function(*args)

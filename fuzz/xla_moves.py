@@ -4,8 +4,8 @@ from fuzz.draft import Draft, Value
 from fuzz.moves import ARITHMETIC, Move, reshape, unary
 
 
-def _shifted_onto_itself(d: Draft, x: Value, name: str | None = None) -> str:
-    """An update whose box overlaps what it is made from, as XLA's in-place fault needs."""
+def _overlapping_update(d: Draft, x: Value, name: str | None = None) -> str:
+    """Update a box from elements that overlap it, as XLA's in-place fault needs."""
     axis = max(range(x.ndim), key=lambda axis: (x.shape[axis] > 2, d.choose.random() - axis))
     name, extent = name or x.name, x.shape[axis]
     step = d.between(1, min(extent - 1, 3))
@@ -15,8 +15,8 @@ def _shifted_onto_itself(d: Draft, x: Value, name: str | None = None) -> str:
     return f"{name}.at[{target}].{d.one_of('set', 'set', 'set', 'add')}({box})"
 
 
-def _reshaped_somehow(d: Draft, x: Value) -> str:
-    """A reshape, or an operation of which XLA makes one."""
+def _any_reshape(d: Draft, x: Value) -> str:
+    """Write a reshape, or an operation of which XLA makes one."""
     if d.chance(0.5):
         return reshape(d, x)
     place = d.between(0, x.ndim)
@@ -32,12 +32,12 @@ def _small_like(d: Draft, x: Value) -> Value:
 
 def _update_beside_a_reshape(d: Draft, x: Value) -> str:
     x = _small_like(d, x) if d.chance(0.7) else x
-    first, second = d.choose.sample([_reshaped_somehow, _shifted_onto_itself], 2)
+    first, second = d.choose.sample([_any_reshape, _overlapping_update], 2)
     return second(d, d.line(first(d, x)))
 
 
 def _loop(d: Draft, x: Value) -> str:
-    """Each result reads the other's carry."""
+    """Write a loop with two carries, each of which reads the other."""
     y, count = d.like(x), d.between(0, 5)
     first, second = (d.one_of(*ARITHMETIC[:5]) for _ in "ab")
     other = d.one_of("c[1]", "c[1]", "jnp.flip(c[1])", "jnp.roll(c[0], 1)")
@@ -46,7 +46,7 @@ def _loop(d: Draft, x: Value) -> str:
 
 
 def _loop_that_saves(d: Draft, x: Value) -> str:
-    """Its gradient has several values of each step to choose from, and compares some of them."""
+    """Write a loop whose gradient chooses among several residuals, and compares some of them."""
     body = "c"
     for _ in range(d.between(2, 4)):
         other = d.one_of("c", "c", d.partner(x), d.like(x))
@@ -58,16 +58,16 @@ def _loop_that_saves(d: Draft, x: Value) -> str:
 
 
 def _loop_with_an_update(d: Draft, x: Value) -> str:
-    """A kernel on the large carry gets the loop unrolled, and XLA updates the small one."""
-    small = d.line(_reshaped_somehow(d, _small_like(d, x)))
+    """Write a loop that is unrolled for its large carry, while XLA updates the small one."""
+    small = d.line(_any_reshape(d, _small_like(d, x)))
     large = d.input((d.one_of(8200, 16_384),), "float32")
-    body = f"(jnp.tanh(c[0]), {_shifted_onto_itself(d, small, 'c[1]')})"
+    body = f"(jnp.tanh(c[0]), {_overlapping_update(d, small, 'c[1]')})"
     loop = f"lax.fori_loop(0, {d.between(1, 4)}, lambda _, c: {body}, ({large}, {small}))"
     return f"(lambda c: jnp.where(c[0].max() < 2, c[1], jnp.flip(c[1])))({loop})"
 
 
 def _slice_of_a_slice(d: Draft, x: Value) -> str:
-    """XLA merges the two, and makes the second of a gather or a scatter with one index."""
+    """Write two dynamic slices, which XLA merges. A gather or scatter of one index becomes one."""
     x = _small_like(d, x) if d.chance(0.7) else x
     start, size = d.indices((), x.shape[0]), d.between(1, x.shape[0])
     part, at = d.line(f"lax.dynamic_slice_in_dim({x}, {start}, {size})"), d.indices((), size)
@@ -83,7 +83,7 @@ def _without_kernel(d: Draft, x: Value) -> str:
     return d.one_of(f"jnp.sort({x}, {d.axis(x)})", f"{x}.at[{at}].max({d.like(x)})")
 
 
-def _doubled(d: Draft, x: Value) -> str:
+def _double(d: Draft, x: Value) -> str:
     return f"{x} + {x}"
 
 
@@ -92,10 +92,10 @@ MOVES_FOR_XLA: dict[Move, float] = {
     _loop: 6,
     _loop_that_saves: 6,
     _loop_with_an_update: 3,
-    _shifted_onto_itself: 3,
+    _overlapping_update: 3,
     _slice_of_a_slice: 4,
     _update_beside_a_reshape: 12,
     _without_kernel: 6,
 }
 # For the line before the fused call and the one after. XLA gets each right when it stands alone.
-MOVES_OF_THE_CALLER: dict[Move, float] = {_shifted_onto_itself: 6, reshape: 2, _doubled: 2}
+MOVES_OF_THE_CALLER: dict[Move, float] = {_overlapping_update: 6, reshape: 2, _double: 2}

@@ -1,6 +1,6 @@
 """Fit the polynomials of the elementary functions.
 
-    python scripts/fit_polynomials.py > fusedsl/backends/polynomials.py
+    python scripts/fit_polynomials.py > fusedsl/kernel/math/polynomials.py
 
 Each fit minimizes the largest relative error of the function that uses it. Coefficients are rounded
 one at a time, lowest first, so that the others make up for each rounding.
@@ -39,7 +39,7 @@ class Fit:
 
 
 def odd(name: str, function: Function, high: float, degrees: dict[str, int]) -> Fit:
-    """A fit of an odd function with slope 1 at 0, on [-high, high]."""
+    """Return the fit of an odd function with slope 1 at 0, on [-high, high]."""
     return Fit(
         name,
         f"{name.lower()}(x) = x + x^3 P(x^2)",
@@ -85,6 +85,13 @@ FITS = [
         lambda x: (mp.log1p(x) - x) / x**2,
         lambda x: x**2 / mp.log1p(x),
         {"F32": Domain(-0.25, 0.5, 7), "F64": Domain(-0.25, 0.5, 19)},
+    ),
+    Fit(
+        "ATANH",
+        "2 atanh(x) = 2 x + x^3 (2 / 3 + x^2 P(x^2))",
+        lambda z: ((2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 2) / z - mp.mpf(2) / 3) / z,
+        lambda z: z**2 / 2,
+        {"F64": Domain(0, 0.04, 7)},
     ),
     odd("SINH", mp.sinh, 1, {"F32": 2, "F64": 6}),
     Fit(
@@ -144,7 +151,7 @@ FITS = [
 
 
 def minimax(basis: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """Lawson's algorithm: least squares, reweighted towards the largest errors."""
+    """Solve by Lawson's algorithm: least squares, reweighted towards the largest errors."""
     emphasis = np.ones(len(target))
     for _ in range(60):
         root = np.sqrt(emphasis)
@@ -155,7 +162,7 @@ def minimax(basis: np.ndarray, target: np.ndarray) -> np.ndarray:
 
 
 def solve(fit: Fit, domain: Domain, rounded: Function) -> tuple[list[float], float]:
-    """The coefficients, and the largest relative error that they leave."""
+    """Return the coefficients, and the largest relative error that they leave."""
     interval = [domain.low - domain.center, domain.high - domain.center]
     nodes = np.interp(np.polynomial.chebyshev.chebpts1(NODES), [-1, 1], interval)
     targets = [fit.target(mp.mpf(x) + domain.center) for x in nodes]

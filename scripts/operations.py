@@ -1,4 +1,4 @@
-"""Writes the tables in docs/operations.md from the compiler's own."""
+"""Write the tables in docs/operations.md from the compiler's own."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,9 +8,11 @@ from fusedsl.backends.cpu import elementwise as cpu
 from fusedsl.backends.gpu import elementwise as gpu
 from fusedsl.backends.mosaic import elementwise as mosaic
 from fusedsl.backends.mosaic.coverage import TYPES as MOSAIC_TYPES
+from fusedsl.backends.triton import elementwise as triton
 from fusedsl.frontend import importer
 from fusedsl.ir.dtypes import ALL, BOOL, FLOATS, INTEGERS, SIGNED, DType
 from fusedsl.ir.operations import OPERATIONS, Operation
+from fusedsl.kernel.math.expansions import EXPANSIONS
 
 PAGE = Path(__file__).parent.parent / "docs" / "operations.md"
 START = "<!-- The rest is written by `python -m scripts.operations`. -->\n"
@@ -18,10 +20,10 @@ START = "<!-- The rest is written by `python -m scripts.operations`. -->\n"
 _FAMILIES = {"floats": FLOATS, "integers": INTEGERS, "signed integers": SIGNED}
 _KINDS = {  # by the module that holds the rule
     "arithmetic": "Arithmetic and reductions",
-    "scans": "Cumulative, and positions",
-    "products": "Products",
+    "scans": "Cumulative",
+    "matmul": "Matmuls",
     "movement": "Views",
-    "indexing": "Indexing",
+    "indexing": "Indexing, and positions",
     "scatters": "Scatters",
     "windows": "Windows, and reductions with a known function",
     "convolution": "Convolutions",
@@ -39,7 +41,8 @@ def page() -> str:
 def _elementwise_rows() -> Iterator[list[str]]:
     alike = defaultdict(list)
     for name, operation in OPERATIONS.items():
-        tables = (operation.accepts if name in x.RULES else () for x in (cpu, gpu))
+        natives = cpu.RULES, gpu.RULES | triton.RULES
+        tables = (operation.accepts if name in {*x, *EXPANSIONS} else () for x in natives)
         on_mosaic = [x for x in operation.accepts if _mosaic_takes(operation, x)]
         alike[tuple(map(_named, (*tables, on_mosaic)))].append(name)
     return ([_listed(names), *types] for types, names in alike.items())

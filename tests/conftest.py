@@ -1,21 +1,21 @@
 """Fixtures for all tests."""
 
-import collections
+import fnmatch
+import gc
 import os
 import shutil
 import signal
-import zlib
 from dataclasses import replace
 
 import jax
 import pytest
 
-from checking import Backend, needs_interpreter
-from counting import visits
+from fusedsl.api import methods  # noqa: F401  (for tests that start from the importer)
 from fusedsl.backends import registry
 from fusedsl.backends.gpu.cards import has_triton
-from fusedsl.errors import Refusal
 from fusedsl.kernel.nodes import Load, Store
+from tests.helpers.checking import Backend, needs_interpreter
+from tests.helpers.counting import visits
 
 MOST_INTERPRETED_ACCESSES = 700  # in a test; Mosaic's interpreter compares each with all before it
 
@@ -39,16 +39,29 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::fusedsl.FusionWarning")
 
 
-@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish():
+    """Keep the collector from walking, again and again, over JAX's modules and caches."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Mark as long each case of a `sweep` whose id matches none of the marker's patterns."""
+    cases = yield
+    if isinstance(cases, list) and cases and (sweep := cases[0].get_closest_marker("sweep")):
+        ids = [case.callspec.id for case in cases]
+        stale = [pattern for pattern in sweep.args if not fnmatch.filter(ids, pattern)]
+        assert not stale, f"{cases[0].originalname} has no case like {stale}"
+        for case, name in zip(cases, ids, strict=True):
+            if not any(fnmatch.fnmatch(name, pattern) for pattern in sweep.args):
+                case.add_marker(pytest.mark.long("not among the quick cases of its sweep"))
+    return cases
+
+
 def pytest_collection_modifyitems(items):
-    """The same cases of a sampled test are quick on every run."""
-    sampled = collections.defaultdict(list)
-    for item in items:
-        if marker := item.get_closest_marker("sampled"):
-            sampled[item.path.name, item.originalname, *marker.args].append(item)
-    for (_, _, count), cases in sampled.items():
-        for case in sorted(cases, key=lambda case: zlib.crc32(case.name.encode()))[count:]:
-            case.add_marker("long")
+    """Start with the sharding tests, so that no worker is left alone with them at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "sharding")
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +69,7 @@ def same_schedules_everywhere(monkeypatch):
     """Tests count kernels and loads, so the machine that runs them must not pick the schedules."""
     real_cpu = registry.cpu_target
 
-    def usual_cpu(cores, vector_bytes, l2_bytes):
+    def usual_cpu(cores, vector_bytes, *caches):
         return real_cpu(2, vector_bytes if "FUSEDSL_CPU" in os.environ else 64, 1280 << 10)
 
     monkeypatch.setattr(registry, "cpu_target", usual_cpu)
@@ -83,14 +96,16 @@ def triton(request):
 @pytest.fixture
 def skip_what_needs_triton(monkeypatch):
     """Skips the test at a kernel that Mosaic GPU declines, or would take minutes to interpret."""
-    from fusedsl.backends.mosaic import coverage, emitter
+    from fusedsl.backends.mosaic import emitter
+    from fusedsl.backends.mosaic.backend import MosaicBackend, UnsupportedError
 
-    legalize, launch, accesses = coverage.legalize, emitter.launch, []
+    legalize, launch, accesses = MosaicBackend.run_passes, emitter.launch, []
 
-    def legalize_or_skip(kernel, card):
-        if isinstance(legal := legalize(kernel, card), Refusal):
-            pytest.skip(f"needs Triton, for Mosaic GPU cannot take a kernel: {legal.reason}")
-        return legal
+    def legalize_or_skip(backend, kernel, name):
+        try:
+            return legalize(backend, kernel, name)
+        except UnsupportedError as error:
+            pytest.skip(f"needs Triton, for Mosaic GPU cannot take a kernel: {error}")
 
     def launch_or_skip(kernel, name, interpret, *operands):
         accesses.extend(v.runs for v in visits(kernel) if isinstance(v.statement, Load | Store))
@@ -98,13 +113,19 @@ def skip_what_needs_triton(monkeypatch):
             pytest.skip("needs Triton's interpreter, for Mosaic GPU's is too slow at this size")
         return launch(kernel, name, interpret, *operands)
 
-    monkeypatch.setattr(coverage, "legalize", legalize_or_skip)
+    monkeypatch.setattr(MosaicBackend, "run_passes", legalize_or_skip)
     monkeypatch.setattr(emitter, "launch", launch_or_skip)
 
 
 @pytest.fixture(params=["cpu", "triton"])
 def backend(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def all_in_kernels(monkeypatch):
+    """Without `strict`, nothing is left to XLA by choice, however small it is."""
+    monkeypatch.setattr("fusedsl.placement.choose.place", lambda *_: {})
 
 
 @pytest.fixture

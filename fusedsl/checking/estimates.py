@@ -1,4 +1,4 @@
-"""What the numerical promise allows an array to be."""
+"""An array with an error bound for each element: what the numerical promise allows it to be."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -24,25 +24,25 @@ class Estimate(NamedTuple):
     def unknown(self) -> np.ndarray:
         return np.isinf(self.error)
 
-    def ends(self) -> tuple[np.ndarray, np.ndarray]:
-        """The least and greatest allowed arrays. An unknown float is NaN in one, 0 in the other."""
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the least and greatest allowed arrays. For an unknown float: NaN and 0."""
         value, dtype = self.value, self.value.dtype
         if dtype not in FLOATS:
             low, high = (dtype.type(end(dtype)) for end in (dtypes.lowest, dtypes.highest))
             return np.where(self.unknown, low, value), np.where(self.unknown, high, value)
         low, high = (
             np.where(self.error == 0, value, np.where(self.unknown, odd, end).astype(dtype))
-            for odd, end in ((np.nan, wide(value) - self.error), (0, wide(value) + self.error))
+            for odd, end in ((np.nan, as_f64(value) - self.error), (0, as_f64(value) + self.error))
         )
         return low, high
 
 
-def wide(value: Any) -> np.ndarray:
+def as_f64(value: Any) -> np.ndarray:
     return np.asarray(value, np.float64)
 
 
-def smallest(dtype: DType) -> float:
-    """Below this, a number may be flushed to zero. Those of float16 are normal in float32."""
+def flush_limit(dtype: DType) -> float:
+    """Return the size below which a number may be flushed. No float16 is subnormal in float32."""
     return 0.0 if dtype == F16 else float(jnp.finfo(dtype).tiny)
 
 
@@ -51,37 +51,37 @@ def exactly(value: Any) -> Estimate:
 
 
 def within(value: Any, error: np.ndarray) -> Estimate:
-    """An `error` of NaN allows anything, and so does any error of a value that is not finite."""
+    """Build an Estimate. An error that is NaN, or of a value that is not finite, allows all."""
     if value.dtype not in FLOATS:
         return Estimate(value, np.where(error == 0, 0.0, np.inf))
-    size, least = np.abs(wide(value)), smallest(value.dtype)
+    size, least = np.abs(as_f64(value)), flush_limit(value.dtype)
     error = np.where((size > 0) & (size < least), np.maximum(error, least), error)
     return Estimate(value, np.where((error == 0) | np.isfinite(error + size), error, np.inf))
 
 
-def farthest(value: np.ndarray, others: Iterable[np.ndarray]) -> np.ndarray:
-    """The error that also allows `others`."""
+def widest_gap(value: np.ndarray, others: Iterable[np.ndarray]) -> np.ndarray:
+    """Return the least error of `value` that allows each of `others`."""
     error = np.zeros(value.shape)
     for other in others:
         gap: Any = np.inf
         if value.dtype in FLOATS:  # the two zeros are near, but not the same
             least = float(jnp.finfo(value.dtype).tiny)
-            gap = np.maximum(np.abs(wide(other) - wide(value)), least)
+            gap = np.maximum(np.abs(as_f64(other) - as_f64(value)), least)
         error = np.maximum(error, np.where(same_bits(value, other), 0, gap))
     return error
 
 
 def same_bits(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """All NaNs are alike."""
+    """Compare element by element. The two zeros differ, and all NaNs are alike."""
     if a.dtype not in FLOATS:
         return np.asarray(a == b)
-    a, b = wide(a), wide(b)
+    a, b = as_f64(a), as_f64(b)
     return ((a == b) & (np.signbit(a) == np.signbit(b))) | (np.isnan(a) & np.isnan(b))
 
 
 @np.errstate(all="ignore")
 def difference(actual: Any, expected: Estimate) -> str | None:
-    """In words, or None if `actual` is allowed."""
+    """Say where `actual` leaves the estimate, or return None if it does not."""
     value, error = expected
     if (actual.dtype, actual.shape) != (value.dtype, value.shape):
         return f"it is {actual.dtype}{list(actual.shape)}, not {value.dtype}{list(value.shape)}"
@@ -90,8 +90,8 @@ def difference(actual: Any, expected: Estimate) -> str | None:
     actual = np.asarray(actual)
     is_right = same_bits(actual, value) | expected.unknown
     if value.dtype in FLOATS:
-        low, high = map(wide, expected.ends())
-        is_right |= (error > 0) & (low <= wide(actual)) & (wide(actual) <= high)
+        low, high = map(as_f64, expected.bounds())
+        is_right |= (error > 0) & (low <= as_f64(actual)) & (as_f64(actual) <= high)
     if is_right.all():
         return None
     first = tuple(map(int, np.argwhere(~is_right)[0]))

@@ -16,7 +16,7 @@ from fusedsl.ops.elementwise import apply, convert, integer_power, where
 from fusedsl.ops.reductions import reduce
 
 
-def _direct(operation: str, *operands: TensorView, out_dtype: DType | None = None) -> Imported:
+def _elementwise(operation: str, *operands: TensorView, out_dtype: DType | None = None) -> Imported:
     if out_dtype is not None:
         operands = tuple(convert(x, np.dtype(out_dtype)) for x in operands)
     return apply(operation, *operands)
@@ -29,18 +29,22 @@ def _reduction(operation: str, x: TensorView, *, axes: tuple[int, ...]) -> Tenso
 _REDUCTIONS = {"sum": "add", "prod": "mul"} | {n: n for n in ("max", "min", "and", "or", "xor")}
 
 # Most operations are named after their primitives. The rules below replace or add to these.
-RULES.update({name: partial(_direct, name) for name in OPERATIONS})
+RULES.update({name: partial(_elementwise, name) for name in OPERATIONS})
 RULES.update({f"reduce_{name}": partial(_reduction, op) for name, op in _REDUCTIONS.items()})
+RULES.update(
+    add_any=lambda x, y: x + y,
+    clamp=lambda low, x, high: apply("min", apply("max", x, low), high),
+    square=lambda x: apply("mul", x, x),
+    one_minus_square=lambda x: apply("mul", apply("add", 1, x), apply("sub", 1, x)),
+    integer_pow=lambda x, *, y: integer_power(x, y),
+    pow=lambda x, y: apply("pow", x, convert(y, x.dtype)),
+    fmuladd=lambda x, y, z: x * y + z,  # it permits fusing, and does not demand it
+)
 
 
 @imports("copy", "stop_gradient", "name", "pvary", "stage")
 def _identity(*operands: TensorView, name: str = "", axes: Any = ()) -> Imported:
     return operands
-
-
-@imports("add_any")
-def _add_any(x: TensorView, y: TensorView) -> TensorView:
-    return x + y
 
 
 @imports("convert_element_type")
@@ -63,40 +67,10 @@ def _select(which: TensorView, *cases: TensorView) -> TensorView:
     return chosen
 
 
-@imports("clamp")
-def _clamp(low: TensorView, x: TensorView, high: TensorView) -> TensorView:
-    return apply("min", apply("max", x, low), high)
-
-
 @imports("round")
 def _round(x: TensorView, *, rounding_method: lax.RoundingMethod) -> TensorView:
     to_even = rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN
     return apply("round_even" if to_even else "round_away", x)
-
-
-@imports("square")
-def _square(x: TensorView) -> TensorView:
-    return apply("mul", x, x)
-
-
-@imports("one_minus_square")
-def _one_minus_square(x: TensorView) -> TensorView:
-    return apply("mul", apply("add", 1, x), apply("sub", 1, x))
-
-
-@imports("integer_pow")
-def _integer_pow(x: TensorView, *, y: int) -> TensorView:
-    return integer_power(x, y)
-
-
-@imports("pow")
-def _pow(x: TensorView, y: TensorView) -> TensorView:
-    return apply("pow", x, convert(y, x.dtype))
-
-
-@imports("fmuladd")  # it permits fusing, and does not demand it
-def _multiply_add(x: TensorView, y: TensorView, z: TensorView) -> TensorView:
-    return x * y + z
 
 
 @imports("polynomial")

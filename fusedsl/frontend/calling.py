@@ -1,4 +1,4 @@
-"""The arguments of a Fusion that was built by hand."""
+"""Checking and ordering the arguments of a call to a Fusion that was built by hand."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from fusedsl.errors import FusionError
 from fusedsl.frontend.random import is_default_key
-from fusedsl.ir.copying import Copier
+from fusedsl.ir.edit.cloner import Copier
 from fusedsl.ir.extent import Scalar, kind_of
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.tensor import TensorView
@@ -16,8 +16,8 @@ from fusedsl.ir.verifier import verify
 from fusedsl.ops.creation import check_fits
 
 
-def frozen(fusion: Fusion) -> Fusion:
-    """A copy to call, which later changes to `fusion` do not reach."""
+def verified_copy(fusion: Fusion) -> Fusion:
+    """Return a verified copy to call, which later changes to `fusion` do not affect."""
     if not fusion.outputs:
         raise FusionError(f"{fusion.name} has no output: call fusion.output(...)")
     verify(fusion)
@@ -28,8 +28,8 @@ def scalar_inputs(fusion: Fusion) -> dict[TensorView, Scalar]:
     return {s.source: s for s in fusion.container.of(Scalar) if s.source is not None}
 
 
-def in_order(fusion: Fusion, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """One argument for each input. Scalars may be given by name, and keys become their words."""
+def order_arguments(fusion: Fusion, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Return one argument for each input. Scalars may be given by name; keys become their data."""
     inputs = {scalar.name: tensor for tensor, scalar in scalar_inputs(fusion).items()}
     for keyword in kwargs.keys() - inputs.keys():
         raise FusionError(f"{fusion.name} has no scalar input named {keyword!r}")
@@ -37,21 +37,19 @@ def in_order(fusion: Fusion, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         raise FusionError(f"{fusion.name} takes {len(fusion.inputs)} arguments, not {count}")
     named, rest = {inputs[keyword]: value for keyword, value in kwargs.items()}, iter(args)
     ordered = [named[tensor] if tensor in named else next(rest) for tensor in fusion.inputs]
-    return [jax.random.key_data(x) if _is_key(x) else x for x in ordered]
-
-
-def _is_key(argument: Any) -> bool:
-    return is_default_key(getattr(argument, "dtype", None))
+    return [
+        jax.random.key_data(x) if is_default_key(getattr(x, "dtype", None)) else x for x in ordered
+    ]
 
 
 def as_arrays(fusion: Fusion, arguments: Sequence[Any]) -> list[Any]:
-    """Each of its input's type and rank."""
+    """Return the arguments as arrays. Each must have the dtype and the rank of its input."""
     for dtype in {tensor.dtype for tensor in fusion.container.of(TensorView)}:
         if jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype:
             raise FusionError(f"{fusion.name} computes in {dtype}, which needs jax_enable_x64")
     scalars, arrays = scalar_inputs(fusion), []
     for number, (tensor, given) in enumerate(zip(fusion.inputs, arguments, strict=True)):
-        array = _adapted(given, tensor, is_scalar=tensor in scalars)
+        array = _promote_argument(given, tensor, is_scalar=tensor in scalars)
         if getattr(array, "dtype", None) != tensor.dtype or array.ndim != tensor.ndim:
             is_array = hasattr(given, "dtype")
             found = f"{given.dtype}{list(given.shape)}" if is_array else type(given).__name__
@@ -62,8 +60,8 @@ def as_arrays(fusion: Fusion, arguments: Sequence[Any]) -> list[Any]:
     return arrays
 
 
-def _adapted(given: Any, tensor: TensorView, is_scalar: bool) -> Any:
-    """Python numbers, and arrays for a scalar, take the input's type if promotion leads there."""
+def _promote_argument(given: Any, tensor: TensorView, is_scalar: bool) -> Any:
+    """Convert a Python number, or an array for a scalar input, if it promotes to that dtype."""
     is_array = hasattr(given, "dtype")
     adapts = is_scalar if is_array else kind_of(given) is not None
     if adapts and jnp.result_type(given, tensor.dtype) == tensor.dtype:

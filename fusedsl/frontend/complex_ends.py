@@ -1,4 +1,7 @@
-"""Kernels take real buffers, so complex arguments and results are split and joined around them."""
+"""Splitting a Fusion's complex inputs and outputs, since kernels take only real buffers.
+
+So `f(z: complex64) -> complex64` is compiled as `f(z_real, z_imag) -> (float32, float32)`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,16 +9,15 @@ from typing import Any
 import jax
 from jax import lax
 
-from fusedsl.frontend.calling import as_arrays, frozen, in_order
-from fusedsl.ir.attributes import substitute
-from fusedsl.ir.base import Expr, TensorType
-from fusedsl.ir.copying import Copier
+from fusedsl.frontend.calling import as_arrays, order_arguments, verified_copy
 from fusedsl.ir.dtypes import COMPLEX, PART_OF
+from fusedsl.ir.edit.attributes import substitute
+from fusedsl.ir.edit.cloner import Copier
 from fusedsl.ir.extent import Scalar
-from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.fusion import Expr, Fusion, TensorType
 from fusedsl.ir.nodes import ComplexOp, PartOp
 from fusedsl.ir.tensor import TensorView
-from fusedsl.ops.parts import Parts
+from fusedsl.ops.views import Parts
 
 
 def has_complex_ends(fusion: Fusion) -> bool:
@@ -23,12 +25,12 @@ def has_complex_ends(fusion: Fusion) -> bool:
 
 
 def call_on_parts(fusion: Fusion, compile_: Callable[[Fusion], Any]) -> Callable[..., Any]:
-    """The function of `fusion`, by way of what `compile_` makes of its real form."""
-    fusion = frozen(fusion)
-    compiled = compile_(with_real_ends(fusion))
+    """Return the function of `fusion`, which calls what `compile_` makes of its real form."""
+    fusion = verified_copy(fusion)
+    compiled = compile_(_Splitter(fusion).copy_all())
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        arguments, reals = in_order(fusion, args, kwargs), []
+        arguments, reals = order_arguments(fusion, args, kwargs), []
         for given, array in zip(arguments, as_arrays(fusion, arguments), strict=True):
             reals += [array.real, array.imag] if array.dtype in COMPLEX else [given]
         rest = iter(jax.tree.leaves(compiled(*reals)))
@@ -42,16 +44,11 @@ def call_on_parts(fusion: Fusion, compile_: Callable[[Fusion], Any]) -> Callable
     return function
 
 
-def with_real_ends(fusion: Fusion) -> Fusion:
-    """Each complex input and output becomes two. Real tensors keep their names."""
-    return _Splitter(fusion).copy_all()
-
-
 class _Splitter(Copier):
-    """The counterpart of a complex tensor is its Parts."""
+    """Copies a Fusion, and maps each complex tensor to its Parts. Real tensors keep their names."""
 
     def copy_scalar(self, old: Scalar) -> None:
-        if old.kind is not complex:  # whatever uses such a one reads the parts of its source
+        if old.kind is not complex:  # whatever uses a complex scalar reads the parts of its source
             super().copy_scalar(old)
 
     def copy_input(self, old: TensorView) -> None:
@@ -72,12 +69,12 @@ class _Splitter(Copier):
 
     def finish(self) -> Fusion:
         new = super().finish()
-        inputs, outputs = _places(new.inputs), _places(new.outputs)
+        inputs, outputs = _flat_positions(new.inputs), _flat_positions(new.outputs)
         new.aliases = {outputs[result]: inputs[at] for result, at in new.aliases.items()}
         new.inputs, new.outputs = jax.tree.leaves(new.inputs), jax.tree.leaves(new.outputs)
         return new
 
 
-def _places(ends: list[Any]) -> list[int]:
-    """Where each one starts, once Parts are spread out."""
+def _flat_positions(ends: list[Any]) -> list[int]:
+    """Return where each input or output starts, once each Parts counts as two tensors."""
     return [len(jax.tree.leaves(ends[:end])) for end in range(len(ends))]

@@ -1,4 +1,9 @@
-"""The import rule for depthwise convolutions, which reuse too little to be matrix products."""
+"""The import rule for depthwise convolutions, which reuse too little data to be matmuls.
+
+A tap is one position in the window. The result is a sum over taps of shifted views:
+
+    conv(x, [a, b, c])  ->  x[:-2] * a + x[1:-1] * b + x[2:] * c
+"""
 
 import math
 from collections.abc import Sequence
@@ -37,24 +42,20 @@ def _convolve(
     precision: Any,  # sums of plain products meet the highest
 ) -> Imported:
     dtype = x.dtype if preferred_element_type is None else np.dtype(preferred_element_type)
-    x = _by_group(
-        convert(x, widened(dtype)),
-        dimension_numbers.lhs_spec,
-        batch_group_count,
-        feature_group_count,
-    )
-    groups = feature_group_count * batch_group_count
-    kernel = _by_group(convert(kernel, widened(dtype)), dimension_numbers.rhs_spec, groups, 1)
+    x_spec, kernel_spec, result_spec = dimension_numbers
+    wide, groups = widened(dtype), feature_group_count * batch_group_count
+    x = _split_groups(convert(x, wide), x_spec, (batch_group_count, feature_group_count))
+    kernel = _split_groups(convert(kernel, wide), kernel_spec, (groups, 1))
     # Both are now (batch or output, space..., input, group).
     batch, inputs, outputs, window = x.sizes[0], x.sizes[-2], kernel.sizes[0], kernel.sizes[1:-2]
     sliding = Sliding.of(
-        (1, *window, 1, 1),
-        (1, *window_strides, 1, 1),
-        ((0, 0), *padding, (0, 0), (0, 0)),
-        (1, *lhs_dilation, 1, 1),
-        (1, *rhs_dilation, 1, 1),
+        window_dimensions=(1, *window, 1, 1),
+        window_strides=(1, *window_strides, 1, 1),
+        padding=((0, 0), *padding, (0, 0), (0, 0)),
+        base_dilation=(1, *lhs_dilation, 1, 1),
+        window_dilation=(1, *rhs_dilation, 1, 1),
     )
-    positions = math.prod(sliding.counts(sliding.padded(x, 0))[1:-2])
+    positions = math.prod(sliding.output_shape(sliding.pad(x, 0))[1:-2])
     if 0 in (x.size, kernel.size, positions):
         return Refusal("it is empty", "nothing: it takes no time")
     if sliding.size <= MOST_TAPS and inputs * outputs <= MOST_CHANNELS:
@@ -64,26 +65,27 @@ def _convolve(
     else:
         return Refusal(
             "it is a contraction, which XLA's libraries do faster",
-            "nothing: only depthwise convolutions gain from a kernel",
+            "nothing: only depthwise convolutions have a kernel",
         )
     merged = reshape(result, (*result.shape[:-2], groups * outputs))
-    spec = dimension_numbers.out_spec
-    return convert(transpose(merged, np.argsort([spec[0], *spec[2:], spec[1]]).tolist()), dtype)
+    return convert(transpose(merged, np.argsort(_features_last(result_spec)).tolist()), dtype)
 
 
-def _by_group(x: TensorView, spec: Integers, first_groups: int, second_groups: int) -> TensorView:
-    """As (first, space..., second, group). The groups are the outer part of one of the two."""
-    x = transpose(x, [spec[0], *spec[2:], spec[1]])
+def _features_last(spec: Integers) -> list[int]:
+    return [spec[0], *spec[2:], spec[1]]
+
+
+def _split_groups(x: TensorView, spec: Integers, groups: tuple[int, int]) -> TensorView:
+    """Return `x` as (first, space..., second, group), given how many `groups` those two have."""
+    x = transpose(x, _features_last(spec))
     first, *space, second = x.sizes
-    x = reshape(
-        x, (first_groups, first // first_groups, *space, second_groups, second // second_groups)
-    )
+    x = reshape(x, (groups[0], first // groups[0], *space, groups[1], second // groups[1]))
     x = transpose(x, [*range(1, x.ndim - 2), x.ndim - 1, 0, x.ndim - 2])
-    return reshape(x, (*x.shape[:-2], first_groups * second_groups))
+    return reshape(x, (*x.shape[:-2], math.prod(groups)))
 
 
-def _element(x: TensorView, at: dict[int, int]) -> TensorView:
-    """`x` without the axes that `at` fixes."""
+def _index_axes(x: TensorView, at: dict[int, int]) -> TensorView:
+    """Return `x` at the given index along some axes, which are dropped."""
     starts = tuple(at.get(axis, 0) for axis in range(x.ndim))
     stops = tuple(at[axis] + 1 if axis in at else n for axis, n in enumerate(x.shape))
     part = view(Slice(starts, stops, (1,) * x.ndim), x)
@@ -91,27 +93,26 @@ def _element(x: TensorView, at: dict[int, int]) -> TensorView:
 
 
 def _sum_of_taps(x: TensorView, kernel: TensorView, sliding: Sliding) -> TensorView:
-    """As (batch, space..., group, output)."""
+    """Convolve by adding up the taps. The result is (batch, space..., group, output)."""
     terms, last = [], x.ndim - 1
-    for place, tap in zip(sliding.places(), sliding.taps(x, 0), strict=True):
+    for offset, tap in zip(sliding.offsets(), sliding.taps(x, 0), strict=True):
         shape = (*tap.shape[:-2], tap.shape[-1], kernel.shape[0])
         for channel in range(x.sizes[-2]):
-            weights = _element(kernel, dict(enumerate(place[1:-2], 1)) | {last - 1: channel})
-            values = broadcast_in_dim(_element(tap, {last - 1: channel}), shape, range(last))
+            weights = _index_axes(kernel, dict(enumerate(offset[1:-2], 1)) | {last - 1: channel})
+            values = broadcast_in_dim(_index_axes(tap, {last - 1: channel}), shape, range(last))
             terms.append(values * broadcast_in_dim(weights, shape, [last, last - 1]))
     return combine_all("add", terms)
 
 
 def _sum_for_each_position(x: TensorView, kernel: TensorView, sliding: Sliding) -> TensorView:
-    """The same, as sibling reductions that share one pass: window and position swap roles."""
-    padded, window, rank = sliding.padded(x, 0), sliding.window, x.ndim
-    positions = sliding.counts(padded)[1:-2]
-    swapped = Sliding(
-        Window((1, *positions, 1, 1), window.dilations, window.strides), sliding.padding
-    )
+    """Convolve by one reduction for each output position. The reductions share one pass."""
+    padded, window, rank = sliding.pad(x, 0), sliding.window, x.ndim
+    positions = sliding.output_shape(padded)[1:-2]
+    # Window offsets and output positions swap roles.
+    swapped = Window((1, *positions, 1, 1), window.dilations, window.strides)
     shape = (x.shape[0], *kernel.shape[1:], kernel.shape[0])
     weights, sums = broadcast_in_dim(kernel, shape, [rank, *range(1, rank)]), []
-    for tap in swapped.taps(x, 0):
+    for tap in Sliding(swapped, sliding.padding).taps(x, 0):
         tap = view(Slice((0,) * rank, shape[:-1], (1,) * rank), tap)
         products = broadcast_in_dim(tap, shape, range(rank)) * weights
         total = reduce("add", products, range(1, rank - 1))

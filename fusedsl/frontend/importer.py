@@ -1,20 +1,22 @@
 """From a jaxpr to a Fusion, through the language's own operations."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from jax.dtypes import float0
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
+import fusedsl_primitives as primitives
 from fusedsl.errors import FusionError, Refusal
 from fusedsl.frontend import (  # noqa: F401  (they fill the table)
     arithmetic,
     convolution,
     indexing,
+    matmul,
     movement,
-    products,
     random,
     scans,
     scatters,
@@ -23,118 +25,145 @@ from fusedsl.frontend import (  # noqa: F401  (they fill the table)
 from fusedsl.frontend.parameters import parameters_for
 from fusedsl.frontend.rules import RULES, Imported
 from fusedsl.ir import dtypes
-from fusedsl.ir.base import TensorType
-from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
-from fusedsl.ir.monoids import Plain, Unrolled
-from fusedsl.ir.nodes import OpaqueOp, ReductionOp
+from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, Location, TensorType, located_at
+from fusedsl.ir.monoids import BinaryReduction, Unrolled
+from fusedsl.ir.nodes import ControlFlowOp, GlueOp, OpaqueOp, ReductionOp, XlaOp
 from fusedsl.ir.tensor import TensorView, add_input, define
 from fusedsl.ops.creation import constant
-from fusedsl_primitives import (
-    binder_for,
-    is_offloaded,
-    is_partial_sum,
-    is_strict,
-    is_structural,
-    replay,
-    taken_over,
-    unfused_within,
-    user_location,
-)
+from fusedsl.support import limits
 from fusedsl_primitives.builtin import builtin_name
+
+Tensors = Sequence[TensorView]
+Types = Sequence[TensorType]
+Run = Callable[..., list[Any]]
+
+NO_RULE = Refusal(
+    "there is no kernel for this primitive",
+    "write it in operations that have kernels (docs/operations.md)",
+)
+
+
+class ImportedJaxpr(NamedTuple):
+    """A Fusion, and how it corresponds to the jaxpr that it was made from."""
+
+    jaxpr: Jaxpr
+    fusion: Fusion
+    tensors: dict[Var, TensorView]
+    exprs: list[list[Expr]]  # of each equation
+    left: Mapping[int, Refusal]  # the equations that are XLA's by choice, by their positions
+    opens_calls: bool
+
+    @property
+    def all_exprs(self) -> list[Expr]:
+        """List even those that no result needs, as a forward pass has for its backward pass."""
+        return [expr for own in self.exprs for expr in own]
+
+    def with_choices(
+        self, left: Mapping[int, Refusal], unrolled: Collection[int] = ()
+    ) -> "ImportedJaxpr":
+        """Import the jaxpr again, with these choices, unless there are none."""
+        if not left and not unrolled:
+            return self
+        again = import_jaxpr(self.jaxpr, self.fusion.name, self.opens_calls, left, unrolled)
+        again.fusion.aliases = self.fusion.aliases
+        return again
 
 
 def import_jaxpr(
-    jaxpr: Jaxpr, name: str, left: Mapping[int, Refusal], unrolled: Container[int] = ()
-) -> Fusion:
-    """`jaxpr` is flat and has no constants. What the language cannot say becomes an OpaqueOp.
+    jaxpr: Jaxpr,
+    name: str,
+    opens_calls: bool = False,
+    left: Mapping[int, Refusal] = MappingProxyType({}),
+    unrolled: Collection[int] = (),
+) -> ImportedJaxpr:
+    """Import a jaxpr without constants. What the language cannot say is left to XLA.
 
-    So do the equations at the positions in `left`, which gives the reason for each. The reductions
-    at the positions in `unrolled` are to be written out term by term.
+    So are the equations at the positions in `left`. The reductions at those in `unrolled` are to be
+    written out term by term. `opens_calls` is for a jaxpr that is only studied, and is not flat.
     """
-    _check_shapes(jaxpr)
-    fusion, bind = Fusion(name), binder_for(jaxpr)
+    limits.check_limit(len(jaxpr.eqns), limits.FUSION_OPERATIONS, "operations in a fusion")
+    if not has_known_shapes(jaxpr):
+        raise FusionError(
+            "kernels need known shapes, and one is symbolic: export it without strict"
+        )
+    fusion, bind, exprs = Fusion(name), primitives.binder_for(jaxpr), []
     tensors = {var: add_input(fusion, _type_of(var)) for var in jaxpr.invars}
 
-    def read(atom: Any) -> TensorView:
-        return _literal(atom) if isinstance(atom, Literal) else tensors[atom]
+    def visit(eqn: JaxprEqn, known: dict[Var, TensorView], refusal: Refusal | None) -> Tensors:
+        operands = [_read(atom, known) for atom in eqn.invars]
+        if not opens_calls or refusal is not None or (call := primitives.called_jaxpr(eqn)) is None:
+            return _import_equation(eqn, operands, fusion, refusal, partial(bind, eqn))
+        body, _ = primitives.open_jaxpr(call)
+        inner = {var: add_input(fusion, _type_of(var)) for var in body.constvars}
+        inner.update(zip(body.invars, operands, strict=True))
+        for each in body.eqns:
+            inner.update(zip(each.outvars, visit(each, inner, None), strict=True))
+        return [_read(atom, inner) for atom in body.outvars]
 
     with FusionGuard(fusion):
-        for place, eqn in enumerate(jaxpr.eqns):
-            with located_at(user_location(eqn)):
-                operands = [read(atom) for atom in eqn.invars]
-                results = _import(eqn, operands, fusion, left.get(place), partial(bind, eqn))
-                results = list(map(_as_unrolled, results)) if place in unrolled else results
+        for position, eqn in enumerate(jaxpr.eqns):
+            start = fusion.container.end
+            with located_at(primitives.user_location(eqn)):
+                results = visit(eqn, tensors, left.get(position))
+                results = list(map(_as_unrolled, results)) if position in unrolled else results
             tensors.update(zip(eqn.outvars, results, strict=True))
+            exprs.append([x for x in fusion.container.since(start) if isinstance(x, Expr)])
         with located_at(None):
-            fusion.outputs = [read(atom) for atom in jaxpr.outvars]
-    return fusion
+            fusion.outputs = [_read(atom, tensors) for atom in jaxpr.outvars]
+    return ImportedJaxpr(jaxpr, fusion, tensors, exprs, left, opens_calls)
+
+
+def _read(atom: Any, tensors: Mapping[Var, TensorView]) -> TensorView:
+    return _import_literal(atom) if isinstance(atom, Literal) else tensors[atom]
 
 
 def _as_unrolled(total: TensorView) -> TensorView:
     match total.definition:
-        case ReductionOp(monoid=Plain(operation, dtype)) as expr:
+        case ReductionOp(monoid=BinaryReduction(operation, dtype)) as expr:
             return define(ReductionOp(expr.inputs, Unrolled(operation, dtype), expr.axes))[0]
     return total
 
 
 def import_whole(jaxpr: Jaxpr, name: str, refusal: Refusal) -> Fusion:
-    """All of `jaxpr` as one operation that is left to XLA."""
+    """Return all of `jaxpr` as one operation that is left to XLA."""
+    run = partial(primitives.replay, jaxpr, apply=primitives.binder_for(jaxpr))
+    inputs, outputs = (list(map(_type_of, end)) for end in (jaxpr.invars, jaxpr.outvars))
+    start = primitives.user_location(jaxpr.eqns[0]) if jaxpr.eqns else None
+    return as_one_xla_call(name, run, inputs, outputs, refusal, start)
+
+
+def as_one_xla_call(
+    name: str, run: Run, inputs: Types, outputs: Types, refusal: Refusal, location: Location
+) -> Fusion:
+    """Return a Fusion that does nothing but let XLA call `run`."""
     fusion = Fusion(name)
-    inputs = tuple(add_input(fusion, _type_of(var)) for var in jaxpr.invars)
-    types = tuple(map(_type_of, jaxpr.outvars))
-    run = partial(replay, jaxpr, apply=binder_for(jaxpr))
-    fusion.effects.append(OpaqueOp(inputs, name, refusal, run, types))
-    with FusionGuard(fusion), located_at(user_location(jaxpr.eqns[0]) if jaxpr.eqns else None):
+    operands = tuple(add_input(fusion, type_) for type_ in inputs)
+    fusion.effects.append(XlaOp(operands, name, run, tuple(outputs), refusal))
+    with FusionGuard(fusion), located_at(location):
         fusion.outputs += define(fusion.effects[0])
     return fusion
 
 
-def has_rule(eqn: JaxprEqn) -> bool:
-    return not isinstance(_parameters(eqn), Refusal)
-
-
-def _parameters(eqn: JaxprEqn) -> dict[str, Any] | Refusal:
-    """Those to call the equation's rule with, if there is one that knows them all."""
-    name = builtin_name(eqn)
-    if (rule := RULES.get(name) or random.KEY_RULES.get(name)) is None:
-        return Refusal(
-            "there is no kernel for this primitive",
-            "write it in operations that have kernels (docs/operations.md)",
-        )
-    return parameters_for(rule, eqn.params)
-
-
-def is_accepted(eqn: JaxprEqn) -> bool:
-    """Whether the rule takes this very equation, found by trying it."""
-    types = [_type_of(atom) for atom in eqn.invars]
-    if not all(isinstance(extent, int) for type_ in types for extent in type_.shape):
-        return False
-    with FusionGuard(Fusion()) as fusion, located_at(None):
-        operands = [add_input(fusion, type_) for type_ in types]
-        return not isinstance(_by_rule(eqn, operands, list(map(_type_of, eqn.outvars))), Refusal)
-
-
-def _check_shapes(jaxpr: Jaxpr) -> None:
-    for var in [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]:
-        if not all(isinstance(extent, int) for extent in _type_of(var).shape):
-            raise FusionError(
-                f"kernels need known shapes, and {var.aval} is symbolic: export it without strict"
-            )
+def has_known_shapes(jaxpr: Jaxpr) -> bool:
+    """Tell whether no extent is symbolic, as under `jax.export` some may be."""
+    values = [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
+    return all(isinstance(extent, int) for var in values for extent in _type_of(var).shape)
 
 
 def _type_of(atom: Any) -> TensorType:
-    """Tokens and the like have neither shape nor dtype, and count as empty."""
+    """Return the type of a value. A token has neither shape nor dtype, and counts as empty."""
     shape = getattr(atom.aval, "shape", (0,))
     return TensorType(tuple(shape), getattr(atom.aval, "dtype", dtypes.DType(object)))
 
 
-def _literal(atom: Literal) -> TensorView:
+def _import_literal(atom: Literal) -> TensorView:
     type_ = _type_of(atom)
     if _is_plain(type_.dtype) and not type_.shape:
         return constant(atom.val, type_.dtype)
     # JAX can be set to keep whole arrays as literals. Like other constants, they are operands.
-    refusal = None if _is_plain(type_.dtype) or type_.dtype == float0 else _no_kernels(type_.dtype)
-    return define(OpaqueOp((), "constant", refusal, lambda: [atom.val], (type_,)))[0]
+    call = (), "constant", lambda: [atom.val], (type_,)
+    is_usable = _is_plain(type_.dtype) or type_.dtype == float0
+    return define(GlueOp(*call) if is_usable else XlaOp(*call, _no_kernels(type_.dtype)))[0]
 
 
 def _is_plain(dtype: Any) -> bool:
@@ -146,49 +175,45 @@ def _no_kernels(dtype: Any) -> Refusal:
     return Refusal(f"kernels do not compute with {dtype}", remedy)
 
 
-def _import(
-    eqn: JaxprEqn,
-    operands: list[TensorView],
-    fusion: Fusion,
-    left: Refusal | None,
-    in_xla: Callable[..., list[Any]],
-) -> Sequence[TensorView]:
+def _import_equation(
+    eqn: JaxprEqn, operands: Tensors, fusion: Fusion, left: Refusal | None, in_xla: Run
+) -> Tensors:
     types = tuple(_type_of(var) for var in eqn.outvars)
-    results = _by_rule(eqn, operands, types, left)
+    results = _apply_rule(eqn, operands, types, left)
     if isinstance(results, TensorView):
         return [results]
     if not isinstance(results, Refusal):
         return results
-    refusal = _unless_bodies_are_fused(eqn) if is_structural(eqn) else results
-    if refusal is not None and is_strict(eqn):
-        refusal = replace(refusal, is_forbidden=True)
-    name, pairs = eqn.primitive.name, tuple(taken_over(eqn).items())
-    opaque = OpaqueOp(tuple(operands), name, refusal, in_xla, types, taken_over=pairs)
+    refusal = _why_bodies_are_unfused(eqn) if primitives.is_structural(eqn) else results
+    call, pairs = (tuple(operands), eqn.primitive.name, in_xla, types), primitives.taken_over(eqn)
+    if refusal is None:
+        opaque: OpaqueOp = ControlFlowOp(*call) if primitives.has_bodies(eqn) else GlueOp(*call)
+    else:
+        opaque = XlaOp(*call, replace(refusal, is_forbidden=primitives.is_strict(eqn)))
+    opaque.taken_over = tuple(pairs.items())
     if eqn.effects:
         fusion.effects.append(opaque)
     return define(opaque)
 
 
-def _unless_bodies_are_fused(eqn: JaxprEqn) -> Refusal | None:
-    """A loop or branch is no fallback only if all that it computes is in fusions."""
-    if not (unfused := unfused_within(eqn)):
+def _why_bodies_are_unfused(eqn: JaxprEqn) -> Refusal | None:
+    """Return why a loop or branch is a fallback, or None if all its work is in fusions."""
+    if not (unfused := primitives.unfused_within(eqn)):
         return None
     names = ", ".join(dict.fromkeys(inner.primitive.name for inner in unfused))
     return Refusal(f"its body could not be made a fusion: {names}", "fuse the body on its own")
 
 
-def _by_rule(
-    eqn: JaxprEqn,
-    operands: list[TensorView],
-    types: Sequence[TensorType],
-    left: Refusal | None = None,
-) -> Imported:
-    """What forbids a kernel is a better reason than that it is `left` to XLA by choice."""
-    if isinstance(params := _parameters(eqn), Refusal):
+def _apply_rule(eqn: JaxprEqn, operands: Tensors, types: Types, left: Refusal | None) -> Imported:
+    """Apply the equation's rule. What forbids a kernel is a better reason than a choice."""
+    name = builtin_name(eqn)
+    if (rule := RULES.get(name) or random.KEY_RULES.get(name)) is None:
+        return NO_RULE
+    if isinstance(params := parameters_for(rule, eqn.params), Refusal):
         return params
-    if is_offloaded(eqn):
+    if primitives.is_offloaded(eqn):
         return Refusal("it is offloaded to the host", "keep it on the device")
-    if any(is_partial_sum(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
+    if any(primitives.is_partial_sum(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
         return Refusal("each device holds only a term of its value", "sum over the devices first")
     unusual = [t.dtype for t in (*(x.type for x in operands), *types) if not _is_plain(t.dtype)]
     for dtype in unusual:

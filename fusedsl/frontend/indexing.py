@@ -1,11 +1,10 @@
-"""Import rules for the primitives that read, or replace a box, at indices that come from data."""
+"""Import rules for the primitives that read or write at data-dependent indices."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from jax import lax
 
-from fusedsl.frontend.movement import integers, squeeze
+from fusedsl.frontend.movement import Integers, integers, squeeze
 from fusedsl.frontend.rules import imports
 from fusedsl.ir import dtypes
 from fusedsl.ir.dtypes import BOOL
@@ -16,9 +15,9 @@ from fusedsl.ops.elementwise import apply, where
 from fusedsl.ops.views import broadcast_in_dim, slice_along, view
 
 
-def column_of(table: TensorView, column: int) -> TensorView:
-    last = table.ndim - 1
-    return squeeze(slice_along(table, last, column, column + 1), dimensions=[last])
+def column_of(indices: TensorView, column: int) -> TensorView:
+    last = indices.ndim - 1
+    return squeeze(slice_along(indices, last, column, column + 1), dimensions=[last])
 
 
 def in_range(starts: TensorView, highest: int) -> TensorView:
@@ -26,7 +25,7 @@ def in_range(starts: TensorView, highest: int) -> TensorView:
 
 
 @imports("dynamic_slice")
-def _dynamic_slice(x: TensorView, *starts: TensorView, slice_sizes: Sequence[int]) -> TensorView:
+def _dynamic_slice(x: TensorView, *starts: TensorView, slice_sizes: Integers) -> TensorView:
     return view(DynamicSlice((), integers(slice_sizes)), x, *starts)
 
 
@@ -38,20 +37,20 @@ def _dynamic_update_slice(x: TensorView, update: TensorView, *starts: TensorView
 @imports("gather")
 def _gather(
     x: TensorView,
-    table: TensorView,
+    indices: TensorView,
     *,
     dimension_numbers: lax.GatherDimensionNumbers,
-    slice_sizes: Sequence[int],
+    slice_sizes: Integers,
     mode: lax.GatherScatterMode,
     fill_value: Any,
 ) -> TensorView:
     numbers = lax.GatherDimensionNumbers(*map(integers, dimension_numbers))
-    clamped = view(Gather(numbers, integers(slice_sizes)), x, table)
+    clamped = view(Gather(numbers, integers(slice_sizes)), x, indices)
     if mode != lax.GatherScatterMode.FILL_OR_DROP:
         return clamped
-    inside = constant(True, BOOL, table.shape[:-1])
+    inside = constant(True, BOOL, indices.shape[:-1])
     for column, axis in enumerate(numbers.start_index_map):
-        inside &= in_range(column_of(table, column), x.sizes[axis] - int(slice_sizes[axis]))
+        inside &= in_range(column_of(indices, column), x.sizes[axis] - int(slice_sizes[axis]))
     batch_axes = [axis for axis in range(clamped.ndim) if axis not in numbers.offset_dims]
     inside = broadcast_in_dim(inside, clamped.shape, batch_axes)
     return where(inside, clamped, constant(fill_value, x.dtype))

@@ -1,10 +1,10 @@
 """Import rules for the primitives that are views with static index maps."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
-from fusedsl.frontend.rules import imports
+from fusedsl.frontend.rules import RULES, imports
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Concatenate, Pad, Slice
 from fusedsl.ops.views import (
@@ -21,7 +21,7 @@ Integers = Sequence[int]
 
 
 def integers(values: Integers) -> tuple[int, ...]:
-    """Parameters may hold numpy's integers, which overflow."""
+    """Convert parameters to Python's integers, since NumPy's would overflow."""
     return tuple(map(int, values))
 
 
@@ -40,14 +40,8 @@ def squeeze(x: TensorView, *, dimensions: Integers) -> TensorView:
     return reshape(x, [n for axis, n in enumerate(x.shape) if axis not in dimensions])
 
 
-@imports("transpose")
-def _transpose(x: TensorView, *, permutation: Integers) -> TensorView:
-    return transpose(x, permutation)
-
-
-@imports("rev")
-def _reverse(x: TensorView, *, dimensions: Integers) -> TensorView:
-    return flip(x, dimensions)
+RULES["transpose"] = lambda x, *, permutation: transpose(x, permutation)
+RULES["rev"] = lambda x, *, dimensions: flip(x, dimensions)
 
 
 @imports("slice")
@@ -76,14 +70,14 @@ def _concatenate(*parts: TensorView, dimension: int) -> TensorView:
 
 
 @imports("stack")
-def _stack(*parts: TensorView, axis: int) -> TensorView:
+def stack(*parts: TensorView, axis: int) -> TensorView:
     return _concatenate(*(expand_dims(part, axis) for part in parts), dimension=axis)
 
 
 @imports("tile")
 def _tile(x: TensorView, *, reps: Integers) -> TensorView:
     pairs = list(zip(integers(reps), x.sizes, strict=True))
-    spread = broadcast_in_dim(x, sum(pairs, ()), range(1, 2 * x.ndim, 2))
+    spread = broadcast_in_dim(x, tuple(chain(*pairs)), range(1, 2 * x.ndim, 2))
     return reshape(spread, [copies * extent for copies, extent in pairs])
 
 

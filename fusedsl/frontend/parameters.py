@@ -1,7 +1,7 @@
-"""Which of an equation's parameters a rule is given. One that it does not name is never ignored.
+"""Choosing the parameters of an equation that its import rule is given.
 
-JAX keeps adding parameters, and some change the result. An equation that has such a one stays
-XLA's until its rule, or the table here, has learnt of it.
+JAX keeps adding parameters, and some change the result. So none is ever ignored: an equation with
+an unknown parameter stays with XLA until its rule names it, or the table here calls it harmless.
 """
 
 import functools
@@ -12,7 +12,7 @@ from typing import Any, get_args, get_type_hints
 from fusedsl.errors import Refusal
 from fusedsl_primitives import is_any_order
 
-# For each, whether a value leaves the elements of any primitive's result as they would be without.
+# For each parameter, a test of whether a value of it leaves every primitive's result unchanged.
 _IS_HARMLESS: dict[str, Callable[[Any], bool]] = {
     "accuracy": lambda value: value is None,
     "reduction_order": is_any_order,
@@ -24,7 +24,7 @@ _IS_HARMLESS: dict[str, Callable[[Any], bool]] = {
 
 
 def parameters_for(rule: Callable[..., Any], params: Mapping[str, Any]) -> dict[str, Any] | Refusal:
-    named, given = _named_by(rule), {}
+    named, given = _keywords_of(rule), {}
     for name, value in params.items():
         if name in named:
             given[name] = value
@@ -37,8 +37,8 @@ def parameters_for(rule: Callable[..., Any], params: Mapping[str, Any]) -> dict[
 
 
 @functools.cache
-def _named_by(rule: Callable[..., Any]) -> frozenset[str]:
-    """Its keyword-only parameters, and the keys of a `**rest: Unpack[SomeTypedDict]`."""
+def _keywords_of(rule: Callable[..., Any]) -> frozenset[str]:
+    """Return a rule's keyword-only parameters, and the keys of a `**rest: Unpack[TypedDict]`."""
     names: set[str] = set()
     for name, parameter in inspect.signature(rule).parameters.items():
         if parameter.kind is parameter.KEYWORD_ONLY:

@@ -9,15 +9,15 @@ import numpy as np
 
 from fusedsl.errors import Refusal
 from fusedsl.frontend.indexing import column_of
-from fusedsl.frontend.movement import Integers, integers
+from fusedsl.frontend.movement import Integers, integers, stack
 from fusedsl.frontend.rules import RULES, Imported, imports
-from fusedsl.ir.base import TensorType
 from fusedsl.ir.dtypes import U32
-from fusedsl.ir.nodes import OpaqueOp
+from fusedsl.ir.fusion import TensorType
+from fusedsl.ir.nodes import GlueOp
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ops.creation import constant
 from fusedsl.ops.elementwise import apply, convert
-from fusedsl.ops.threefry import Words, draw, random_bits, threefry
+from fusedsl.ops.random import MOST_DRAWS, Words, draw, random_bits, threefry
 from fusedsl.ops.views import broadcast_to
 
 # These only move keys, so their own rules apply to each word.
@@ -27,28 +27,30 @@ _MOVES = """broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice
 
 
 def is_default_key(dtype: Any) -> bool:
-    """A generator of the user's may have the same tag."""
+    """Tell whether `dtype` is that of Threefry keys. A user's generator may have the same tag."""
     return str(dtype) == "key<fry>" and dtype == jax.random.key_dtype("threefry2x32")
 
 
 def import_with_keys(
     primitive: str, operands: Sequence[TensorView], params: Any, types: Sequence[TensorType]
 ) -> Imported:
-    """For a primitive that has keys among its operands or results."""
-    given = [_unwrapped(x) if is_default_key(x.dtype) else x for x in operands]
+    """Import a primitive that has keys among its operands or results."""
+    given = [_unwrap_keys(x) if is_default_key(x.dtype) else x for x in operands]
     if primitive in KEY_RULES:
         results = [KEY_RULES[primitive](*given, **params)]
     elif primitive in _MOVES:
-        results = _word_by_word(RULES[primitive], given, params)
+        results = _apply_to_each_word(RULES[primitive], given, params)
     else:
         return Refusal("kernels do not apply it to keys", "apply it to jax.random.key_data(keys)")
     if isinstance(results[0], Refusal):
         return results[0]
     typed = zip(results, types, strict=True)
-    return [_wrapped(x, type_) if isinstance(x, Words) else x for x, type_ in typed]
+    return [_wrap_keys(x, type_) if isinstance(x, Words) else x for x, type_ in typed]
 
 
-def _word_by_word(rule: Callable[..., Any], operands: Sequence[Any], params: Any) -> list[Any]:
+def _apply_to_each_word(
+    rule: Callable[..., Any], operands: Sequence[Any], params: Any
+) -> list[Any]:
     high, low = (
         rule(*(x[word] if isinstance(x, Words) else x for x in operands), **params)
         for word in (0, 1)
@@ -66,25 +68,23 @@ def _as_data(keys: jax.Array) -> list[jax.Array]:
     return [jax.random.key_data(keys)]
 
 
-def _stacked(words: Words) -> TensorView:
-    stacked = RULES["stack"](*words, axis=words.high.ndim)
-    assert isinstance(stacked, TensorView)
-    return stacked
+def _stack_words(words: Words) -> TensorView:
+    return stack(*words, axis=words.high.ndim)
 
 
-def _wrapped(words: Words, type_: TensorType) -> TensorView:
-    data = _stacked(Words(*(broadcast_to(word, type_.shape) for word in words)))
-    return define(OpaqueOp((data,), "wrap", None, _as_keys, (type_,)))[0]
+def _wrap_keys(words: Words, type_: TensorType) -> TensorView:
+    data = _stack_words(Words(*(broadcast_to(word, type_.shape) for word in words)))
+    return define(GlueOp((data,), "wrap", _as_keys, (type_,)))[0]
 
 
-def _unwrapped(keys: TensorView) -> Words:
-    if isinstance(keys.definition, OpaqueOp) and keys.definition.run is _as_keys:
-        return _words(keys.definition.inputs[0])
+def _unwrap_keys(keys: TensorView) -> Words:
+    if isinstance(keys.definition, GlueOp) and keys.definition.run is _as_keys:
+        return _unstack_words(keys.definition.inputs[0])
     type_ = TensorType((*keys.shape, 2), U32)
-    return _words(define(OpaqueOp((keys,), "unwrap", None, _as_data, (type_,)))[0])
+    return _unstack_words(define(GlueOp((keys,), "unwrap", _as_data, (type_,)))[0])
 
 
-def _words(data: TensorView, *, impl: Any = None) -> Words:
+def _unstack_words(data: TensorView, *, impl: Any = None) -> Words:
     return Words(column_of(data, 0), column_of(data, 1))
 
 
@@ -93,30 +93,30 @@ def _seed(seed: TensorView, *, impl: Any) -> Words:
     return Words(convert(high, U32), convert(seed, U32))
 
 
-def _unless_drawn_otherwise(shape: Integers, streams: int) -> Refusal | None:
+def _refusal_to_draw(shape: Integers, streams: int) -> Refusal | None:
     if not jax.threefry_partitionable.value:
         return Refusal("jax_threefry_partitionable is off", "turn it on, as JAX does by default")
     if streams != 1:
         return Refusal("it draws several streams", "draw each from a key of its own")
-    if math.prod(shape) >= 2**32:
+    if math.prod(shape) >= MOST_DRAWS:
         return Refusal("it draws 2**32 numbers or more", "draw them in parts, from split keys")
     return None
 
 
 def _split(key: Words, *, shape: Integers) -> Words | Refusal:
-    refusal = _unless_drawn_otherwise(shape, 1)
+    refusal = _refusal_to_draw(shape, 1)
     return draw(key, integers(shape)) if refusal is None else refusal
 
 
 def _bits(key: Words, *, shape: Integers, bit_width: int, num_streams: int = 1) -> Imported:
-    refusal = _unless_drawn_otherwise(shape, num_streams)
+    refusal = _refusal_to_draw(shape, num_streams)
     dtype = np.dtype(f"uint{bit_width}")
     return random_bits(key, integers(shape), dtype) if refusal is None else refusal
 
 
 KEY_RULES: dict[str, Callable[..., Any]] = {
-    "random_wrap": _words,
-    "random_unwrap": _stacked,
+    "random_wrap": _unstack_words,
+    "random_unwrap": _stack_words,
     "random_clone": lambda key: key,
     "random_seed": _seed,
     "random_split": _split,

@@ -1,28 +1,97 @@
-"""A Fusion for one call: its extents are integers, and its nodes are those that kernels have."""
+"""Specializing a Fusion for one call: extents become integers, and scalars become constants."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from fusedsl.analysis.assumptions import AssumedRanges
 from fusedsl.errors import FusionError
-from fusedsl.ir.attributes import with_counterparts
-from fusedsl.ir.base import Expr
-from fusedsl.ir.binding import bind, known
-from fusedsl.ir.copying import Copier
 from fusedsl.ir.declarations import alias_fault
 from fusedsl.ir.dtypes import U32
-from fusedsl.ir.extent import Scalar
-from fusedsl.ir.fusion import Fusion, describe
+from fusedsl.ir.edit.attributes import with_counterparts
+from fusedsl.ir.edit.cloner import Copier
+from fusedsl.ir.extent import KINDS, Scalar, kind_of, value_of
+from fusedsl.ir.fusion import Assumption, Expr, Fusion, describe
 from fusedsl.ir.nodes import ExtentOp, FullOp, IotaOp, Literal, ReductionOp, ViewOp
-from fusedsl.ir.signs import Sign, Signs, assumed_signs
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.verifier import fault_of
 from fusedsl.ir.views import Broadcast
 from fusedsl.ops.creation import check_fits
-from fusedsl.ops.threefry import MOST_DRAWS
+from fusedsl.ops.random import MOST_DRAWS
+
+Bound = dict[Scalar, Any]
+
+_TESTS: dict[str, Any] = {
+    "positive": lambda value: value > 0,
+    "non_negative": lambda value: value >= 0,
+    "equal": operator.eq,
+}
+
+
+def bind(fusion: Fusion, arguments: Sequence[Any]) -> Bound:
+    """Return the value of each scalar at a call, and check the shapes and the assumptions.
+
+    An argument is a shape, or has one. A scalar is bound only if it is a Python number.
+    """
+    if len(arguments) != len(fusion.inputs):
+        count = len(fusion.inputs)
+        raise FusionError(f"{fusion.name} takes {count} arguments, not {len(arguments)}")
+    shapes = [tuple(x) if isinstance(x, tuple | list) else np.shape(x) for x in arguments]
+    given = dict(zip(fusion.inputs, arguments, strict=True))
+    bound: Bound = {}
+    for scalar in fusion.container.of(Scalar):
+        if scalar.source is not None and kind_of(given[scalar.source]) in KINDS:
+            bound[scalar] = _number(fusion, scalar, given[scalar.source])
+    for tensor, shape in zip(fusion.inputs, shapes, strict=True):
+        if len(shape) != tensor.ndim:
+            raise FusionError(f"{tensor.signature} of {fusion.name} cannot have the shape {shape}")
+        for extent, size in zip(tensor.shape, shape, strict=True):
+            if isinstance(extent, Scalar) and extent.formula is None and extent.source is None:
+                bound.setdefault(extent, size)
+    for number, (tensor, shape) in enumerate(zip(fusion.inputs, shapes, strict=True)):
+        if (expected := known(tensor.shape, bound)) != shape:
+            raise FusionError(
+                f"argument {number} of {fusion.name} has shape {shape}, not {expected}"
+            )
+    for assumption in fusion.assumptions:
+        _check(fusion, assumption, bound)
+    return bound
+
+
+def _check(fusion: Fusion, assumption: Assumption, bound: Bound) -> None:
+    """Check an assumption. One about an array or a traced scalar is taken on trust."""
+    try:
+        values = [value_of(value, bound) for value in assumption.values]
+    except (KeyError, ArithmeticError):
+        return
+    if None not in map(kind_of, values) and not _TESTS[assumption.kind](*values):
+        found = " and ".join(map(str, values))
+        raise FusionError(f"{fusion.name} assumes that {assumption}, but got {found}")
+
+
+def _number(fusion: Fusion, scalar: Scalar, value: Any) -> Any:
+    if KINDS.index(kind_of(value)) > KINDS.index(scalar.kind):  # type: ignore[arg-type]
+        raise FusionError(f"{scalar} of {fusion.name} is {value!r}, not {scalar.kind.__name__}")
+    return scalar.kind(value)
+
+
+def known(numbers: Sequence[Any], bound: Bound) -> tuple[Any, ...]:
+    try:
+        return tuple(value_of(number, bound) for number in numbers)
+    except KeyError as error:
+        scalar = error.args[0]
+        cure = "pass it as a Python int" if scalar.source is not None else "no input has it"
+        raise FusionError(f"the extent {scalar} is not known at the call: {cure}") from None
+    except ZeroDivisionError:
+        raise FusionError(f"at these shapes, {list(numbers)} divides by zero") from None
+    except OverflowError:
+        raise FusionError(f"at these arguments, {list(numbers)} overflows") from None
 
 
 def specialize(fusion: Fusion, arguments: Sequence[Any]) -> Fusion:
-    """`arguments` are shapes, or have one. Tensors keep their names; domains are untransformed.
+    """Return `fusion` for these arrays or shapes, with its tensors' names and no schedule.
 
     What the assumptions decide is simplified here, since JAX's operations cannot carry them.
     """
@@ -46,14 +115,14 @@ class _Specializer(Copier):
     def __init__(self, fusion: Fusion, arguments: Sequence[Any]) -> None:
         super().__init__(fusion)
         self.bound = bind(fusion, arguments)
-        self.assumed, self.signs = assumed_signs(fusion.assumptions), Signs()
+        self.ranges = AssumedRanges(fusion.assumptions)
 
     def counterpart(self, val: Any) -> Any:
         return known([val], self.bound)[0] if isinstance(val, Scalar) else self.moved[val]
 
     def assume(self, tensors: Sequence[TensorView]) -> None:
         for tensor in tensors:
-            self.signs.assume(self.moved[tensor], self.assumed.get(tensor, Sign.UNKNOWN))
+            self.ranges.follow(tensor, self.moved[tensor])
 
     def specialize(self, old: Expr) -> None:
         expr = with_counterparts(old, self.counterpart)
@@ -62,14 +131,13 @@ class _Specializer(Copier):
             expr = FullOp((), Literal.of(expr.extent, expr.dtype), expr.shape)
         if fault := fault_of(expr) or _late_fault(expr, old):
             raise FusionError(fault)
-        expr = self.signs.simplified(expr)
+        expr = self.ranges.simplify(expr)
         self.copy_expr(old, expr)
-        self.signs.follow(expr)
         self.assume(old.outputs)
 
 
 def _late_fault(expr: Expr, old: Expr) -> str | None:
-    """What is well formed, but would have been refused had the extents been known."""
+    """Return why `expr` would have been refused, had its extents been known when it was built."""
     match expr:
         case ViewOp(inputs=(x,), view=Broadcast(shape=shape, axes=axes)):
             for declared, size, axis in zip(old.inputs[0].shape, x.shape, axes, strict=True):

@@ -1,4 +1,9 @@
-"""Import rules for pooling. A small window is a few shifted views, which fuse like any others."""
+"""Import rules for pooling, its derivatives, and reductions with a given combiner.
+
+A tap is what all windows hold at one offset. It is a shifted view, which fuses like any other:
+
+    reduce_window_max(x, size=2, stride=2)  ->  max(x[0:-1:2], x[1::2])
+"""
 
 import functools
 import itertools
@@ -12,7 +17,7 @@ from fusedsl.frontend.movement import Integers, integers
 from fusedsl.frontend.rules import RULES, Imported, imports
 from fusedsl.ir import dtypes
 from fusedsl.ir.dtypes import BOOL, I32, widened
-from fusedsl.ir.monoids import Plain
+from fusedsl.ir.monoids import BinaryReduction
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Pad, Slice, Window
 from fusedsl.ops.creation import constant
@@ -41,54 +46,47 @@ class Sliding:
     padding: Pad
 
     @staticmethod
-    def of(
-        window_dimensions: Integers,
-        window_strides: Integers,
-        padding: Sequence[Integers],
-        base_dilation: Integers | None = None,
-        window_dilation: Integers | None = None,
-    ) -> "Sliding":
-        ones = (1,) * len(padding)
-        window = Window(
-            *map(integers, (window_dimensions, window_strides, window_dilation or ones))
-        )
-        pairs = zip(padding, base_dilation or ones, strict=True)
-        return Sliding(window, Pad(tuple((int(a), int(b), int(gap) - 1) for (a, b), gap in pairs)))
+    def of(**params: Unpack[WindowParameters]) -> "Sliding":
+        ones = (1,) * len(params["padding"])
+        dilations = params.get("window_dilation") or ones
+        geometry = params["window_dimensions"], params["window_strides"], dilations
+        pairs = zip(params["padding"], params.get("base_dilation") or ones, strict=True)
+        widths = tuple((int(low), int(high), int(gap) - 1) for (low, high), gap in pairs)
+        return Sliding(Window(*map(integers, geometry)), Pad(widths))
 
     @property
     def size(self) -> int:
         return math.prod(self.window.sizes)
 
-    def padded(self, x: TensorView, fill: Any) -> TensorView:
+    def pad(self, x: TensorView, fill: Any) -> TensorView:
         is_needed = any(map(any, self.padding.widths))
         return view(self.padding, x, constant(fill, x.dtype)) if is_needed else x
 
-    def counts(self, padded: TensorView) -> tuple[Any, ...]:
+    def output_shape(self, padded: TensorView) -> tuple[Any, ...]:
         return self.window.result_shape([padded.shape])[: padded.ndim]
 
-    def places(self) -> Iterator[tuple[int, ...]]:
-        """In a window, in row-major order."""
+    def offsets(self) -> Iterator[tuple[int, ...]]:
+        """Yield the positions within a window, in row-major order."""
         return itertools.product(*map(range, self.window.sizes))
 
     def slices(self, padded: TensorView) -> Iterator[Slice]:
-        """For each place in a window, what all windows have there."""
-        counts, strides = self.counts(padded), self.window.strides
-        for place in self.places():
-            starts = tuple(i * gap for i, gap in zip(place, self.window.dilations, strict=True))
+        """Yield, for each position within a window, the slice that all windows have there."""
+        counts, strides = self.output_shape(padded), self.window.strides
+        for offset in self.offsets():
+            starts = tuple(i * gap for i, gap in zip(offset, self.window.dilations, strict=True))
             axes = zip(starts, counts, strides, strict=True)
-            yield Slice(
-                starts, tuple(start + (n - 1) * step + 1 for start, n, step in axes), strides
-            )
+            stops = tuple(start + (n - 1) * step + 1 for start, n, step in axes)
+            yield Slice(starts, stops, strides)
 
     def taps(self, x: TensorView, fill: Any) -> list[TensorView]:
-        padded = self.padded(x, fill)
-        if 0 in (counts := self.counts(padded)):
-            return [constant(0, x.dtype, counts)] * self.size
+        padded = self.pad(x, fill)
+        if 0 in (shape := self.output_shape(padded)):
+            return [constant(0, x.dtype, shape)] * self.size
         return [view(part, padded) for part in self.slices(padded)]
 
 
 def combine_all(operation: str, parts: Sequence[TensorView]) -> TensorView:
-    """In runs of eight, so that rounding errors stay small."""
+    """Combine `parts` in a tree with runs of eight, so that rounding errors stay small."""
     while len(parts) > 1:
         runs = [parts[start : start + 8] for start in range(0, len(parts), 8)]
         parts = [functools.reduce(functools.partial(apply, operation), run) for run in runs]
@@ -97,10 +95,11 @@ def combine_all(operation: str, parts: Sequence[TensorView]) -> TensorView:
 
 
 def _pool(operation: str, x: TensorView, **params: Unpack[WindowParameters]) -> TensorView:
-    sliding, (identity, wide) = Sliding.of(**params), Plain(operation, x.dtype).identity[0]
+    sliding = Sliding.of(**params)
+    identity, wide = BinaryReduction(operation, x.dtype).identity[0]
     if 0 < sliding.size <= MOST_TAPS:
         return convert(combine_all(operation, sliding.taps(convert(x, wide), identity)), x.dtype)
-    windows = view(sliding.window, sliding.padded(x, identity))
+    windows = view(sliding.window, sliding.pad(x, identity))
     return reduce(operation, windows, range(x.ndim, 2 * x.ndim))
 
 
@@ -108,8 +107,8 @@ _POOLS = {"sum": "add", "max": "max", "min": "min"}
 RULES.update({f"reduce_window_{name}": functools.partial(_pool, op) for name, op in _POOLS.items()})
 
 
-def _associative(jaxpr: Any, operands: Sequence[TensorView]) -> str | Refusal:
-    """The one operation that a reduction's function applies to its two arguments."""
+def _combiner_of(jaxpr: Any, operands: Sequence[TensorView]) -> str | Refusal:
+    """Return the associative operation that `jaxpr` applies to its two arguments."""
     match jaxpr.eqns, operands:
         case [eqn], [_, _] if set(map(id, eqn.invars)) == set(map(id, jaxpr.invars)):
             is_known = builtin_name(eqn) in ("add", "mul", "max", "min", "and", "or", "xor")
@@ -126,29 +125,29 @@ def _associative(jaxpr: Any, operands: Sequence[TensorView]) -> str | Refusal:
 def _reduce_window(
     *operands: TensorView, jaxpr: Any, consts: Any, **params: Unpack[WindowParameters]
 ) -> Imported:
-    if isinstance(operation := _associative(jaxpr, operands), Refusal):
+    if isinstance(operation := _combiner_of(jaxpr, operands), Refusal):
         return operation
     return apply(operation, operands[1], _pool(operation, operands[0], **params))
 
 
 @imports("reduce")
 def _reduce(*operands: TensorView, jaxpr: Any, dimensions: Integers, computation: Any) -> Imported:
-    if isinstance(operation := _associative(jaxpr, operands), Refusal):
+    if isinstance(operation := _combiner_of(jaxpr, operands), Refusal):
         return operation
     return apply(operation, operands[1], reduce(operation, operands[0], dimensions))
 
 
-def _never_chosen(comparison: str, x: TensorView) -> Any:
+def _losing_value(comparison: str, x: TensorView) -> Any:
     return dtypes.lowest(x.dtype) if comparison == "ge" else dtypes.highest(x.dtype)
 
 
-def _chosen(
+def _select_label(
     comparison: str,
     taps: Sequence[TensorView],
     labels: Sequence[TensorView],
     skipped: Sequence[TensorView] = (),
 ) -> TensorView:
-    """The label of the tap that XLA's gradient picks: the one in hand stays while it compares well.
+    """Return the label of the tap that XLA's gradient picks: the best so far wins `comparison`.
 
     `skipped` says where each tap after the first is passed over. XLA's tangent may pick another of
     equal taps, since it walks a padded window in no fixed order. Ours is the gradient's transpose.
@@ -165,32 +164,32 @@ def _chosen(
 def _tangent_of_extremum(
     tangent: TensorView, x: TensorView, *, select_prim: Any, **params: Unpack[WindowParameters]
 ) -> Imported:
-    sliding, fill = Sliding.of(**params), _never_chosen(select_prim.name, x)
+    sliding, fill = Sliding.of(**params), _losing_value(select_prim.name, x)
     if sliding.size > MOST_TAPS:
         return TOO_LARGE
     taps = [constant(fill, x.dtype), *sliding.taps(x, fill)]
     tangents = [constant(0, tangent.dtype), *sliding.taps(tangent, 0)]
     in_padding = sliding.taps(constant(False, BOOL, x.shape), True)  # or it would displace a NaN
-    return _chosen(select_prim.name, taps, tangents, in_padding)
+    return _select_label(select_prim.name, taps, tangents, in_padding)
 
 
 @imports("select_and_scatter_add")
 def _gradient_of_extremum(
     source: TensorView, x: TensorView, *, select_prim: Any, **params: Unpack[WindowParameters]
 ) -> Imported:
-    sliding, fill = Sliding.of(**params), _never_chosen(select_prim.name, x)
+    sliding, fill = Sliding.of(**params), _losing_value(select_prim.name, x)
     if sliding.size > MOST_TAPS:
         return TOO_LARGE
     if source.size == 0:
         return constant(0, source.dtype, x.shape)
     numbers = [constant(number, I32) for number in range(sliding.size)]
-    winner = _chosen(select_prim.name, sliding.taps(x, fill), numbers)
+    winner = _select_label(select_prim.name, sliding.taps(x, fill), numbers)
     wide, shares = convert(source, widened(source.dtype)), []
-    for number, part in zip(numbers, sliding.slices(sliding.padded(x, fill)), strict=True):
-        axes = zip(
-            part.starts, part.stops, part.strides, x.sizes, sliding.padding.widths, strict=True
-        )
-        widths: Any = tuple((a - low, n + low - b, step - 1) for a, b, step, n, (low, _, _) in axes)
+    lows = [low for low, _, _ in sliding.padding.widths]
+    for number, part in zip(numbers, sliding.slices(sliding.pad(x, fill)), strict=True):
+        # The transpose of taking a tap is a pad that puts its elements back.
+        axes = zip(part.starts, part.stops, part.strides, x.sizes, lows, strict=True)
+        widths: Any = tuple((a - low, n + low - b, step - 1) for a, b, step, n, low in axes)
         share = where(apply("eq", winner, number), wide, 0.0)
         shares.append(view(Pad(widths), share, constant(0, wide.dtype)))
     return convert(combine_all("add", shares), source.dtype)

@@ -4,7 +4,7 @@ from typing import Any
 
 from fusedsl.errors import FusionError
 from fusedsl.ir.dtypes import COMPLEX, NUMBERS
-from fusedsl.ir.extent import Scalar, kind_of, may_equal
+from fusedsl.ir.extent import Scalar, kind_of, may_equal, may_match
 from fusedsl.ir.fusion import Assumption, Fusion
 from fusedsl.ir.tensor import TensorView
 
@@ -23,8 +23,7 @@ def alias(fusion: Fusion, output: TensorView, overwritten: TensorView) -> None:
 def alias_fault(output: TensorView, overwritten: TensorView) -> str | None:
     if output.dtype in COMPLEX:
         return f"{output.signature} is complex, and is put together outside the kernels"
-    fits = output.dtype == overwritten.dtype and output.ndim == overwritten.ndim
-    if fits and all(map(may_equal, output.shape, overwritten.shape)):
+    if output.dtype == overwritten.dtype and may_match(output.shape, overwritten.shape):
         return None
     return f"{output.signature} does not fit the memory of {overwritten.signature}"
 

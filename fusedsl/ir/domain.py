@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import cast
 
-from fusedsl.ir.base import Statement, Val
 from fusedsl.ir.extent import Extent, ceil_div
-from fusedsl.ir.fusion import Fusion
-from fusedsl.ir.index import Coordinates, Index
-from fusedsl.ir.predicate import ALWAYS, Predicate
+from fusedsl.ir.fusion import Fusion, Statement, Val
+from fusedsl.ir.index import ALWAYS, Coordinates, Index, Predicate
 
 
 class ParallelType(Enum):
@@ -36,7 +34,7 @@ class IterDomain(Val):
 
     @property
     def size(self) -> int:
-        """The extent, in a Fusion whose shapes are all known."""
+        """Return the extent, in a Fusion whose shapes are all known."""
         return cast(int, self.extent)
 
     def __repr__(self) -> str:
@@ -49,7 +47,7 @@ Positions = dict[IterDomain, Index]
 
 @dataclass(eq=False, repr=False)
 class Split(Statement):
-    """`source = outer * extent of inner + inner`. Where that overshoots, iterations are idle."""
+    """`source = outer * extent of inner + inner`. Iterations that overshoot are masked."""
 
     prefix = "split"
     source: IterDomain
@@ -119,7 +117,7 @@ SWIZZLES: dict[str, tuple[Shuffle, Shuffle]] = {
 
 @dataclass(eq=False, repr=False)
 class Swizzle2D(Statement):
-    """The points of two axes, in another order."""
+    """Visits the points of two axes in another order."""
 
     prefix = "swizzle"
     x: IterDomain
@@ -169,7 +167,8 @@ class TensorDomain:
     def split(self, axis: int, factor: int, is_inner: bool = True) -> None:
         source = self.leaf[axis]
         factor = 1 if source.extent == 1 else factor  # no index can tell such iterations apart
-        extents = [ceil_div(source.extent, factor), factor][:: 1 if is_inner else -1]
+        rest = ceil_div(source.extent, factor)
+        extents = (rest, factor) if is_inner else (factor, rest)
         outer, inner = (IterDomain(source.fusion, n, source.is_reduction) for n in extents)
         self._record(Split(source, outer, inner, factor, is_inner), axis)
 
@@ -191,7 +190,7 @@ class TensorDomain:
     def reduced_point(
         self, element: Sequence[Index], loops: Sequence[Index]
     ) -> tuple[Coordinates, Predicate]:
-        """The point of `element` that the reduced loops visit, and whether they visit one."""
+        """Return the point of `element` that the reduced loops visit, and its mask."""
         at = dict(zip((axis for axis in self.leaf if axis.is_reduction), loops, strict=True))
         real, given = ALWAYS, iter(element)
         for transform in reversed(self.transforms):
@@ -200,7 +199,7 @@ class TensorDomain:
         return tuple(at[a] if a.is_reduction else next(given) for a in self.logical), real
 
     def to_logical(self, leaf: Sequence[Index]) -> tuple[Coordinates, Predicate]:
-        """The point that an iteration visits, and whether the iteration is a real one."""
+        """Return the point that an iteration visits, and the mask that says whether it is real."""
         at = dict(zip(self.leaf, leaf, strict=True))
         real = ALWAYS
         for transform in reversed(self.transforms):
@@ -208,7 +207,7 @@ class TensorDomain:
         return tuple(at[axis] for axis in self.logical), real
 
     def to_leaf(self, element: Sequence[Index]) -> Coordinates:
-        """The iteration that computes `element`. Reduction loops are given as zero."""
+        """Return the iteration that computes `element`. Reduction loops are given as zero."""
         given = iter(element)
         at = {axis: Index() if axis.is_reduction else next(given) for axis in self.logical}
         for transform in self.transforms:

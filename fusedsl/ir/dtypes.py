@@ -26,7 +26,7 @@ COMPLEX = tuple(PART_OF)
 
 
 def widened(dtype: DType) -> DType:
-    """The type in which arithmetic on `dtype` is carried out and accumulated."""
+    """Return the type in which arithmetic on `dtype` is carried out and accumulated."""
     return F32 if dtype in HALVES else dtype
 
 

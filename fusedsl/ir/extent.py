@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fusedsl import limits
 from fusedsl.errors import FusionError
-from fusedsl.ir.base import Val
-from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.fusion import Fusion, Val, postorder
+from fusedsl.support import limits
 
 if TYPE_CHECKING:
     from fusedsl.ir.tensor import TensorView
@@ -31,6 +30,11 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 _RIGHT_NEUTRAL = {"+": 0, "-": 0, "*": 1, "//": 1}
 _LONGEST_SPELLED = 32  # operations; a longer formula is printed by its name
+
+
+def _operators(symbol: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Make the method for an operator, and the one for a Scalar on its right."""
+    return lambda x, other: combine(symbol, x, other), lambda x, other: combine(symbol, other, x)
 
 
 class Scalar(Val):
@@ -60,47 +64,18 @@ class Scalar(Val):
 
     @property
     def is_abbreviated(self) -> bool:
-        """Written out, a chain of formulas could be too deep to print, or double at each link."""
+        """Tell whether it prints as its name. A chain of formulas could double at each link."""
         return self.length > _LONGEST_SPELLED
 
     def forget_schedule(self) -> None:
         pass
 
-    def __add__(self, other: Any) -> Any:
-        return combine("+", self, other)
-
-    def __radd__(self, other: Any) -> Any:
-        return combine("+", self, other)
-
-    def __sub__(self, other: Any) -> Any:
-        return combine("-", self, other)
-
-    def __rsub__(self, other: Any) -> Any:
-        return combine("-", other, self)
-
-    def __mul__(self, other: Any) -> Any:
-        return combine("*", self, other)
-
-    def __rmul__(self, other: Any) -> Any:
-        return combine("*", self, other)
-
-    def __truediv__(self, other: Any) -> Any:
-        return combine("/", self, other)
-
-    def __rtruediv__(self, other: Any) -> Any:
-        return combine("/", other, self)
-
-    def __floordiv__(self, other: Any) -> Any:
-        return combine("//", self, other)
-
-    def __rfloordiv__(self, other: Any) -> Any:
-        return combine("//", other, self)
-
-    def __mod__(self, other: Any) -> Any:
-        return combine("%", self, other)
-
-    def __rmod__(self, other: Any) -> Any:
-        return combine("%", other, self)
+    __add__ = __radd__ = _operators("+")[0]  # so that `1 + n` is the same Scalar as `n + 1`
+    __mul__ = __rmul__ = _operators("*")[0]
+    __sub__, __rsub__ = _operators("-")
+    __truediv__, __rtruediv__ = _operators("/")
+    __floordiv__, __rfloordiv__ = _operators("//")
+    __mod__, __rmod__ = _operators("%")
 
     def __neg__(self) -> Any:
         return combine("*", self, -1)
@@ -133,8 +108,8 @@ def kind_of(number: Any) -> type | None:
 
 
 def combine(symbol: str, left: Any, right: Any) -> Any:
-    """Python's arithmetic on two numbers, either of which may be a Scalar."""
-    left, right = (_as_python(x) for x in (left, right))
+    """Apply Python's arithmetic to two numbers, either of which may be a Scalar."""
+    left, right = (x.item() if isinstance(x, np.number) else x for x in (left, right))
     kinds = [kind_of(left), kind_of(right), float if symbol == "/" else int]
     if None in kinds:
         return NotImplemented
@@ -151,12 +126,8 @@ def combine(symbol: str, left: Any, right: Any) -> Any:
     return derived(scalars[0].fusion, (symbol, left, right), kind)
 
 
-def _as_python(number: Any) -> Any:
-    return number.item() if isinstance(number, np.number) else number
-
-
 def derived(fusion: Fusion, formula: tuple[Any, ...], kind: type) -> Scalar:
-    """Equal formulas are one Scalar, so extents that are computed alike are known to be equal."""
+    """Return the one Scalar of `formula`, so that extents computed alike are known to be equal."""
     key = tuple(x if isinstance(x, Scalar) else repr(x) for x in formula)
     if fusion.container.shared.get(key) not in fusion:
         fusion.container.shared[key] = Scalar(fusion, formula, kind)
@@ -176,12 +147,16 @@ def ceil_div(extent: Extent, divisor: Extent) -> Extent:
 
 
 def may_equal(a: Extent, b: Extent) -> bool:
-    """Symbolic extents are taken to agree, and are checked at the call."""
+    """Tell whether two extents may be equal. Symbolic ones are checked at the call."""
     return isinstance(a, Scalar) or isinstance(b, Scalar) or a == b
 
 
+def may_match(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(may_equal, a, b))
+
+
 def known_equal(a: Extent, b: Extent) -> bool:
-    """Whether they are one, or have been declared equal, perhaps by way of others."""
+    """Tell whether two extents are the same or are declared equal, perhaps by way of others."""
     scalars = [x for x in (a, b) if isinstance(x, Scalar)]
     assumptions = scalars[0].fusion.assumptions if scalars else []
     pairs, equal = [values for kind, values in assumptions if kind == "equal"], {a}
@@ -191,20 +166,12 @@ def known_equal(a: Extent, b: Extent) -> bool:
 
 
 def formulas_behind(scalar: Scalar, done: Container[Scalar]) -> list[Scalar]:
-    """It and the scalars that it is computed from, short of those `done`, operands first."""
-    order: dict[Scalar, None] = {}
-    pending = [(scalar, False)]
-    while pending:
-        current, is_ready = pending.pop()
-        if is_ready:
-            order[current] = None
-        elif current not in order and current not in done:
-            pending += [(current, True), *((x, False) for x in reversed(current.operands))]
-    return list(order)
+    """Return `scalar` and those that it is computed from, short of `done`, operands first."""
+    return postorder([scalar], lambda x: x.operands, done)
 
 
 def value_of(number: Any, bound: dict[Scalar, Any]) -> Any:
-    """Adds what it computes to `bound`. Raises KeyError, with a scalar that is not bound."""
+    """Evaluate `number`, and add the steps to `bound`. Raise KeyError with an unbound scalar."""
     if not isinstance(number, Scalar):
         return number
     for scalar in formulas_behind(number, bound):

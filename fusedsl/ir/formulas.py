@@ -1,12 +1,17 @@
-"""Arithmetic as data: small hashable trees over the operation table, with numbered variables."""
+"""Formulas: small trees over the operation table, with numbered variables.
+
+`call("exp", call("div", 0, 1))` is `exp(x0 / x1)`. Unlike the nodes of a loop body, a formula reads
+no tensor and compares by value, so it can be part of a monoid and be saved with it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from fusedsl.ir.dtypes import F64, DType
+from fusedsl.ir.monoids import Arithmetic
 from fusedsl.ir.nodes import Literal
 
 
@@ -19,11 +24,6 @@ class Call:
 Formula = Call | Literal | int
 
 
-class Arithmetic(Protocol):
-    def constant(self, value: Any, dtype: DType) -> Any: ...
-    def compute(self, operation: str, *operands: Any) -> Any: ...
-
-
 def call(operation: str, *operands: Formula) -> Call:
     return Call(operation, operands)
 
@@ -33,7 +33,7 @@ def number(value: float) -> Literal:
 
 
 def evaluate(formula: Formula, do: Arithmetic, variables: Sequence[Any], dtype: DType) -> Any:
-    """Its numbers take the type `dtype`."""
+    """Compute `formula` with the arithmetic `do`. Its constants take the type `dtype`."""
     match formula:
         case Call(operation, operands):
             return do.compute(operation, *(evaluate(x, do, variables, dtype) for x in operands))
@@ -43,16 +43,18 @@ def evaluate(formula: Formula, do: Arithmetic, variables: Sequence[Any], dtype: 
 
 
 def parts_of(formula: Formula) -> Iterator[Formula]:
+    """Yield every part of `formula` after its operands."""
+    if isinstance(formula, Call):
+        for operand in formula.operands:
+            yield from parts_of(operand)
     yield formula
-    for operand in formula.operands if isinstance(formula, Call) else ():
-        yield from parts_of(operand)
 
 
 def variables_in(formula: Formula) -> set[int]:
     return {part for part in parts_of(formula) if isinstance(part, int)}
 
 
-def renumbered(formula: Formula, numbers: dict[int, int]) -> Formula:
+def renumber(formula: Formula, numbers: dict[int, int]) -> Formula:
     if isinstance(formula, Call):
-        return call(formula.operation, *(renumbered(x, numbers) for x in formula.operands))
+        return call(formula.operation, *(renumber(x, numbers) for x in formula.operands))
     return numbers[formula] if isinstance(formula, int) else formula

@@ -1,25 +1,26 @@
-"""A Fusion, and the guard that makes one current."""
+"""A Fusion, the statements that it owns, and the guard that makes one current."""
 
 from __future__ import annotations
 
 import copy
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from dataclasses import dataclass, field, fields
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from fusedsl.errors import FusionError
-from fusedsl.ir.container import Container
 from fusedsl_primitives import caller_location
 
 if TYPE_CHECKING:
-    from fusedsl.ir.base import Expr, Statement, Val
-    from fusedsl.ir.extent import Extent, Scalar
+    from fusedsl.ir.extent import Extent, Scalar, Shape
     from fusedsl.ir.tensor import TensorView
 
+_GIVEN_OUT = re.compile(r"([Tnei]|split|merge|swizzle)\d+")
+T = TypeVar("T")
 Location = tuple[str, int] | None  # a file and a line of the user's
 ScheduleStep = tuple[Any, ...]  # its name, a tensor's name, then ints, strings or tuples of ints
 
@@ -27,9 +28,147 @@ _GUARDED: ContextVar[tuple[Fusion, ...]] = ContextVar("fusedsl_guarded", default
 _LOCATION: ContextVar[tuple[Location, ...]] = ContextVar("fusedsl_location", default=())
 
 
+def is_free_name(name: str) -> bool:
+    """Tell whether `name` is an identifier that no container will give to a statement."""
+    return name.isidentifier() and not _GIVEN_OUT.fullmatch(name)
+
+
+class Container:
+    """Statements in the order of their making, which is also an order of evaluation."""
+
+    def __init__(self) -> None:
+        self._statements: dict[Statement, None] = {}
+        self.counts: Counter[str] = Counter()  # of the names given out, by prefix
+        self.shared: dict[Any, Any] = {}  # statements by what they compute; some may be removed
+        self.end = 0  # the position of the next statement
+
+    def __contains__(self, statement: object) -> bool:
+        return statement in self._statements
+
+    def __iter__(self) -> Iterator[Statement]:
+        return iter(self._statements)
+
+    def __len__(self) -> int:
+        return len(self._statements)
+
+    def of(self, kind: type[T]) -> list[T]:
+        return [statement for statement in self._statements if isinstance(statement, kind)]
+
+    def add(self, statement: Statement) -> None:
+        """Take `statement` in and give it the next name of its kind."""
+        statement.name = self.next_name(statement.prefix)
+        self.put_last(statement)
+
+    def next_name(self, prefix: str) -> str:
+        self.counts[prefix] += 1
+        return f"{prefix}{self.counts[prefix] - 1}"
+
+    def put_last(self, statement: Statement) -> None:
+        self._statements.pop(statement, None)
+        self._statements[statement] = None
+        statement.position = self.end
+        self.end += 1
+
+    def remove(self, statement: Statement) -> None:
+        del self._statements[statement]
+
+    def since(self, position: int) -> list[Statement]:
+        recent = takewhile(lambda s: s.position >= position, reversed(self._statements))
+        return list(recent)[::-1]
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Drop what was added inside, if that ends in an exception."""
+        start, counts = self.end, self.counts.copy()
+        try:
+            yield
+        except BaseException:
+            for statement in self.since(start):
+                self.remove(statement)
+            self.counts = counts
+            raise
+
+
+class Statement:
+    prefix: ClassVar[str]  # of the names of this kind
+    fusion: Fusion
+    name: str
+    position: int  # in its container
+
+    def join(self, fusion: Fusion) -> None:
+        self.fusion = fusion
+        fusion.container.add(self)
+
+    @property
+    def signature(self) -> str:
+        """Return how a message names it."""
+        return self.name
+
+    def forget_schedule(self) -> None:
+        """Drop what a schedule made. Axes and their transforms go with it altogether."""
+        self.fusion.container.remove(self)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Val(Statement):
+    """A tensor, an axis or a scalar."""
+
+
+class TensorType(NamedTuple):
+    shape: Shape
+    dtype: Any  # a numpy dtype, or any of JAX's own in a tensor that only XLA touches
+
+
+@dataclass(eq=False, repr=False)
+class Expr(Statement):
+    """Defines tensors from tensors. A subclass adds its attributes as hashable fields."""
+
+    prefix = "e"
+    inputs: tuple[TensorView, ...]
+    outputs: tuple[TensorView, ...] = field(init=False)
+    location: Location = field(init=False)
+
+    @property
+    def output(self) -> TensorView:
+        return self.outputs[0]
+
+    @property
+    def label(self) -> str:
+        """Return what a user would call the operation."""
+        raise NotImplementedError
+
+    def forget_schedule(self) -> None:
+        pass
+
+    def result_types(self) -> list[TensorType]:
+        raise NotImplementedError
+
+    def attributes(self) -> dict[str, Any]:
+        """Return the fields that a subclass adds, but for notes."""
+        own = fields(self)[len(fields(Expr)) :]
+        return {f.name: getattr(self, f.name) for f in own if f.compare}
+
+    def details(self) -> list[str]:
+        """Return the attributes that are printed beside the label and the result's type."""
+        return []
+
+    def formula(self) -> str:
+        arguments = [tensor.name for tensor in self.inputs] + self.details()
+        return f"{self.label}({', '.join(arguments)})"
+
+    def __str__(self) -> str:
+        return f"{', '.join(tensor.signature for tensor in self.outputs)} = {self.formula()}"
+
+
 class Assumption(NamedTuple):
     kind: str  # "positive" or "non_negative" of one value, or "equal" of two extents
     values: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        forms = {"positive": "{} > 0", "non_negative": "{} >= 0", "equal": "{} == {}"}
+        return forms[self.kind].format(*self.values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,10 +184,6 @@ class Mark:
 class Fusion:
     """A graph of values and the expressions that define them."""
 
-    def __new__(cls, name: str = "fusion") -> Self:
-        import_module("fusedsl.methods")  # which is slow, so it waits for the first Fusion
-        return super().__new__(cls)
-
     def __init__(self, name: str = "fusion") -> None:
         if not isinstance(name, str):
             raise FusionError(f"a Fusion's name is a string, not {name!r}")
@@ -62,7 +197,7 @@ class Fusion:
         self.schedule: list[ScheduleStep] = []  # by hand
         self.data: dict[str, Any] = {}  # the user's own
 
-    if TYPE_CHECKING:  # later layers supply these
+    if TYPE_CHECKING:  # api/methods.py attaches these, and says where each is defined
 
         def input(self, shape: Sequence[Any], dtype: Any) -> TensorView: ...
         def scalar(self, kind: type, name: str | None = None) -> Scalar: ...
@@ -87,7 +222,7 @@ class Fusion:
         """Transform fresh domains as `schedule` says. The layer with the steps supplies it."""
 
     def exprs(self) -> list[Expr]:
-        """What the outputs and effects need, producers first."""
+        """Return the expressions that the outputs and effects need, producers first."""
         definitions = [tensor.definition for tensor in self.outputs if tensor.definition]
         return exprs_behind([*definitions, *self.effects])
 
@@ -113,9 +248,9 @@ class Fusion:
                 statement.fusion = fusion
 
     def mark(self) -> Mark:
-        """The present state, for `rollback`."""
+        """Return the present state, for `rollback`."""
         held = self.container
-        return Mark(held, tuple(held), held.counts.copy(), _copied(vars(self), held))
+        return Mark(held, tuple(held), held.counts.copy(), _copy_fields(vars(self), held))
 
     def rollback(self, mark: Mark) -> None:
         """Undo everything since `mark`. Values made before it stay valid."""
@@ -126,11 +261,11 @@ class Fusion:
         for statement in mark.statements:
             self.container.put_last(statement)
         self.container.counts = mark.counts.copy()
-        vars(self).update(_copied(mark.fields, mark.statements))
+        vars(self).update(_copy_fields(mark.fields, mark.statements))
         self.set_schedule(self.schedule)
 
     def set_schedule(self, steps: Iterable[ScheduleStep]) -> None:
-        """Start again from untransformed domains."""
+        """Replace the schedule, and apply it to untransformed domains."""
         for statement in list(self.container):
             statement.forget_schedule()
         self.schedule = list(steps)
@@ -138,19 +273,19 @@ class Fusion:
 
 
 def tensor_named(word: Any) -> tuple[Any, str]:
-    """For a word of a step: the tensor's name, and what marks one that steps have made from it."""
+    """Split a name in a step into a tensor's and a suffix, as `T3.partial` into both parts."""
     name, _, suffix = word.partition(".") if isinstance(word, str) else (word, "", "")
     return name, suffix
 
 
-def _copied(fields: dict[str, Any], statements: Iterable[Statement]) -> dict[str, Any]:
-    """A Fusion's lists and tables, with the same statements in them."""
+def _copy_fields(fields: dict[str, Any], statements: Iterable[Statement]) -> dict[str, Any]:
+    """Copy a Fusion's lists and tables, but not the statements in them."""
     copies = {name: copy.copy(value) for name, value in fields.items() if name != "container"}
     return copies | {"data": copy_data(fields["data"], {s: s for s in statements})}
 
 
 def copy_data(data: dict[str, Any], counterparts: dict[Any, Any]) -> dict[str, Any]:
-    """A deep copy in which each key of `counterparts` has become its value."""
+    """Return a deep copy in which each key of `counterparts` has become its value."""
     memo = {id(old): new for old, new in counterparts.items()}
     memo |= {id(old.fusion): new.fusion for old, new in counterparts.items()}
     try:
@@ -160,7 +295,7 @@ def copy_data(data: dict[str, Any], counterparts: dict[Any, Any]) -> dict[str, A
 
 
 def exprs_behind(last: Iterable[Expr], boundary: Any = ()) -> list[Expr]:
-    """`last` and what they depend on, short of the tensors in `boundary`, producers first."""
+    """Return `last` and all that they need, short of the tensors in `boundary`, producers first."""
     found = set(last)
     pending = list(found)
     while pending:
@@ -170,6 +305,21 @@ def exprs_behind(last: Iterable[Expr], boundary: Any = ()) -> list[Expr]:
                 found.add(expr)
                 pending.append(expr)
     return sorted(found, key=lambda expr: expr.position)
+
+
+def postorder(
+    roots: Sequence[T], operands_of: Callable[[T], Sequence[T]], done: Any = ()
+) -> list[T]:
+    """Walk a graph depth first, without recursion, and list each node after its operands."""
+    order: dict[T, None] = {}
+    pending = [(root, False) for root in reversed(roots)]
+    while pending:
+        node, is_ready = pending.pop()
+        if is_ready:
+            order[node] = None
+        elif node not in order and node not in done:
+            pending += [(node, True), *((x, False) for x in reversed(operands_of(node)))]
+    return list(order)
 
 
 class FusionGuard:
@@ -214,3 +364,12 @@ def describe(location: Location) -> str:
 
 
 Pass = Callable[[Fusion], Fusion | None]  # None if it works in place
+
+
+def uses_in(exprs: Iterable[Expr]) -> dict[TensorView, list[Expr]]:
+    """Return, for each tensor, the expressions among `exprs` that read it, once each, in order."""
+    uses = defaultdict(list)
+    for expr in exprs:
+        for operand in dict.fromkeys(expr.inputs):
+            uses[operand].append(expr)
+    return uses

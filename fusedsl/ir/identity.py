@@ -1,19 +1,18 @@
-"""When two Fusions are the same: names, order, lines, unused statements and data do not count."""
+"""Equality of Fusions. Names, order, source lines, unused statements and `data` do not count."""
 
 import hashlib
 from collections.abc import Hashable
 from typing import Any
 
 from fusedsl.errors import FusionError
-from fusedsl.ir.attributes import substitute
-from fusedsl.ir.base import Expr
+from fusedsl.ir.edit.attributes import substitute
 from fusedsl.ir.extent import Scalar, formulas_behind
-from fusedsl.ir.fusion import Fusion, tensor_named
+from fusedsl.ir.fusion import Expr, Fusion, postorder, tensor_named
 from fusedsl.ir.nodes import OpaqueOp
 
 
 def structure(fusion: Fusion) -> Hashable:
-    """A key that is equal for Fusions that compute the same thing in the same way."""
+    """Return a key that is equal for Fusions that compute the same thing in the same way."""
     numbers: dict[Any, Any] = {tensor: number for number, tensor in enumerate(fusion.inputs)}
     is_symbolic = bool(fusion.container.counts[Scalar.prefix])
 
@@ -57,19 +56,9 @@ def structure(fusion: Fusion) -> Hashable:
 
 
 def _depth_first(fusion: Fusion) -> list[Expr]:
-    """Producers first, in an order that does not depend on the one in which they were made."""
-    order: dict[Expr, None] = {}
-    last = [*fusion.effects, *(tensor.definition for tensor in fusion.outputs)]
-    pending = [(expr, False) for expr in reversed(last)]
-    while pending:
-        expr, is_ready = pending.pop()
-        if expr is None or expr in order:
-            continue
-        if is_ready:
-            order[expr] = None
-        else:
-            pending += [(expr, True), *((x.definition, False) for x in reversed(expr.inputs))]
-    return list(order)
+    """Return the expressions, producers first, in an order that ignores how they were built."""
+    last = [*fusion.effects, *(x.definition for x in fusion.outputs if x.definition)]
+    return postorder(last, lambda expr: [x.definition for x in expr.inputs if x.definition])
 
 
 def are_equal(fusion: Fusion, other: object) -> bool:
@@ -77,7 +66,7 @@ def are_equal(fusion: Fusion, other: object) -> bool:
 
 
 def fingerprint(fusion: Fusion) -> str:
-    """A digest that is equal for equal Fusions, in every process."""
+    """Return a digest that is equal for equal Fusions, in every process."""
     for expr in fusion.exprs():
         if isinstance(expr, OpaqueOp):
             raise FusionError(f"{expr.label} is a call into XLA, which has no stable fingerprint")

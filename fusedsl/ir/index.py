@@ -1,4 +1,4 @@
-"""Quasi-affine index arithmetic, simplified as it is built.
+"""Quasi-affine index arithmetic, simplified as it is built, and conditions on indices.
 
 An `Index` is an integer sum of atoms: bounded variables, values read from data, and floor
 divisions. A remainder is written `x - m * (x // m)`, so that taking an offset apart and putting
@@ -15,12 +15,12 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-from fusedsl import limits
+from fusedsl.support import limits
 
 
 @dataclass(frozen=True)
 class Var:
-    """Runs over `range(extent)`."""
+    """A loop variable, which runs over `range(extent)`."""
 
     name: str
     extent: int
@@ -31,7 +31,7 @@ class Var:
 
 
 @dataclass(frozen=True)
-class Data:
+class DynamicIndex:
     """An integer that `source` computes at run time, known to lie in `range(extent)`."""
 
     name: str
@@ -58,13 +58,13 @@ class FloorDiv:
         return low // self.divisor, high // self.divisor
 
     def made_positive(self) -> tuple[Index, int]:
-        """A numerator that a machine's division floors, and what to add to the quotient."""
+        """Return a numerator that is never negative, and what to add to its quotient."""
         lowest = min(self.bounds[0], 0)
         return self.numerator - lowest * self.divisor, lowest
 
 
-Leaf = Var | Data
-Atom = Var | Data | FloorDiv
+Leaf = Var | DynamicIndex
+Atom = Var | DynamicIndex | FloorDiv
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Index:
     def of(value: Index | Leaf | int) -> Index:
         if isinstance(value, Index):
             return value
-        if isinstance(value, Var | Data):
+        if isinstance(value, Var | DynamicIndex):
             return Index(((value, 1),)) if value.extent != 1 else Index()
         return Index((), int(value))
 
@@ -119,7 +119,7 @@ class Index:
         return self - self // divisor * divisor
 
     def _divide_exactly(self, divisor: int) -> tuple[Index, Index]:
-        """(q, r) with `self = divisor * q + r`, where q takes every term that `divisor` divides."""
+        """Return (q, r) with `self = divisor * q + r`. All terms that divide evenly go to q."""
         quotient, remainder = divmod(self.constant, divisor)
         whole = tuple((atom, c // divisor) for atom, c in self.terms if c % divisor == 0)
         rest = tuple((atom, c) for atom, c in self.terms if c % divisor)
@@ -127,7 +127,7 @@ class Index:
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
-        """Inclusive limits: always safe, and exact for sums of unrelated atoms and remainders."""
+        """Return inclusive bounds. They are exact for sums of unrelated atoms and remainders."""
         low, high = _interval((atom.bounds, c) for atom, c in self.terms)
         if not self.is_linear:
             relaxed_low, relaxed_high = _relaxed_bounds(self)
@@ -140,7 +140,7 @@ class Index:
 
     @cached_property
     def length(self) -> int:
-        """How many terms it has, those inside divisions included."""
+        """Return how many terms it has, those inside divisions included."""
         inner = (atom.numerator.length for atom, _ in self.terms if isinstance(atom, FloorDiv))
         return len(self.terms) + sum(inner)
 
@@ -150,20 +150,19 @@ class Index:
 
     @property
     def is_tangled(self) -> bool:
-        """Whether it is too long, or its divisions too wide, to be composed with another."""
-        if self.is_linear:
-            return self.length > limits.INDEX_TERMS
-        return self.length > limits.INDEX_TERMS or not self.fits(limits.INDEX_BITS)
+        """Tell whether it is too long, or its divisions too wide, to be composed with another."""
+        is_long = self.length > limits.INDEX_TERMS
+        return is_long or not (self.is_linear or self.fits(limits.INDEX_BITS))
 
     def atoms(self) -> Iterator[Atom]:
-        """Every atom, those inside divisions included."""
+        """Yield every atom, those inside divisions included."""
         for atom, _ in self.terms:
             yield atom
             if isinstance(atom, FloorDiv):
                 yield from atom.numerator.atoms()
 
     def fits(self, bits: int) -> bool:
-        """Whether no step of computing it can reach `2**bits` in size."""
+        """Tell whether no step of computing it can reach `2**bits` in size."""
         size = abs(self.constant) + sum(abs(c) * max(map(abs, a.bounds)) for a, c in self.terms)
         inner = [atom for atom, _ in self.terms if isinstance(atom, FloorDiv)]
         return size < 2**bits and all((a.numerator * 2 + a.divisor).fits(bits) for a in inner)
@@ -172,15 +171,16 @@ class Index:
         return next((c for other, c in self.terms if other == atom), 0)
 
     def divides_by(self, leaf: Leaf) -> bool:
-        """Whether `leaf` occurs inside a division."""
+        """Tell whether `leaf` occurs inside a division."""
         return any(isinstance(a, FloorDiv) and leaf in a.numerator.leaves for a, _ in self.terms)
 
     def evaluate(self, values: Mapping[Any, int]) -> int:
-        return self.constant + sum(
-            c
-            * (a.numerator.evaluate(values) // a.divisor if isinstance(a, FloorDiv) else values[a])
-            for a, c in self.terms
-        )
+        def value_of(atom: Atom) -> int:
+            if isinstance(atom, FloorDiv):
+                return atom.numerator.evaluate(values) // atom.divisor
+            return values[atom]
+
+        return self.constant + sum(c * value_of(atom) for atom, c in self.terms)
 
     def substitute(self, values: Mapping[Any, Index]) -> Index:
         if self.leaves.isdisjoint(values):
@@ -223,7 +223,7 @@ def _interval(terms: Iterable[tuple[tuple[int, int], Any]]) -> tuple[Any, Any]:
 
 
 def _relaxed_bounds(index: Index) -> tuple[int, int]:
-    """Bounds of the terms, with `x // m` read as `(x - r) / m` where `x` also occurs elsewhere."""
+    """Bound the terms, with `x // m` read as `(x - r) / m` where `x` also occurs elsewhere."""
     uses = Counter(atom for atom in index.atoms() if not isinstance(atom, FloorDiv))
     pending: dict[Atom, Fraction] = {atom: Fraction(c) for atom, c in index.terms}
     settled: list[tuple[tuple[int, int], Fraction]] = []
@@ -243,7 +243,7 @@ def _relaxed_bounds(index: Index) -> tuple[int, int]:
 
 
 def _floor_of_rest(rest: Index, divisor: int) -> Index:
-    """`rest // divisor`, where `divisor` divides no coefficient of `rest`."""
+    """Return `rest // divisor`, where `divisor` divides no coefficient of `rest`."""
     low, high = rest.bounds
     if low // divisor == high // divisor:
         return Index.of(low // divisor)
@@ -267,15 +267,27 @@ Coordinates = tuple[Index, ...]
 
 
 def flatten(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
-    """The row-major offset."""
+    """Return the row-major offset of an element."""
     offset = Index()
     for coordinate, extent in zip(coordinates, shape, strict=True):
         offset = offset * extent + coordinate
     return offset
 
 
+def position_in(variables: Sequence[Var]) -> Index:
+    """Return the index that counts the iterations of nested loops, given outermost first."""
+    terms, stride = [], 1
+    for variable in reversed(variables):
+        if variable.extent != 1:
+            terms.append((variable, stride))
+        stride *= variable.extent
+    return Index.summing(terms)
+
+
 def unflatten(offset: Index, shape: Sequence[int]) -> Coordinates:
-    """The inverse of `flatten`. An offset out of range shows in the first axis longer than one."""
+    """Invert `flatten`. An offset out of range shows in the first axis longer than one."""
+    if len(shape) == 1 and shape[0] != 1:  # by far the most common case
+        return (offset,)
     coordinates = []
     stride = math.prod(shape)
     above = Index()
@@ -285,3 +297,73 @@ def unflatten(offset: Index, shape: Sequence[int]) -> Coordinates:
         coordinates.append(here - above * extent)
         above = here
     return tuple(coordinates)
+
+
+@dataclass(frozen=True)
+class Predicate:
+    """Holds where every one of `constraints` is at least zero."""
+
+    constraints: tuple[Index, ...] = ()
+
+    @staticmethod
+    def all_of(constraints: Iterable[Index]) -> Predicate:
+        tightest: dict[Any, Index] = {}
+        for constraint in map(_normalize, constraints):
+            low, high = constraint.bounds
+            if high < 0:
+                return NEVER
+            known = tightest.get(constraint.terms)
+            if low < 0 and (known is None or constraint.constant < known.constant):
+                tightest[constraint.terms] = constraint
+        return Predicate(tuple(sorted(tightest.values(), key=str)))
+
+    @staticmethod
+    def within(index: Index, extent: int) -> Predicate:
+        return Predicate.all_of([index, extent - 1 - index])
+
+    def __and__(self, other: Predicate) -> Predicate:
+        if not self.constraints or not other.constraints:
+            return self if self.constraints else other
+        return Predicate.all_of(self.constraints + other.constraints)
+
+    def substitute(self, values: Mapping[Any, Index]) -> Predicate:
+        return Predicate.all_of(constraint.substitute(values) for constraint in self.constraints)
+
+    def given(self, facts: Predicate) -> Predicate:
+        """Return what remains to be tested where `facts` holds."""
+        known = facts.constraints
+        if any((c + fact).bounds[1] < 0 for c in self.constraints for fact in known):
+            return NEVER
+        left = (c for c in self.constraints if all((c - fact).bounds[0] < 0 for fact in known))
+        return Predicate(tuple(left))
+
+    @property
+    def leaves(self) -> frozenset[Leaf]:
+        return frozenset().union(*(constraint.leaves for constraint in self.constraints))
+
+    def __str__(self) -> str:
+        return " and ".join(map(_inequality, self.constraints)) or "True"
+
+
+ALWAYS = Predicate()
+NEVER = Predicate((Index.of(-1),))
+
+
+def _normalize(constraint: Index) -> Index:
+    """Return an equivalent constraint with coprime coefficients, and without a lone division."""
+    common = math.gcd(*(coefficient for _, coefficient in constraint.terms))
+    if common > 1:
+        constraint = constraint // common
+    match constraint.terms:
+        case ((FloorDiv(numerator, divisor), 1),):
+            return _normalize(numerator + constraint.constant * divisor)
+        case ((FloorDiv(numerator, divisor), -1),):
+            return _normalize((constraint.constant + 1) * divisor - 1 - numerator)
+    return constraint
+
+
+def _inequality(constraint: Index) -> str:
+    variable = Index(constraint.terms)
+    if all(coefficient < 0 for _, coefficient in constraint.terms):
+        return f"{-variable} < {constraint.constant + 1}"
+    return f"{variable} >= {-constraint.constant}"

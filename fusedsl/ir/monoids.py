@@ -1,9 +1,15 @@
-"""Reductions, each a monoid over a tuple of values. All of them share one lowering."""
+"""Reductions, each a monoid over a tuple of values, its state. All share one lowering.
 
-from __future__ import annotations
+A kernel `absorb`s each tile into a state, `combine`s states, and `finish`es the last one:
 
+    sum:     state (total,)            result total
+    argmax:  state (value, position)   result position
+"""
+
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 import jax.numpy as jnp
@@ -11,24 +17,27 @@ import jax.numpy as jnp
 from fusedsl.ir import dtypes
 from fusedsl.ir.dtypes import DType
 from fusedsl.ir.operations import OPERATIONS
-from fusedsl.ir.whole import EVERYWHERE, Whole, fold_array
+from fusedsl.ir.value_ranges import Range
 
 T = TypeVar("T")
 State = tuple[Any, ...]
-Sides = tuple[tuple[int, ...], tuple[int, ...]]  # of a product: the operands behind each factor
+Sides = tuple[tuple[int, ...], tuple[int, ...]]  # of a matmul: the operands behind each side
 
 
-class Algebra(Protocol):
-    """Arithmetic on tiles, in which a monoid writes itself."""
-
+class Arithmetic(Protocol):
     def constant(self, value: Any, dtype: DType) -> Any: ...
     def compute(self, operation: str, *operands: Any) -> Any: ...
+
+
+class Algebra(Arithmetic, Protocol):
+    """Arithmetic on tiles, in which a monoid writes itself."""
+
     def convert(self, value: Any, dtype: DType) -> Any: ...
     def fold(self, operation: str, value: Any, axes: Any) -> Any:
         """Combine along `axes` of a tile, by an associative row of the operation table."""
 
     def contract(self, left: Any, right: Any, axes: Any, precision: str) -> Any:
-        """The sum along `axes` of the products, which are made in at least float32."""
+        """Multiply two tiles and sum along `axes`, in at least float32: a matmul."""
 
 
 class Monoid:
@@ -42,7 +51,7 @@ class Monoid:
 
     @property
     def result_dtypes(self) -> list[DType]:
-        raise NotImplementedError
+        return self.operand_dtypes
 
     @property
     def operand_dtypes(self) -> list[DType]:
@@ -50,33 +59,36 @@ class Monoid:
 
     @property
     def needs_an_element(self) -> bool:
-        """Whether jax.numpy refuses it over an empty axis."""
+        """Tell whether jax.numpy refuses this reduction over an empty axis."""
         return self.name in ("max", "min", "argmax", "argmin")
 
     @property
     def sides(self) -> Sides | None:
-        """If it contracts two factors."""
+        """Return the operands behind the left and the right side, if it is a matmul."""
         return None
 
     @property
     def summed_parts(self) -> Sequence[int]:
-        """The parts of the state that are sums, and that `combine` also takes in a wider type."""
+        """Return the parts of the state that are sums, which `combine` takes in any width."""
         return ()
 
     def operands_behind(self, part: int) -> Sequence[int] | None:
-        """If a part of the state comes from only some operands, and so may be narrower."""
+        """Return the operands that a part of the state comes from, if those are not all."""
         return None
 
-    def ignores(self, known: Sequence[float | None]) -> bool:
-        """Whether such operands leave the state as it is, if those that are None are finite."""
+    def ignores(self, operands: Sequence[Range], reached: float = -math.inf) -> bool:
+        """Tell whether operands in these ranges leave the result as it is, unless they are NaN.
+
+        `reached` is a number that a maximum is known to get to without them.
+        """
         return False
 
-    def fault(self, axes: tuple[int, ...]) -> str | None:
-        """Why there is no such reduction."""
-        return None
+    def faults(self, axes: tuple[int, ...]) -> Iterator[str]:
+        """Yield why there is no such reduction. Only the first fault is asked for."""
+        yield from ()
 
     def absorb(self, do: Algebra, operands: State, real: Any, axes: Any) -> State:
-        """The state of a tile of operands, folded along `axes`. Only `real` lanes count."""
+        """Return the state of a tile, reduced along `axes`. `real` is false in masked lanes."""
         state = tuple(
             do.compute("select", real, do.convert(operand, dtype), do.constant(identity, dtype))
             for operand, (identity, dtype) in zip(operands, self.identity, strict=True)
@@ -87,8 +99,10 @@ class Monoid:
         raise NotImplementedError
 
     def append(self, do: Algebra, a: State, b: State, taken: Any) -> State:
-        """`combine`, where each lane of `b` is empty, or has the one operand that follows the
-        `taken` in `a`. That number is the same for all lanes."""
+        """Do as `combine`, where each lane of `b` is empty or holds one more element.
+
+        Every lane of `a` has `taken` elements already.
+        """
         return self.combine(do, a, b)
 
     def fold(self, do: Algebra, state: State, axes: Any) -> State:
@@ -96,18 +110,6 @@ class Monoid:
 
     def finish(self, do: Algebra, state: State) -> State:
         raise NotImplementedError
-
-    def evaluate(self, operands: Sequence[Any], axes: tuple[int, ...]) -> list[Any]:
-        """The same reduction of JAX values."""
-        return self.evaluate_spread(operands[0].shape, axes, *operands)
-
-    def evaluate_spread(
-        self, shape: tuple[int, ...], axes: tuple[int, ...], *operands: Any
-    ) -> list[Any]:
-        """Of operands that have unit axes where they are broadcast to `shape`."""
-        do, kept = Whole(shape), [1 if axis in axes else n for axis, n in enumerate(shape)]
-        results = self.finish(do, self.absorb(do, operands, EVERYWHERE, axes))
-        return [jnp.broadcast_to(result, kept).squeeze(axes) for result in results]
 
 
 # For each associative operation: the reduction's name, and its identity.
@@ -123,7 +125,7 @@ _PLAIN: dict[str, tuple[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Plain(Monoid):
+class BinaryReduction(Monoid):
     """One value under one associative operation, accumulated in at least float32."""
 
     operation: str
@@ -138,10 +140,6 @@ class Plain(Monoid):
         return [(_PLAIN[self.operation][1](self.dtype), dtypes.widened(self.dtype))]
 
     @property
-    def result_dtypes(self) -> list[DType]:
-        return [self.dtype]
-
-    @property
     def operand_dtypes(self) -> list[DType]:
         return [self.dtype]
 
@@ -149,12 +147,14 @@ class Plain(Monoid):
     def summed_parts(self) -> Sequence[int]:
         return (0,) if self.operation == "add" else ()
 
-    def ignores(self, known: Sequence[float | None]) -> bool:
-        return known[0] == self.identity[0][0]
+    def ignores(self, operands: Sequence[Range], reached: float = -math.inf) -> bool:
+        if self.operation == "max" and operands[0].is_at_most(reached):
+            return True
+        return operands[0].is_only(self.identity[0][0])
 
-    def fault(self, axes: tuple[int, ...]) -> str | None:
-        exists = self.operation in _PLAIN and self.dtype in OPERATIONS[self.operation].accepts
-        return None if exists else f"{self.dtype} cannot be reduced by {self.operation!r}"
+    def faults(self, axes: tuple[int, ...]) -> Iterator[str]:
+        if self.operation not in _PLAIN or self.dtype not in OPERATIONS[self.operation].accepts:
+            yield f"{self.dtype} cannot be reduced by {self.operation!r}"
 
     def combine(self, do: Algebra, a: State, b: State) -> State:
         return (do.compute(self.operation, a[0], b[0]),)
@@ -168,12 +168,9 @@ class Plain(Monoid):
             total = do.compute("add", total, do.constant(0, total.dtype))
         return (do.convert(total, self.dtype),)
 
-    def evaluate(self, operands: Sequence[Any], axes: tuple[int, ...]) -> list[Any]:
-        return [fold_array(self.operation, operands[0], axes)]
-
 
 def fold_in_halves(combine: Callable[[T, T], T], terms: Sequence[T]) -> T:
-    """Combines `terms` as a vector's lanes are, upper half onto lower, and so to the same bits.
+    """Combine `terms` as a vector's lanes are, upper half onto lower, and so to the same bits.
 
     [a, b, c, d, e]   ->   ((a + e) + c) + (b + d)
     """
@@ -183,13 +180,13 @@ def fold_in_halves(combine: Callable[[T, T], T], terms: Sequence[T]) -> T:
 
 
 @dataclass(frozen=True)
-class Unrolled(Plain):
+class Unrolled(BinaryReduction):
     """A short reduction that `passes/short_sums.py` is to write out term by term."""
 
 
 @dataclass(frozen=True)
-class Position(Monoid):
-    """Of the first extremum, or of the first NaN. The operands are values and their positions."""
+class ArgExtremum(Monoid):
+    """The position of the first extremum, or the first NaN. It takes values and their positions."""
 
     operation: str  # "max" or "min"
     dtype: DType
@@ -201,7 +198,7 @@ class Position(Monoid):
 
     @property
     def identity(self) -> list[tuple[Any, DType]]:
-        value = Plain(self.operation, self.dtype).identity[0]
+        value = BinaryReduction(self.operation, self.dtype).identity[0]
         return [value, (dtypes.highest(self.index_dtype), self.index_dtype)]
 
     @property
@@ -212,11 +209,10 @@ class Position(Monoid):
     def operand_dtypes(self) -> list[DType]:
         return [self.dtype, self.index_dtype]
 
-    def fault(self, axes: tuple[int, ...]) -> str | None:
+    def faults(self, axes: tuple[int, ...]) -> Iterator[str]:
         exists = self.operation in ("max", "min") and self.index_dtype in dtypes.INTEGERS
         if not exists or self.dtype not in dtypes.ALL or len(axes) > 1:
-            return f"there is no {self.name} of {self.dtype} in {self.index_dtype} over {axes}"
-        return None
+            yield f"there is no {self.name} of {self.dtype} in {self.index_dtype} over {axes}"
 
     def combine(self, do: Algebra, a: State, b: State) -> State:
         best = do.compute(self.operation, a[0], b[0])
@@ -228,12 +224,6 @@ class Position(Monoid):
 
     def finish(self, do: Algebra, state: State) -> State:
         return (state[1],)
-
-    def evaluate(self, operands: Sequence[Any], axes: tuple[int, ...]) -> list[Any]:
-        if not axes:
-            return [operands[1]]
-        find = jnp.argmax if self.operation == "max" else jnp.argmin
-        return [find(operands[0], axes[0]).astype(self.index_dtype)]
 
     def _if_best(self, do: Algebra, state: State, best: Any) -> Any:
         value, position = state
@@ -255,24 +245,19 @@ class Welford(Monoid):
 
     dtype: DType
 
-    @property
-    def name(self) -> str:
-        return "welford"
+    name = "welford"
 
     @property
     def identity(self) -> list[tuple[Any, DType]]:
         return [(0, dtypes.widened(self.dtype))] * 4
 
     @property
-    def result_dtypes(self) -> list[DType]:
-        return [self.dtype]
-
-    @property
     def operand_dtypes(self) -> list[DType]:
         return [self.dtype]
 
-    def fault(self, axes: tuple[int, ...]) -> str | None:
-        return None if self.dtype in dtypes.FLOATS else f"{self.dtype} has no deviations"
+    def faults(self, axes: tuple[int, ...]) -> Iterator[str]:
+        if self.dtype not in dtypes.FLOATS:
+            yield f"{self.dtype} has no deviations"
 
     def absorb(self, do: Algebra, operands: State, real: Any, axes: Any) -> State:
         wide = dtypes.widened(self.dtype)
@@ -282,29 +267,28 @@ class Welford(Monoid):
         count = do.fold("add", ones, axes)
         if not axes:
             return count, x, zero, zero
-        pivot = self._per(do, do.fold("add", x, axes), count)
+        pivot = self._mean(do, do.fold("add", x, axes), count)
         deviation = do.compute("select", real, do.compute("sub", x, pivot), zero)
         total = do.fold("add", deviation, axes)
-        offset = self._per(do, total, count)
+        offset = self._mean(do, total, count)
         squares = do.fold("add", do.compute("mul", deviation, deviation), axes)
         squares = do.compute("sub", squares, do.compute("mul", total, offset))
         return count, pivot, offset, do.compute("max", squares, zero)
 
     def combine(self, do: Algebra, a: State, b: State) -> State:
-        return self._joined(do, a, b, self._per(do, b[0], do.compute("add", a[0], b[0])))
+        return self._merge(do, a, b, self._mean(do, b[0], do.compute("add", a[0], b[0])))
 
     def append(self, do: Algebra, a: State, b: State, taken: Any) -> State:
-        """One division serves the whole tile."""
+        """Append with one division for the whole tile, since all lanes have the same count."""
         one = do.constant(1, a[0].dtype)
         share = do.compute("div", one, do.compute("add", do.convert(taken, one.dtype), one))
-        return self._joined(do, a, b, do.compute("mul", b[0], share))
+        return self._merge(do, a, b, do.compute("mul", b[0], share))
 
-    def _joined(self, do: Algebra, a: State, b: State, share: Any) -> State:
-        """`share` is the part of all their operands that `b` has."""
+    def _merge(self, do: Algebra, a: State, b: State, share: Any) -> State:
+        """Combine two states. `share` is the fraction of their elements that `b` has."""
         count = do.compute("add", a[0], b[0])
-        pivot = do.compute(
-            "select", do.compute("gt", a[0], do.constant(0, count.dtype)), a[1], b[1]
-        )
+        has_elements = do.compute("gt", a[0], do.constant(0, count.dtype))
+        pivot = do.compute("select", has_elements, a[1], b[1])
         gap = do.compute("add", do.compute("sub", b[1], pivot), do.compute("sub", b[2], a[2]))
         step = do.compute("mul", gap, share)
         between = do.compute("mul", do.compute("mul", step, a[0]), gap)
@@ -314,9 +298,9 @@ class Welford(Monoid):
     def fold(self, do: Algebra, state: State, axes: Any) -> State:
         counts, pivots, offsets, squares = state
         count = do.fold("add", counts, axes)
-        pivot = self._per(do, do.fold("add", do.compute("mul", counts, pivots), axes), count)
+        pivot = self._mean(do, do.fold("add", do.compute("mul", counts, pivots), axes), count)
         means = do.compute("add", do.compute("sub", pivots, pivot), offsets)
-        offset = self._per(do, do.fold("add", do.compute("mul", counts, means), axes), count)
+        offset = self._mean(do, do.fold("add", do.compute("mul", counts, means), axes), count)
         gaps = do.compute("sub", means, offset)
         between = do.compute("mul", do.compute("mul", counts, gaps), gaps)
         return count, pivot, offset, do.fold("add", do.compute("add", squares, between), axes)
@@ -328,12 +312,8 @@ class Welford(Monoid):
         squares = do.compute("select", do.compute("eq", count, count), squares, count)
         return (do.convert(squares, self.dtype),)
 
-    def evaluate(self, operands: Sequence[Any], axes: tuple[int, ...]) -> list[Any]:
-        x = operands[0].astype(dtypes.widened(self.dtype))
-        return [jnp.square(x - x.mean(axes, keepdims=True)).sum(axes).astype(self.dtype)]
-
     @staticmethod
-    def _per(do: Algebra, total: Any, count: Any) -> Any:
+    def _mean(do: Algebra, total: Any, count: Any) -> Any:
         return do.compute("div", total, do.compute("max", count, do.constant(1, count.dtype)))
 
 
@@ -363,71 +343,81 @@ class Grouped(Monoid):
     def needs_an_element(self) -> bool:
         return any(member.needs_an_element for member in self.members)
 
-    def fault(self, axes: tuple[int, ...]) -> str | None:
-        faults = [member.fault(axes) for member in self.members] or ["a group needs a member"]
-        if not any(faults) and any(member.sides for member in self.members):
-            return "a product cannot be in a group"
-        return next(filter(None, faults), None)
+    def faults(self, axes: tuple[int, ...]) -> Iterator[str]:
+        for member in self.members:
+            yield from member.faults(axes)
+        if not self.members:
+            yield "a group needs a member"
+        if any(member.sides for member in self.members):
+            yield "a product cannot be in a group"
 
-    def ignores(self, known: Sequence[float | None]) -> bool:
-        return all(member.ignores(own) for member, own in self._shares("operand_dtypes", known))
+    def ignores(self, operands: Sequence[Range], reached: float = -math.inf) -> bool:
+        return all(member.ignores(own, reached) for member, own in self.share_operands(operands))
 
     def absorb(self, do: Algebra, operands: State, real: Any, axes: Any) -> State:
-        shares = self._shares("operand_dtypes", operands)
+        shares = self.share_operands(operands)
         return sum((member.absorb(do, own, real, axes) for member, own in shares), ())
 
     def combine(self, do: Algebra, a: State, b: State) -> State:
-        return sum(
-            (member.combine(do, *own) for member, *own in self._shares("identity", a, b)), ()
-        )
+        return sum((member.combine(do, x, y) for member, x, y in self._share_states(a, b)), ())
 
     def append(self, do: Algebra, a: State, b: State, taken: Any) -> State:
-        shares = self._shares("identity", a, b)
+        shares = self._share_states(a, b)
         return sum((member.append(do, x, y, taken) for member, x, y in shares), ())
 
     def fold(self, do: Algebra, state: State, axes: Any) -> State:
-        shares = self._shares("identity", state)
-        return sum((member.fold(do, own, axes) for member, own in shares), ())
+        return sum((member.fold(do, own, axes) for member, own in self._share_states(state)), ())
 
     def finish(self, do: Algebra, state: State) -> State:
-        return sum((member.finish(do, own) for member, own in self._shares("identity", state)), ())
+        return sum((member.finish(do, own) for member, own in self._share_states(state)), ())
 
-    def evaluate(self, operands: Sequence[Any], axes: tuple[int, ...]) -> list[Any]:
-        shares = self._shares("operand_dtypes", operands)
-        return [result for member, own in shares for result in member.evaluate(own, axes)]
+    def share_operands(self, operands: Sequence[Any]) -> Iterator[tuple[Monoid, State]]:
+        """Yield each member with its own operands."""
+        rest = iter(operands)
+        return ((m, tuple(islice(rest, len(m.operand_dtypes)))) for m in self.members)
 
-    def _shares(self, listing: str, *wholes: Sequence[Any]) -> Iterator[Any]:
-        """Each member, and of each whole as many values as its property `listing` has."""
-        start = 0
+    def _share_states(self, *states: State) -> Iterator[Any]:
+        """Yield each member with its own part of each state."""
+        rests = list(map(iter, states))
         for member in self.members:
-            end = start + len(getattr(member, listing))
-            yield member, *(tuple(whole[start:end]) for whole in wholes)
-            start = end
+            yield member, *(tuple(islice(rest, len(member.identity))) for rest in rests)
+
+
+class SharedState(Monoid):
+    """A monoid with the state and the results of `inner`, which takes other operands."""
+
+    @property
+    def inner(self) -> Monoid:
+        raise NotImplementedError
+
+    @property
+    def identity(self) -> list[tuple[Any, DType]]:
+        return self.inner.identity
+
+    @property
+    def result_dtypes(self) -> list[DType]:
+        return self.inner.result_dtypes
+
+    def combine(self, do: Algebra, a: State, b: State) -> State:
+        return self.inner.combine(do, a, b)
+
+    def fold(self, do: Algebra, state: State, axes: Any) -> State:
+        return self.inner.fold(do, state, axes)
+
+    def finish(self, do: Algebra, state: State) -> State:
+        return self.inner.finish(do, state)
 
 
 @dataclass(frozen=True)
-class Resumed(Monoid):
-    """The second step of a reduction across the grid: its operands are states of `first`."""
+class CombinePartials(SharedState):
+    """The final step of a split reduction. Its operands are the partial states of `first`."""
 
     first: Monoid
 
     @property
+    def inner(self) -> Monoid:
+        return self.first
+
+    @property
     def name(self) -> str:
         return self.first.name
-
-    @property
-    def identity(self) -> list[tuple[Any, DType]]:
-        return self.first.identity
-
-    @property
-    def result_dtypes(self) -> list[DType]:
-        return self.first.result_dtypes
-
-    def combine(self, do: Algebra, a: State, b: State) -> State:
-        return self.first.combine(do, a, b)
-
-    def fold(self, do: Algebra, state: State, axes: Any) -> State:
-        return self.first.fold(do, state, axes)
-
-    def finish(self, do: Algebra, state: State) -> State:
-        return self.first.finish(do, state)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fusedsl.errors import Refusal
-from fusedsl.ir.base import Expr, TensorType
 from fusedsl.ir.dtypes import COMPLEX_OF, PART_OF, DType
 from fusedsl.ir.extent import Scalar, Shape
+from fusedsl.ir.fusion import Expr, TensorType
 from fusedsl.ir.monoids import Monoid
 from fusedsl.ir.views import Update, View
 
@@ -38,7 +38,7 @@ class Literal:
 
     @property
     def value(self) -> Any:
-        """As a Python number."""
+        """Return it as a Python number."""
         return self.array.item()
 
     def __str__(self) -> str:
@@ -50,9 +50,7 @@ class FullOp(Expr):
     literal: Literal
     shape: Shape
 
-    @property
-    def label(self) -> str:
-        return "full"
+    label = "full"
 
     def result_types(self) -> list[TensorType]:
         return [TensorType(self.shape, self.literal.dtype)]
@@ -63,15 +61,13 @@ class FullOp(Expr):
 
 @dataclass(eq=False, repr=False)
 class ExtentOp(Expr):
-    """Filled with a symbolic extent. It is a constant by the time that anything is compiled."""
+    """A tensor filled with a scalar, which is a constant by the time that anything is compiled."""
 
     extent: Scalar | int | float
     shape: Shape
     dtype: DType
 
-    @property
-    def label(self) -> str:
-        return "full"
+    label = "full"
 
     def result_types(self) -> list[TensorType]:
         return [TensorType(self.shape, self.dtype)]
@@ -82,15 +78,13 @@ class ExtentOp(Expr):
 
 @dataclass(eq=False, repr=False)
 class IotaOp(Expr):
-    """Each element's coordinate along `axis`."""
+    """A tensor that holds each element's coordinate along `axis`."""
 
     shape: Shape
     axis: int
     dtype: DType
 
-    @property
-    def label(self) -> str:
-        return "iota"
+    label = "iota"
 
     def result_types(self) -> list[TensorType]:
         return [TensorType(self.shape, self.dtype)]
@@ -120,11 +114,9 @@ class ElementwiseOp(Expr):
 
 @dataclass(eq=False, repr=False)
 class ComplexOp(Expr):
-    """From real and imaginary parts. The language computes on parts, so only outputs need one."""
+    """Joins real and imaginary parts. The language computes on parts, so only outputs need it."""
 
-    @property
-    def label(self) -> str:
-        return "complex"
+    label = "complex"
 
     def result_types(self) -> list[TensorType]:
         return [TensorType(self.inputs[0].shape, COMPLEX_OF[self.inputs[0].dtype])]
@@ -132,7 +124,7 @@ class ComplexOp(Expr):
 
 @dataclass(eq=False, repr=False)
 class PartOp(Expr):
-    """Of a complex input."""
+    """The real or the imaginary part of a complex input."""
 
     part: str  # "real" or "imag"
 
@@ -168,9 +160,7 @@ class OverwriteOp(Expr):
 
     view: Update
 
-    @property
-    def label(self) -> str:
-        return "overwrite"
+    label = "overwrite"
 
     def result_types(self) -> list[TensorType]:
         return [self.inputs[0].type]
@@ -182,6 +172,8 @@ class ReductionOp(Expr):
 
     monoid: Monoid
     axes: tuple[int, ...]
+    # For the report: why a sum is no online reduction. It is not compared or saved.
+    why_not_online: str | None = field(default=None, compare=False, kw_only=True)
 
     @property
     def label(self) -> str:
@@ -197,10 +189,9 @@ class ReductionOp(Expr):
 
 @dataclass(eq=False, repr=False)
 class OpaqueOp(Expr):
-    """An operation that is left to XLA."""
+    """A call that passes cannot look into. Its operands and results lie in memory."""
 
     primitive: str
-    refusal: Refusal | None  # None if it is no fallback: a kernel, a loop, the same bytes retyped
     run: Any  # from JAX values to a list of JAX values
     types: tuple[TensorType, ...]
     # By positions: the results that are always made in the buffer of an operand, each with that.
@@ -210,5 +201,31 @@ class OpaqueOp(Expr):
     def label(self) -> str:
         return self.primitive
 
+    @property
+    def reason(self) -> str | None:
+        """Return why XLA computes it, or None if it is no fallback."""
+        return None
+
     def result_types(self) -> list[TensorType]:
         return list(self.types)
+
+
+@dataclass(eq=False, repr=False)
+class XlaOp(OpaqueOp):
+    """A computation that XLA runs in place of a kernel. `explain` lists it as a fallback."""
+
+    refusal: Refusal
+
+    @property
+    def reason(self) -> str:
+        return self.refusal.reason
+
+
+@dataclass(eq=False, repr=False)
+class ControlFlowOp(OpaqueOp):
+    """A loop, a branch or a call. XLA steers it, and each of its bodies is a fusion of its own."""
+
+
+@dataclass(eq=False, repr=False)
+class GlueOp(OpaqueOp):
+    """A step that no kernel could do, such as a fence, a collective, a constant or a retyping."""

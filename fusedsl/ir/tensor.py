@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
-from fusedsl import limits
 from fusedsl.errors import FusionError
-from fusedsl.ir.base import Expr, TensorType, Val
 from fusedsl.ir.domain import IterDomain, TensorDomain
 from fusedsl.ir.extent import Shape, product
-from fusedsl.ir.fusion import Fusion, active_fusion, current_location
-from fusedsl.ir.nodes import OpaqueOp, OverwriteOp, ReductionOp
+from fusedsl.ir.fusion import Expr, Fusion, TensorType, Val, active_fusion, current_location
+from fusedsl.ir.nodes import OpaqueOp, OverwriteOp, ReductionOp, ViewOp
+from fusedsl.ir.views import Broadcast, Reshape
+from fusedsl.support import limits
 
 
 class TensorView(Val):
@@ -31,11 +31,11 @@ class TensorView(Val):
 
     @cached_property
     def domain(self) -> TensorDomain:
-        """The axes that computing it runs over. The results of one reduction share theirs."""
+        """Return the axes that computing it runs over. The results of a reduction share theirs."""
         expr = self.definition
         if not isinstance(expr, ReductionOp):
-            shape = expr.inputs[1].shape if isinstance(expr, OverwriteOp) else self.shape
-            return TensorDomain([IterDomain(self.fusion, extent) for extent in shape])
+            written = expr.inputs[1] if isinstance(expr, OverwriteOp) else self
+            return TensorDomain.of(self.fusion, written.shape)
         if self is not expr.output:
             return expr.output.domain
         axes = enumerate(expr.inputs[0].shape)
@@ -46,7 +46,7 @@ class TensorView(Val):
 
     @property
     def uses(self) -> list[Expr]:
-        """The expressions that read it, whether or not an output needs them."""
+        """Return the expressions that read it, whether or not an output needs them."""
         return [e for e in self.fusion.container.of(Expr) if any(x is self for x in e.inputs)]
 
     @property
@@ -59,12 +59,12 @@ class TensorView(Val):
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """The shape, in a Fusion whose shapes are all known."""
+        """Return the shape, in a Fusion whose shapes are all known."""
         return cast(tuple[int, ...], self.shape)
 
     @property
     def strides(self) -> Shape:
-        """In elements. Arrays lie in memory row by row, with no gaps."""
+        """Return the strides in elements. Arrays lie in memory row by row, with no gaps."""
         return tuple(product(self.shape[axis + 1 :]) for axis in range(self.ndim))
 
     @property
@@ -85,7 +85,7 @@ class TensorView(Val):
             "on it: use ops.where"
         )
 
-    if TYPE_CHECKING:  # later layers supply these
+    if TYPE_CHECKING:  # api/methods.py attaches these, from ops/ and schedule/methods.py
 
         def __add__(self, other: Any) -> TensorView: ...
         def __sub__(self, other: Any) -> TensorView: ...
@@ -123,7 +123,7 @@ def add_input(fusion: Fusion, type_: TensorType) -> TensorView:
 
 
 def check_shape(shape: Shape) -> None:
-    """An empty tensor's other axes count too: its strides are their products."""
+    """Refuse a shape past the limits. An empty tensor's other axes count too, for its strides."""
     limits.check_limit(len(shape), limits.RANK, "axes in a tensor")
     elements = math.prod([extent for extent in shape if type(extent) is int and extent])
     if elements > limits.ELEMENTS:
@@ -134,8 +134,7 @@ def define(expr: Expr) -> tuple[TensorView, ...]:
     """Add `expr` to the active Fusion, and give its results."""
     fusion = active_fusion()
     for operand in expr.inputs:
-        if operand not in fusion.container:
-            fusion.check_owns(operand, expr.label)
+        fusion.check_owns(operand, expr.label)
     types = expr.result_types()
     if not isinstance(expr, OpaqueOp):
         check_shape((expr.inputs[0] if isinstance(expr, ReductionOp) else types[0]).shape)
@@ -146,5 +145,16 @@ def define(expr: Expr) -> tuple[TensorView, ...]:
 
 
 def redefine(expr: Expr, inputs: Sequence[TensorView]) -> tuple[TensorView, ...]:
-    """The same operation on other operands, in the active Fusion."""
+    """Add the same operation on other operands to the active Fusion, and return its results."""
     return define(replace(expr, inputs=tuple(inputs)))
+
+
+def stored_as(tensor: TensorView) -> TensorView:
+    """Return the earliest tensor that has the same bytes in the same order."""
+    while (
+        isinstance(expr := tensor.definition, ViewOp)
+        and isinstance(expr.view, Reshape | Broadcast)
+        and expr.inputs[0].size == tensor.size
+    ):
+        tensor = expr.inputs[0]
+    return tensor

@@ -7,24 +7,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fusedsl.errors import FusionError
-from fusedsl.ir import dtypes, views
-from fusedsl.ir.attributes import needed_by, vals_in
-from fusedsl.ir.base import Expr, Statement
+from fusedsl.ir import dtypes, nodes, views
 from fusedsl.ir.declarations import alias_fault
-from fusedsl.ir.dispatch import Visitor
 from fusedsl.ir.dtypes import BOOL
-from fusedsl.ir.extent import Scalar, Shape, may_equal, product
-from fusedsl.ir.fusion import Fusion
-from fusedsl.ir.nodes import (
-    ComplexOp,
-    ElementwiseOp,
-    ExtentOp,
-    FullOp,
-    IotaOp,
-    PartOp,
-    ReductionOp,
-    ViewOp,
-)
+from fusedsl.ir.edit.attributes import needed_by, vals_in
+from fusedsl.ir.edit.mutator import Visitor
+from fusedsl.ir.extent import Scalar, Shape, may_equal, may_match, product
+from fusedsl.ir.fusion import Expr, Fusion, Statement
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView
 
@@ -38,7 +27,7 @@ def verify(fusion: Fusion) -> None:
 
 
 def fault_of(expr: Expr) -> str | None:
-    """What is wrong with the operands or attributes of `expr`, which need be in no Fusion."""
+    """Return what is wrong with the operands or attributes of `expr`, which may be in no Fusion."""
     return next(_ExprChecks().visit(expr) or iter(()), None)
 
 
@@ -51,7 +40,10 @@ def _faults(fusion: Fusion) -> Faults:
             if earlier.get(val.name) is not val:
                 yield f"{statement.name} needs {val.name}, which does not come before it"
         if isinstance(statement, Expr):
-            yield from (f"{statement}: {fault}" for fault in _expr_faults(statement))
+            if fault := fault_of(statement):
+                yield f"{statement}: {fault}"
+            if statement.result_types() != [tensor.type for tensor in statement.outputs]:
+                yield f"{statement}: its results have other types than it gives"
         earlier[statement.name] = statement
     ends = (*fusion.inputs, *fusion.outputs, *vals_in(tuple(fusion.assumptions)), *fusion.effects)
     yield from (f"{x!r} is not in it" for x in ends if x not in fusion)
@@ -59,13 +51,6 @@ def _faults(fusion: Fusion) -> Faults:
     if set(undefined) != set(fusion.inputs) or len(undefined) != len(fusion.inputs):
         yield f"the inputs are {fusion.inputs}, but {undefined} have no definition"
     yield from _alias_faults(fusion)
-
-
-def _expr_faults(expr: Expr) -> Faults:
-    if fault := fault_of(expr):
-        yield fault
-    elif expr.result_types() != [tensor.type for tensor in expr.outputs]:
-        yield "its results have other types than it gives"
 
 
 def _alias_faults(fusion: Fusion) -> Faults:
@@ -78,49 +63,45 @@ def _alias_faults(fusion: Fusion) -> Faults:
             yield fault
 
 
-def _agree(a: Shape, b: Shape) -> bool:
-    return len(a) == len(b) and all(map(may_equal, a, b))
-
-
 def _may_rise(*extents: Any) -> bool:
     known = [n for n in extents if not isinstance(n, Scalar)]
     return known == sorted(known)
 
 
 def _are_axes(axes: Sequence[int], ndim: int) -> bool:
-    """Distinct, and in rising order."""
+    """Tell whether these are distinct axes, in rising order."""
     return list(axes) == [axis for axis in range(ndim) if axis in axes]
 
 
-def _shape_faults(shape: Shape) -> Faults:
+def shape_faults(shape: Shape) -> Faults:
     if not all(_may_rise(0, extent) for extent in shape):
         yield f"the shape {list(shape)} has a negative extent"
 
 
 def _operand_faults(expr: Expr, types: Sequence[Any]) -> Faults:
-    """Operands of these dtypes, and of one shape."""
+    """Check that the operands have these dtypes, and one shape."""
     if [x.dtype for x in expr.inputs] != list(types):
         yield f"it takes operands of ({', '.join(map(str, types))})"
     for x in expr.inputs[1:]:
-        if not _agree(x.shape, expr.inputs[0].shape):
+        if not may_match(x.shape, expr.inputs[0].shape):
             yield f"the shapes {list(expr.inputs[0].shape)} and {list(x.shape)} must be equal"
 
 
 class _ExprChecks(Visitor):
-    def visit_FullOp(self, expr: FullOp | ExtentOp | IotaOp) -> Faults:
+    def visit_FullOp(self, expr: nodes.FullOp | nodes.ExtentOp | nodes.IotaOp) -> Faults:
         yield from _operand_faults(expr, [])
-        yield from _shape_faults(expr.shape)
+        yield from shape_faults(expr.shape)
         if expr.result_types()[0].dtype not in dtypes.ALL:
             yield "its type must be real"
 
     visit_ExtentOp = visit_FullOp
 
-    def visit_IotaOp(self, expr: IotaOp) -> Faults:
+    def visit_IotaOp(self, expr: nodes.IotaOp) -> Faults:
         yield from self.visit_FullOp(expr)
         if expr.axis not in range(len(expr.shape)):
             yield f"it has no axis {expr.axis}"
 
-    def visit_ElementwiseOp(self, expr: ElementwiseOp) -> Faults:
+    def visit_ElementwiseOp(self, expr: nodes.ElementwiseOp) -> Faults:
         row = OPERATIONS.get(expr.operation)
         if row is None or len(expr.inputs) != row.arity:
             yield f"there is no operation {expr.operation!r} of {len(expr.inputs)} operands"
@@ -135,31 +116,30 @@ class _ExprChecks(Visitor):
         if expr.dtype not in results or changes_width:
             yield f"it cannot give {expr.dtype}"
 
-    def visit_ReductionOp(self, expr: ReductionOp) -> Faults:
-        if fault := expr.monoid.fault(expr.axes):
-            yield fault
+    def visit_ReductionOp(self, expr: nodes.ReductionOp) -> Faults:
+        yield from expr.monoid.faults(expr.axes)
         yield from _operand_faults(expr, expr.monoid.operand_dtypes)
         if not _are_axes(expr.axes, expr.inputs[0].ndim):
             yield f"{expr.inputs[0].signature} has no axes {expr.axes}"
 
-    def visit_ComplexOp(self, expr: ComplexOp) -> Faults:
+    def visit_ComplexOp(self, expr: nodes.ComplexOp) -> Faults:
         if len(expr.inputs) != 2 or expr.inputs[0].dtype not in dtypes.PART_OF.values():
             yield "it takes two operands of float32 or float64"
         yield from _operand_faults(expr, [expr.inputs[0].dtype] * 2)
 
-    def visit_PartOp(self, expr: PartOp) -> Faults:
+    def visit_PartOp(self, expr: nodes.PartOp) -> Faults:
         is_complex = [x.dtype in dtypes.COMPLEX for x in expr.inputs] == [True]
         if not is_complex or expr.part not in ("real", "imag"):
             yield "it takes the real or the imaginary part of one complex operand"
 
-    def visit_ViewOp(self, expr: ViewOp) -> Faults:
+    def visit_ViewOp(self, expr: nodes.ViewOp) -> Faults:
         count = _VIEW_OPERANDS.get(type(expr.view), len(expr.inputs) or 1)
         if len(expr.inputs) != count:
             yield f"it takes {count} operands"
         if expr.inputs[0].dtype not in dtypes.ALL:
             yield f"it does not take {expr.inputs[0].dtype}"
         yield from _ViewChecks().visit(expr.view, *expr.inputs) or ()
-        yield from _shape_faults(expr.view.result_shape([x.shape for x in expr.inputs]))
+        yield from shape_faults(expr.view.result_shape([x.shape for x in expr.inputs]))
 
 
 _VIEW_OPERANDS: dict[type, int] = {views.Pad: 2, views.Gather: 2} | dict.fromkeys(
@@ -168,7 +148,7 @@ _VIEW_OPERANDS: dict[type, int] = {views.Pad: 2, views.Gather: 2} | dict.fromkey
 
 
 class _ViewChecks(Visitor):
-    """Each keeps a view from reading outside its operands."""
+    """Checks that keep each view from reading outside its operands."""
 
     def visit_Broadcast(self, view: views.Broadcast, x: TensorView) -> Faults:
         if len(view.axes) != x.ndim or not _are_axes(view.axes, len(view.shape)):
@@ -192,7 +172,8 @@ class _ViewChecks(Visitor):
     def visit_Slice(self, view: views.Slice, x: TensorView) -> Faults:
         if {len(view.starts), len(view.stops), len(view.strides)} != {x.ndim}:
             yield f"it needs a range for each axis of {x.signature}"
-        for start, stop, stride, n in zip(*vars(view).values(), x.shape, strict=True):
+        ranges = zip(view.starts, view.stops, view.strides, x.shape, strict=True)
+        for start, stop, stride, n in ranges:
             if stride < 1 or not _may_rise(0, start, stop, n):
                 yield f"{start}:{stop}:{stride} is not a range within {n} elements"
 
@@ -207,12 +188,13 @@ class _ViewChecks(Visitor):
         for x in parts:
             if x.dtype != first.dtype or x.ndim != first.ndim or axis not in range(x.ndim):
                 yield f"{first.signature} and {x.signature} cannot be joined along axis {axis}"
-            if not _agree(*(t.shape[:axis] + t.shape[axis + 1 :] for t in (first, x))):
+            if not may_match(*(t.shape[:axis] + t.shape[axis + 1 :] for t in (first, x))):
                 yield f"{list(first.shape)} and {list(x.shape)} may differ only along axis {axis}"
 
     def visit_Window(self, view: views.Window, *operands: TensorView) -> Faults:
-        ranks = {len(numbers) for numbers in vars(view).values()}
-        if [ranks] != [{x.ndim} for x in operands] or min(sum(vars(view).values(), (1,))) < 1:
+        lists = view.sizes, view.strides, view.dilations
+        fits = len(operands) == 1 and all(len(numbers) == operands[0].ndim for numbers in lists)
+        if not fits or any(n < 1 for numbers in lists for n in numbers):
             yield "it needs a positive size, stride and dilation for each axis of one operand"
 
     def visit_DynamicSlice(self, view: views.DynamicSlice, *operands: TensorView) -> Faults:
@@ -226,7 +208,7 @@ class _ViewChecks(Visitor):
     def visit_Gather(self, view: views.Gather, x: TensorView, table: TensorView) -> Faults:
         offsets, collapsed, started, batched, paired = view.dimensions
         sizes, dropped = view.slice_sizes, (*collapsed, *batched)
-        if table.dtype not in dtypes.INTEGERS or not _agree(table.shape[-1:], (len(started),)):
+        if table.dtype not in dtypes.INTEGERS or not may_match(table.shape[-1:], (len(started),)):
             yield f"{table.signature} is no table of starts along the axes {started}"
         if len(sizes) != x.ndim or not all(map(_may_rise, [0] * x.ndim, sizes, x.shape)):
             yield f"a box of {list(sizes)} does not fit in {x.signature}"
@@ -238,7 +220,7 @@ class _ViewChecks(Visitor):
         kept = x.ndim - len(dropped)
         if len(offsets) != kept or not _are_axes(offsets, table.ndim - 1 + kept):
             yield f"the {kept} axes of a box cannot lie along {offsets}"
-        if not _are_axes(sorted(paired), table.ndim - 1) or not _agree(
+        if not _are_axes(sorted(paired), table.ndim - 1) or not may_match(
             tuple(x.shape[axis] for axis in batched), tuple(table.shape[axis] for axis in paired)
         ):
             yield f"the batch axes {batched} of {x.signature} are not {paired} of {table.signature}"
@@ -252,8 +234,8 @@ def _box_faults(
     if len(starts) != x.ndim or not _are_axes(sorted(batch_axes), x.ndim):
         yield f"it needs a start for each axis of {x.signature}, and batch axes among them"
     batch = tuple(box[axis] for axis in batch_axes)
-    if not _agree(batch, tuple(x.shape[axis] for axis in batch_axes)):
+    if not may_match(batch, tuple(x.shape[axis] for axis in batch_axes)):
         yield "the box must be whole along its batch axes"
     for start in starts:
-        if start.dtype not in dtypes.INTEGERS or not _agree(start.shape, batch):
+        if start.dtype not in dtypes.INTEGERS or not may_match(start.shape, batch):
             yield f"{start.signature} is no start"

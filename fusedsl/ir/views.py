@@ -1,6 +1,9 @@
-"""Views. Each says which element of which operand lies at a coordinate, and nothing else does."""
+"""Views. Each says which element of which operand lies at a coordinate, and nothing else does.
 
-from __future__ import annotations
+    concatenate([x, y]), with x of length 5, at [i]    ->    x[i] where i < 5, and else y[i - 5]
+
+Inlining composes these index maps, and `analysis/axis_map.py` follows axes through them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,8 +17,7 @@ from jax import lax
 
 from fusedsl.ir.dtypes import I32, I64, highest
 from fusedsl.ir.extent import Shape, ceil_div, combine
-from fusedsl.ir.index import Coordinates, Index, flatten, unflatten
-from fusedsl.ir.predicate import ALWAYS, Predicate
+from fusedsl.ir.index import ALWAYS, Coordinates, Index, Predicate, flatten, unflatten
 
 
 class Piece(NamedTuple):
@@ -31,19 +33,20 @@ class Operands(Protocol):
     def shapes(self) -> Sequence[tuple[int, ...]]: ...
 
     def lookup(self, operand: int, coordinates: Coordinates, extent: int) -> Index:
-        """An element of an integer operand, clamped into `range(extent)`."""
+        """Return an element of an integer operand, clamped into `range(extent)`."""
 
 
 class View:
     def result_shape(self, shapes: Sequence[Shape]) -> Shape:
-        return shapes[0]
+        """Return the view's field `shape` if it has one, and else the first operand's shape."""
+        return getattr(self, "shape", shapes[0])
 
     def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
-        """The last piece needs no guard."""
+        """Return what may lie `at` a coordinate of the result. The last piece needs no guard."""
         raise NotImplementedError
 
     def evaluate(self, *operands: Any) -> Any:
-        """The same view of JAX values."""
+        """Return the same view of JAX values."""
         raise NotImplementedError
 
 
@@ -63,9 +66,6 @@ class Broadcast(View):
     shape: Shape
     axes: tuple[int, ...]  # where each of the operand's axes goes, in rising order
 
-    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
-        return self.shape
-
     def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
         kept = zip(self.axes, operands.shapes[0], strict=True)
         return [Piece(0, tuple(at[axis] if extent != 1 else Index() for axis, extent in kept))]
@@ -78,14 +78,11 @@ class Broadcast(View):
 class Reshape(View):
     shape: Shape
 
-    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
-        return self.shape
-
     def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
         old, new = operands.shapes[0], cast(tuple[int, ...], self.shape)
         coordinates: list[Index] = []
         # Run by run, so that a coordinate out of range under a guard disturbs no other run.
-        for old_run, new_run in matching_runs(old, new):
+        for old_run, new_run in _matching_runs(old, new):
             coordinates += unflatten(flatten(at[new_run], new[new_run]), old[old_run])
         return [Piece(0, tuple(coordinates))]
 
@@ -93,7 +90,7 @@ class Reshape(View):
         return lax.reshape(operands[0], self.shape)
 
 
-def matching_runs(old: Sequence[int], new: Sequence[int]) -> list[tuple[slice, slice]]:
+def _matching_runs(old: Sequence[int], new: Sequence[int]) -> list[tuple[slice, slice]]:
     """Cut two shapes of one size into the shortest runs of axes that have equal sizes."""
     old_ends = {math.prod(old[:end]): end for end in range(len(old) + 1)}
     new_ends = {math.prod(new[:end]): end for end in range(len(new) + 1)}
@@ -162,9 +159,8 @@ class Pad(View):
 
     def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
         coordinates, guard = [], ALWAYS
-        for i, extent, (before, _, between) in zip(
-            at, operands.shapes[0], self.widths, strict=True
-        ):
+        axes = zip(at, operands.shapes[0], self.widths, strict=True)
+        for i, extent, (before, _, between) in axes:
             coordinates.append((i - before) // (between + 1))
             guard &= Predicate.within(coordinates[-1], extent)
             guard &= Predicate.all_of([-((i - before) % (between + 1))])
@@ -216,15 +212,16 @@ class Window(View):
         shape = cast(tuple[int, ...], self.result_shape([x.shape]))
         if 0 in shape:
             return lax.full(shape, 0, x.dtype)
-        for axis, (size, stride, gap) in enumerate(zip(*vars(self).values(), strict=True)):
+        axes = zip(self.sizes, self.strides, self.dilations, strict=True)
+        for axis, (size, stride, gap) in enumerate(axes):
             span = (shape[axis] - 1) * stride + 1
-            rows = _staggered(jnp.moveaxis(x, axis, -1), size, gap)
+            rows = _staggered_rows(jnp.moveaxis(x, axis, -1), size, gap)
             x = jnp.moveaxis(lax.slice_in_dim(rows, 0, span, stride, -1), -1, axis)
         return x
 
 
-def _staggered(x: Any, count: int, gap: int) -> Any:
-    """`count` rows of the last axis, each `gap` further on: its repeats, cut into longer rows.
+def _staggered_rows(x: Any, count: int, gap: int) -> Any:
+    """Return `count` rows of the last axis, each `gap` further on, by cutting up its repeats.
 
     A gather would say so more plainly, but its gradient is a scatter, and this one's is a sum.
     """
@@ -236,7 +233,7 @@ def _staggered(x: Any, count: int, gap: int) -> Any:
 
 
 @dataclass(frozen=True)
-class _Placed(View):
+class _DynamicBox(View):
     """A box whose start comes from data, clamped so that the box lies inside the array.
 
     The last operands are the starts, one for each axis. Each has the shape of `batch_axes`, along
@@ -250,26 +247,23 @@ class _Placed(View):
         axes = enumerate(zip(operands.shapes[0], sizes, strict=True))
         return tuple(operands.lookup(first + axis, batch, n - size + 1) for axis, (n, size) in axes)
 
-    def _batched(self, function: Any, arrays: Sequence[Any], starts: Sequence[Any]) -> Any:
-        """`function(*arrays, starts)` for each batch, on arrays that lack the batch axes."""
+    def _map_batches(self, function: Any, arrays: Sequence[Any], starts: Sequence[Any]) -> Any:
+        """Call `function(*arrays, starts)` for each batch, on arrays that lack the batch axes."""
         for depth, axis in reversed(list(enumerate(sorted(self.batch_axes)))):
             function = jax.vmap(function, (*[axis - depth] * len(arrays), 0), axis - depth)
         own = [x for axis, x in enumerate(starts) if axis not in self.batch_axes]
-        return function(*arrays, _of_one_type(own))
+        return function(*arrays, _in_one_type(own))
 
 
-def _of_one_type(starts: Sequence[Any]) -> list[Any]:
-    """As JAX wants them. An unsigned one that is too large stays past the end."""
+def _in_one_type(starts: Sequence[Any]) -> list[Any]:
+    """Convert the starts, as JAX wants. An unsigned one that is too large stays past the end."""
     dtype = I64 if any(x.dtype.itemsize == 8 for x in starts) else I32
     return [jnp.minimum(x, min(highest(x.dtype), highest(dtype))).astype(dtype) for x in starts]
 
 
 @dataclass(frozen=True)
-class DynamicSlice(_Placed):
+class DynamicSlice(_DynamicBox):
     shape: Shape
-
-    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
-        return self.shape
 
     def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
         corner = self.corner(at, cast(tuple[int, ...], self.shape), operands)
@@ -278,11 +272,11 @@ class DynamicSlice(_Placed):
     def evaluate(self, *operands: Any) -> Any:
         sizes = [n for axis, n in enumerate(self.shape) if axis not in self.batch_axes]
         take = partial(lax.dynamic_slice, slice_sizes=sizes, allow_negative_indices=False)
-        return self._batched(take, operands[:1], operands[1:])
+        return self._map_batches(take, operands[:1], operands[1:])
 
 
 @dataclass(frozen=True)
-class Update(_Placed):
+class Update(_DynamicBox):
     """The first operand, with the second in the place of a box of it."""
 
     def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
@@ -294,7 +288,7 @@ class Update(_Placed):
 
     def evaluate(self, *operands: Any) -> Any:
         put = partial(lax.dynamic_update_slice, allow_negative_indices=False)
-        return self._batched(put, operands[:2], operands[2:])
+        return self._map_batches(put, operands[:2], operands[2:])
 
 
 @dataclass(frozen=True)
@@ -315,17 +309,15 @@ class Gather(View):
         return tuple(shape)
 
     def pieces(self, at: Coordinates, operands: Operands) -> list[Piece]:
-        numbers, shape = self.dimensions, operands.shapes[0]
-        batch = tuple(i for place, i in enumerate(at) if place not in numbers.offset_dims)
+        offsets, _, started, batched, paired = self.dimensions
+        shape = operands.shapes[0]
+        batch = tuple(i for place, i in enumerate(at) if place not in offsets)
         coordinates = [Index()] * len(shape)
-        for place, axis in zip(numbers.offset_dims, self._sliced_axes(), strict=True):
+        for place, axis in zip(offsets, self._sliced_axes(), strict=True):
             coordinates[axis] = at[place]
-        paired = zip(
-            numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
-        )
-        for axis, place in paired:
+        for axis, place in zip(batched, paired, strict=True):
             coordinates[axis] = batch[place]
-        for column, axis in enumerate(numbers.start_index_map):
+        for column, axis in enumerate(started):
             room = shape[axis] - self.slice_sizes[axis] + 1
             coordinates[axis] += operands.lookup(1, (*batch, Index.of(column)), room)
         return [Piece(0, tuple(coordinates))]

@@ -1,19 +1,17 @@
 """A kernel's reads and writes of memory, each with the loops and conditions that it runs under."""
 
+import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
-from fusedsl.ir.index import Index, Leaf
-from fusedsl.ir.predicate import Predicate
+from fusedsl.ir.index import Index, Leaf, Predicate
 from fusedsl.kernel import nodes
-from fusedsl.kernel.copy_nodes import Copy, CopyOut
 from fusedsl.kernel.nodes import Buffer, ForLoop, Load, Statement, Store, Tile
-from fusedsl.kernel.tiles import row_major, size_of
 
 
 class Context(NamedTuple):
-    loops: tuple[ForLoop, ...] = ()
-    facts: tuple[Index, ...] = ()  # margins that the blocks around a statement guarantee
+    loops: tuple[ForLoop, ...] = ()  # around a statement, the outermost first
+    facts: tuple[Index, ...] = ()  # constraints that the blocks around it guarantee
 
 
 class Access(NamedTuple):
@@ -22,7 +20,7 @@ class Access(NamedTuple):
     tile: Tile
     is_store: bool
     loops: tuple[ForLoop, ...]
-    where: tuple[Index, ...]  # the margins of its mask and of the blocks around it
+    where: tuple[Index, ...]  # the constraints of its mask and of the blocks around it
 
     @property
     def leaves(self) -> set[Leaf]:
@@ -36,36 +34,42 @@ class Access(NamedTuple):
 def in_context(
     statements: Iterable[Statement], loops: tuple[ForLoop, ...] = (), facts: tuple[Index, ...] = ()
 ) -> Iterator[tuple[Statement, Context]]:
-    """All statements, those in blocks too, in the order in which they are written."""
+    """Yield all statements, those in blocks too, in the order in which they are written."""
     for statement in statements:
         yield statement, Context(loops, facts)
         match statement:
             case ForLoop(body=body, limit=limit):
-                yield from in_context(body, (*loops, statement), (*facts, *limit.margins))
-            case nodes.Case(body=body, variable=variable, value=value):
+                yield from in_context(body, (*loops, statement), (*facts, *limit.constraints))
+            case nodes.IfInRange(body=body, variable=variable, value=value):
                 gap = value - Index.of(variable)
                 yield from in_context(body, loops, (*facts, gap, -gap))
             case nodes.Block():
                 raise NotImplementedError(type(statement))
 
 
-def accesses_of(statements: Iterable[Statement]) -> Iterator[Access]:
-    for statement, (loops, facts) in in_context(statements):
-        if isinstance(statement, Load | Store):
-            where, is_store = (*facts, *statement.predicate.margins), isinstance(statement, Store)
-            yield Access(statement.buffer, statement.offset, statement.tile, is_store, loops, where)
-        elif isinstance(statement, Copy):
-            yield from accesses_of_copy(statement, Context(loops, facts))
+def accesses_in(statements: Iterable[Statement]) -> list[Access]:
+    return [access for pair in in_context(statements) for access in accesses_by(*pair)]
 
 
-def accesses_of_copy(copy: Copy, context: Context) -> Iterator[Access]:
-    """Yields the access to shared memory, and then the one to global memory."""
-    window, is_out = copy.window, isinstance(copy, CopyOut)
-    loops, where = context.loops, (*context.facts, *copy.predicate.margins)
-    tile = Tile(window.lanes)
-    in_slot = copy.slot * size_of(tile) + row_major(tile)
-    yield Access(copy.shared, in_slot, tile, not is_out, loops, where)
-    element, inside = window.element(window.lanes)
-    if copy.is_flat:
-        inside = Predicate((window.buffer.size - 1 - element,))
-    yield Access(window.buffer, element, tile, is_out, loops, (*where, *inside.margins))
+def accesses_by(statement: Statement, context: Context) -> Iterator[Access]:
+    """Yield the accesses of `statement` itself, and none of a block's body."""
+    if isinstance(statement, Load | Store):
+        where = (*context.facts, *statement.predicate.constraints)
+        is_store, offset = isinstance(statement, Store), statement.offset
+        yield Access(statement.buffer, offset, statement.tile, is_store, context.loops, where)
+    elif isinstance(statement, nodes.Extension):
+        yield from statement.accesses(context)
+
+
+def is_global(statement: Statement) -> TypeGuard[Load | Store]:
+    return isinstance(statement, Load | Store) and statement.buffer.memory is nodes.Memory.GLOBAL
+
+
+def is_early_load(statement: Statement) -> TypeGuard[Load]:
+    """Tell whether it loads global memory at an offset that no data decides, so it can go first."""
+    return is_global(statement) and isinstance(statement, Load) and not statement.uses()
+
+
+def alignment(index: Index) -> int:
+    """Return a number that always divides `index`, or 0 if that is always 0."""
+    return math.gcd(index.constant, *(coefficient for _, coefficient in index.terms))

@@ -1,34 +1,38 @@
-"""Whether a kernel may write an output over an input."""
+"""Decides whether a kernel may write an output over an input."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from fusedsl.access.relations import all_zero, holds, twins
-from fusedsl.ir.index import Index, Var
-from fusedsl.ir.predicate import NEVER, Predicate
-from fusedsl.kernel.accesses import Access, accesses_of
-from fusedsl.kernel.blocking import cut_into_vectors, has_large_tiles
+from fusedsl.analysis.relations import all_zero, holds, twins
+from fusedsl.ir.index import NEVER, Index, Predicate, Var
+from fusedsl.kernel.accesses import Access, accesses_in
 from fusedsl.kernel.nodes import Block, Buffer, Kernel, Load, Statement, Store, walk
 from fusedsl.kernel.tiles import size_of
-from fusedsl.schedule.target import Target
+from fusedsl.machine.facts import Execution, Target
 
 
-def with_alias(kernel: Kernel, source: Buffer, result: Buffer, target: Target) -> Kernel:
-    """Where that is not proved safe, the result gets memory of its own, and is the same."""
-    is_free = source not in kernel.aliases and result not in kernel.aliases.values()
-    if not is_free:
+def with_alias(
+    kernel: Kernel,
+    source: Buffer,
+    result: Buffer,
+    target: Target,
+    as_it_runs: Callable[..., Kernel],
+) -> Kernel:
+    """Let `result` take over the memory of `source`, or return `kernel` if that may be unsafe.
+
+    `as_it_runs(kernel)` applies those of a back end's passes that reorder loads and stores.
+    """
+    if source in kernel.aliases or result in kernel.aliases.values():
         return kernel
-    ordered = replace(kernel, body=_loading_first(kernel.body, source, result))
-    # Large tiles are not worked on as wholes: each store's loops load again what that store needs.
-    is_cut = target.has_scratch and has_large_tiles(kernel)
-    as_run = cut_into_vectors(ordered, target) if is_cut else ordered
-    if _can_overwrite(as_run, source, result, in_lockstep=target.has_scratch):
+    ordered = replace(kernel, body=_load_first(kernel.body, source, result))
+    in_lockstep = target.execution is Execution.VECTOR_LOOPS  # one thread has the whole tile
+    if _can_overwrite(as_it_runs(ordered), source, result, in_lockstep):
         return replace(ordered, aliases=kernel.aliases | {source: result})
     return kernel
 
 
 def joint_aliases(members: Sequence[Kernel]) -> dict[int, int]:
-    """Maps operands to the results over them, in a launch that has those of each member in turn."""
+    """Map operands to the results over them, in a launch that has those of each member in turn."""
     aliases: dict[int, int] = {}
     read = written = 0
     for kernel in members:
@@ -37,13 +41,13 @@ def joint_aliases(members: Sequence[Kernel]) -> dict[int, int]:
     return aliases
 
 
-def _loading_first(body: Sequence[Statement], source: Buffer, result: Buffer) -> list[Statement]:
-    """Moves the loads of `source` ahead of the stores to `result` in their own block.
+def _load_first(body: Sequence[Statement], source: Buffer, result: Buffer) -> list[Statement]:
+    """Move the loads of `source` ahead of the stores to `result` in their own block.
 
     a = y[i]; result[i] = a; b = source[i]    ->    a = y[i]; b = source[i]; result[i] = a
     """
     body = [
-        replace(x, body=_loading_first(x.body, source, result)) if isinstance(x, Block) else x
+        replace(x, body=_load_first(x.body, source, result)) if isinstance(x, Block) else x
         for x in body
     ]
     stores = (n for n, x in enumerate(body) if isinstance(x, Store) and x.buffer is result)
@@ -53,12 +57,12 @@ def _loading_first(body: Sequence[Statement], source: Buffer, result: Buffer) ->
 
 
 def _can_overwrite(kernel: Kernel, source: Buffer, result: Buffer, in_lockstep: bool) -> bool:
-    """Only if each element's loads come before its store, in the same program and iteration.
+    """Tell whether each element's loads precede its store, in the same program and iteration.
 
-    Unless a tile is worked on `in_lockstep`, they also have to be at the same place in it. Nor may
-    there be a larger tile: for its share of that each warp loads again, and none waits for another.
+    Unless a tile is worked on `in_lockstep`, they must be in the same lane too. Nor may a tile
+    be larger than the load's: each warp would load again for its share, and none waits for another.
     """
-    accesses = list(accesses_of(kernel.body))
+    accesses = accesses_in(kernel.body)
     loads = [(n, a) for n, a in enumerate(accesses) if a.buffer is source]
     stores = [(n, a) for n, a in enumerate(accesses) if a.buffer is result]
     largest = max(size_of(statement.tile) for statement in walk(kernel.body))

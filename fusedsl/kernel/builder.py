@@ -1,46 +1,25 @@
 """Writes kernels. Each value is made once, in the outermost block that has all it needs.
 
+That is common-subexpression elimination and loop-invariant code motion, with constant folding.
 A load is never moved over a store to its buffer, nor merged with a load from before that store.
 """
-
-from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 from fusedsl.errors import InternalError
 from fusedsl.ir.dtypes import BOOL, DType, widened
-from fusedsl.ir.folding import fold, unchanged_operand
-from fusedsl.ir.index import Data, Index, Var
+from fusedsl.ir.folding import fold_constants
+from fusedsl.ir.index import ALWAYS, NEVER, DynamicIndex, Index, Predicate, Var
 from fusedsl.ir.nodes import Literal
 from fusedsl.ir.operations import OPERATIONS
-from fusedsl.ir.predicate import ALWAYS, NEVER, Predicate
-from fusedsl.kernel.nodes import (
-    Allocate,
-    Block,
-    Buffer,
-    Case,
-    Compute,
-    Constant,
-    Contract,
-    Fold,
-    ForLoop,
-    Holds,
-    IndexValue,
-    Load,
-    Memory,
-    MultiplyAdd,
-    Prefetch,
-    Statement,
-    Store,
-    Tile,
-    Value,
-    walk,
-)
+from fusedsl.kernel import nodes
+from fusedsl.kernel.nodes import Buffer, Constant, Load, Memory, Statement, Tile, Value
+from fusedsl.kernel.rewiring import remove_dead_code
 
 
 @dataclass
@@ -56,39 +35,39 @@ class Builder:
     def __init__(self) -> None:
         self._scopes = [_Scope(ALWAYS)]
         self._levels: dict[Var | Value, int] = {}  # the grid's variables and tiles' are at 0
-        self._data: dict[Value, Data] = {}
+        self._data: dict[Value, DynamicIndex] = {}
         self._versions: Counter[Buffer] = Counter()  # the stores to each so far
         self._numbers = count()
 
     @property
     def level(self) -> int:
-        """How many blocks are open."""
+        """Return how many blocks are open."""
         return len(self._scopes) - 1
 
     def finish(self) -> list[Statement]:
-        return _without_dead_code(self._scopes[0].statements, set(), set())
+        return remove_dead_code(self._scopes[0].statements)
 
     def variable(self, hint: str, extent: int) -> Var:
         return Var(f"{hint}{next(self._numbers)}", extent)
 
     @contextmanager
     def loop(self, variable: Var, limit: Predicate = ALWAYS) -> Iterator[None]:
-        """A loop of one iteration vanishes."""
+        """Open a loop. One of a single iteration vanishes."""
         if variable.extent == 1:
             yield
             return
         limit = limit.given(self._scopes[-1].facts)
-        own = Predicate(tuple(m for m in limit.margins if m.coefficient(variable)))
-        with self._block(ForLoop(variable, [], own), own):
+        own = Predicate(tuple(c for c in limit.constraints if c.coefficient(variable)))
+        with self._block(nodes.ForLoop(variable, [], own), own):
             yield
 
     @contextmanager
-    def case(self, variable: Var, value: Index) -> Iterator[None]:
-        with self._block(Case(variable, [], value), ALWAYS):
+    def if_in_range(self, variable: Var, value: Index) -> Iterator[None]:
+        with self._block(nodes.IfInRange(variable, [], value), ALWAYS):
             yield
 
     @contextmanager
-    def _block(self, block: Block, facts: Predicate) -> Iterator[None]:
+    def _block(self, block: nodes.Block, facts: Predicate) -> Iterator[None]:
         self._scopes.append(_Scope(self._scopes[-1].facts & facts, block.body))
         self._levels[block.variable] = self.level
         yield
@@ -97,7 +76,7 @@ class Builder:
 
     def allocate(self, hint: str, dtype: DType, shape: Sequence[int], memory: Memory) -> Buffer:
         buffer = Buffer(f"{hint}_{next(self._numbers)}", dtype, tuple(shape), memory)
-        self._scopes[-1].statements.append(Allocate(buffer))
+        self._scopes[-1].statements.append(nodes.Allocate(buffer))
         return buffer
 
     def store(
@@ -111,9 +90,9 @@ class Builder:
         self._versions[buffer] += 1
         for scope in self._scopes:
             scope.stored.add(buffer)
-        self._scopes[-1].statements.append(Store(buffer, offset, predicate, value))
+        self._scopes[-1].statements.append(nodes.Store(buffer, offset, predicate, value))
 
-    def prefetch(self, prefetch: Prefetch) -> None:
+    def prefetch(self, prefetch: nodes.Prefetch) -> None:
         self._scopes[-1].statements.append(prefetch)
 
     def load(
@@ -133,7 +112,7 @@ class Builder:
         if written_at is None:
             written_at = 0 if buffer.is_read_only else self.level
         stored_at = (n for n, scope in enumerate(self._scopes) if buffer in scope.stored)
-        level = max(written_at, *stored_at, self._level_of([offset, *predicate.margins]))
+        level = max(written_at, *stored_at, self._level_of([offset, *predicate.constraints]))
         predicate = predicate.given(self._scopes[level].facts)
         if predicate == NEVER:
             return self.constant(0, buffer.dtype)
@@ -151,33 +130,30 @@ class Builder:
     def index_value(self, index: Index, dtype: DType) -> Value:
         if not index.terms:
             return self.constant(index.constant, dtype)
-        return self._value(self._level_of([index]), IndexValue, dtype, index)
+        return self._value(self._level_of([index]), nodes.IndexValue, dtype, index)
 
     def as_index(self, value: Value, extent: int) -> Index:
-        """`value` must lie in `range(extent)`."""
+        """Turn an integer value, which must lie in `range(extent)`, into an index."""
         if isinstance(value, Constant):
             return Index.of(value.literal.value)
         if value not in self._data:
-            self._data[value] = Data(f"d{next(self._numbers)}", extent, value)
+            self._data[value] = DynamicIndex(f"d{next(self._numbers)}", extent, value)
         return Index.of(self._data[value])
 
     def holds(self, predicate: Predicate) -> Value:
         predicate = predicate.given(self._scopes[-1].facts)
         if predicate in (ALWAYS, NEVER):
             return self.constant(predicate == ALWAYS, BOOL)
-        return self._value(self._level_of(predicate.margins), Holds, BOOL, predicate)
+        return self._value(self._level_of(predicate.constraints), nodes.Mask, BOOL, predicate)
 
     def compute(self, operation: str, *operands: Value, dtype: DType | None = None) -> Value:
         if dtype is None:
             dtype = BOOL if OPERATIONS[operation].result == "bool" else operands[-1].dtype
         literals = [x.literal if isinstance(x, Constant) else None for x in operands]
-        if (place := unchanged_operand(operation, literals)) is not None:
-            return operands[place]
-        known = [literal for literal in literals if literal is not None]
-        if len(known) == len(literals) and (result := fold(operation, known, dtype)):
-            return self.literal(result)
+        if folded := fold_constants(operation, operands, literals, dtype, self.literal):
+            return folded
         level = max(self._levels[operand] for operand in operands)
-        return self._value(level, Compute, dtype, operation, operands)
+        return self._value(level, nodes.Compute, dtype, operation, operands)
 
     def convert(self, value: Value, dtype: DType) -> Value:
         return value if value.dtype == dtype else self.compute("convert", value, dtype=dtype)
@@ -185,32 +161,36 @@ class Builder:
     def fold(self, operation: str, value: Value, axes: Tile) -> Value:
         if not axes:
             return value
-        return self._value(self._levels[value], Fold, value.dtype, operation, value, axes)
+        level = self._levels[value]
+        return self._value(level, nodes.TileReduce, value.dtype, operation, value, axes)
 
     def contract(self, left: Value, right: Value, axes: Tile, precision: str) -> Value:
         wide, rows, columns = widened(left.dtype), left.tile - axes, right.tile - axes
         if len(axes) == len(rows) == len(columns) == 1 and rows != columns:
             level = max(self._levels[left], self._levels[right])
-            return self._value(level, Contract, wide, left, right, *axes, precision)
+            return self._value(level, nodes.Contract, wide, left, right, *axes, precision)
         products = self.compute("mul", self.convert(left, wide), self.convert(right, wide))
         return self.fold("add", products, axes)
 
     def multiply_add(self, left: Value, right: Value, total: Value) -> Value:
         level = max(self._levels[operand] for operand in (left, right, total))
-        return self._value(level, MultiplyAdd, total.dtype, left, right, total)
+        return self._value(level, nodes.MultiplyAdd, total.dtype, left, right, total)
 
-    def again(self, value: Value, new: Mapping[Any, Any], at: Mapping[Any, Index]) -> Value:
-        """A value of another kernel, with `new` operands and buffers, and its variables `at`."""
+    def clone_buffer(self, old: Buffer) -> Buffer:
+        return self.allocate(old.name, old.dtype, old.shape, old.memory)
+
+    def clone_value(self, value: Value, new: Mapping[Any, Any], at: Mapping[Any, Index]) -> Value:
+        """Copy a value of another kernel, with `new` operands and buffers, and variables `at`."""
         match value:
             case Constant(literal=literal):
                 return self.literal(literal)
-            case IndexValue(index=index):
+            case nodes.IndexValue(index=index):
                 return self.index_value(index.substitute(at), value.dtype)
-            case Holds(predicate=predicate):
+            case nodes.Mask(predicate=predicate):
                 return self.holds(predicate.substitute(at))
-            case Compute(operation=operation, operands=operands):
+            case nodes.Compute(operation=operation, operands=operands):
                 return self.compute(operation, *(new[x] for x in operands), dtype=value.dtype)
-            case Fold(operation=operation, operand=operand, axes=axes):
+            case nodes.TileReduce(operation=operation, operand=operand, axes=axes):
                 return self.fold(operation, new[operand], axes)
             case Load(buffer=buffer, offset=offset, predicate=predicate):
                 buffer, offset = new.get(buffer, buffer), offset.substitute(at)
@@ -220,7 +200,7 @@ class Builder:
 
     def _level_of(self, indices: Sequence[Index]) -> int:
         leaves = [leaf for index in indices for leaf in index.leaves]
-        sources = [leaf.source if isinstance(leaf, Data) else leaf for leaf in leaves]
+        sources = [leaf.source if isinstance(leaf, DynamicIndex) else leaf for leaf in leaves]
         return max((self._levels.get(source, 0) for source in sources), default=0)
 
     def _value(self, level: int, kind: type[Value], *content: Any, version: int = 0) -> Value:
@@ -233,38 +213,3 @@ class Builder:
         self._scopes[level].statements.append(value)
         self._levels[value] = level
         return value
-
-
-def _without_dead_code(
-    statements: Sequence[Statement], live: set[Value], touched: set[Buffer]
-) -> list[Statement]:
-    kept: list[Statement] = []
-    for statement in reversed(statements):
-        if isinstance(statement, ForLoop):
-            touched |= _carried_by(statement)
-        if isinstance(statement, Block):
-            statement = replace(statement, body=_without_dead_code(statement.body, live, touched))
-            is_needed = bool(statement.body)
-        elif isinstance(statement, Allocate):
-            is_needed = statement.buffer in touched
-        elif isinstance(statement, Store):
-            is_needed = statement.buffer.memory is not Memory.STAGED or statement.buffer in touched
-        else:
-            is_needed = statement in live or not isinstance(statement, Value)
-        if is_needed:
-            live.update(statement.uses())
-            if isinstance(statement, Load | Store):
-                touched.add(statement.buffer)
-            kept.append(statement)
-    return kept[::-1]
-
-
-def _carried_by(loop: ForLoop) -> set[Buffer]:
-    """Find the buffers in which one iteration may store what a later one loads."""
-    loaded, carried = set[Buffer](), set[Buffer]()
-    for statement in walk(loop.body):
-        if isinstance(statement, Load):
-            loaded.add(statement.buffer)
-        elif isinstance(statement, Store) and statement.buffer in loaded:
-            carried.add(statement.buffer)
-    return carried

@@ -22,10 +22,10 @@ DTYPES = (*dtypes.ALL, *dtypes.COMPLEX)
 
 
 def operation(function: Function) -> Function:
-    """It takes only values of the active Fusion, and leaves no trace there if it fails."""
+    """Make `function` take only the active Fusion's values, and add none to it if it fails."""
 
     @functools.wraps(function)
-    def checked(*args: Any, **kwargs: Any) -> Any:
+    def check_and_call(*args: Any, **kwargs: Any) -> Any:
         fusion = active_fusion()
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, TensorView | Scalar):
@@ -33,7 +33,7 @@ def operation(function: Function) -> Function:
         with fusion.container.all_or_nothing():
             return function(*args, **kwargs)
 
-    return cast(Function, checked)
+    return cast(Function, check_and_call)
 
 
 def as_tensor(value: Any, operation: str) -> TensorView:
@@ -45,14 +45,14 @@ def as_tensor(value: Any, operation: str) -> TensorView:
     return value
 
 
-def as_dtype(dtype: Any) -> DType:
-    """As in JAX, 64-bit types narrow unless x64 is enabled."""
+def as_dtype(dtype: Any, among: Sequence[DType] = DTYPES) -> DType:
+    """Return the dtype that `dtype` names. As in JAX, 64 bits narrow unless x64 is enabled."""
     try:
         known = None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
     except TypeError:
         known = None
-    if known is None or known not in DTYPES:
-        raise FusionError(f"dtype must be one of {', '.join(map(str, DTYPES))}, not {dtype!r}")
+    if known is None or known not in among:
+        raise FusionError(f"dtype must be one of {', '.join(map(str, among))}, not {dtype!r}")
     return known
 
 
@@ -64,12 +64,12 @@ def as_integer(value: Any, what: str) -> int:
 
 
 def as_tuple(given: Any) -> tuple[Any, ...]:
-    """One value stands for a sequence of one."""
+    """Return the items of a sequence, or a single value as a tuple of one."""
     return tuple(given) if np.iterable(given) else (given,)
 
 
 def as_extent(value: Any, fusion: Fusion | None = None) -> Extent:
-    """An integer, or a symbolic extent of `fusion`, which is by default the active one."""
+    """Return an integer, or a symbolic extent of `fusion`, which is by default the active one."""
     if not isinstance(value, Scalar):
         return as_integer(value, "an extent")
     (fusion or active_fusion()).check_owns(value, "an extent")
@@ -92,7 +92,7 @@ def as_axis(axis: Any, ndim: int) -> int:
 
 
 def as_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
-    """In the order given. None means all of them."""
+    """Return non-negative axes, in the order given. None means all of them."""
     if axes is None:
         return tuple(range(ndim))
     found = tuple(as_axis(axis, ndim) for axis in as_tuple(axes))

@@ -11,8 +11,7 @@ from fusedsl.ops.creation import constant
 from fusedsl.ops.elementwise import COMPLEX_RULES, apply, arctan2, where
 from fusedsl.ops.functions import hypot
 from fusedsl.ops.indexing import index, stack
-from fusedsl.ops.parts import Parts, joined, parts
-from fusedsl.ops.views import broadcast_in_dim
+from fusedsl.ops.views import Parts, broadcast_in_dim, from_parts, parts
 
 
 def real(z: TensorView) -> TensorView:
@@ -25,7 +24,7 @@ def imag(z: TensorView) -> TensorView:
 
 
 def conj(z: TensorView) -> TensorView:
-    return joined(real(z), -imag(z)) if as_tensor(z, "conj").dtype in COMPLEX else z
+    return from_parts(real(z), -imag(z)) if as_tensor(z, "conj").dtype in COMPLEX else z
 
 
 def angle(z: TensorView) -> TensorView:
@@ -33,32 +32,32 @@ def angle(z: TensorView) -> TensorView:
 
 
 def view_as_real(z: TensorView) -> TensorView:
-    """With a last axis that holds the real and the imaginary part."""
+    """Return real numbers, with a last axis that holds the real and the imaginary part."""
     if as_tensor(z, "view_as_real").dtype not in COMPLEX:
         raise FusionError(f"view_as_real takes a complex tensor, not {z.signature}")
     return stack(parts(z), -1)
 
 
 def view_as_complex(pairs: TensorView) -> TensorView:
-    """The inverse of `view_as_real`."""
+    """Return the complex numbers whose real and imaginary parts lie along the last axis."""
     shape = as_tensor(pairs, "view_as_complex").shape
     if pairs.dtype not in COMPLEX_OF or not shape or not may_equal(shape[-1], 2):
         raise FusionError(
             f"view_as_complex takes float32 or float64 with a last axis of 2, not {pairs.signature}"
         )
     pairs = broadcast_in_dim(pairs, (*shape[:-1], 2), range(pairs.ndim))  # checks it at the call
-    return joined(index(pairs, (..., 0)), index(pairs, (..., 1)))
+    return from_parts(index(pairs, (..., 0)), index(pairs, (..., 1)))
 
 
 def _divide(z: Parts, w: Parts) -> Parts:
-    """By Smith's method, which squares nothing that could overflow."""
-    is_flat = apply("abs", w.real) >= apply("abs", w.imag)
-    large, small = where(is_flat, w.real, w.imag), where(is_flat, w.imag, w.real)
-    a, b = where(is_flat, z.real, z.imag), where(is_flat, z.imag, z.real)
+    """Divide by Smith's method, which squares nothing that could overflow."""
+    is_real_larger = apply("abs", w.real) >= apply("abs", w.imag)
+    large, small = where(is_real_larger, w.real, w.imag), where(is_real_larger, w.imag, w.real)
+    a, b = where(is_real_larger, z.real, z.imag), where(is_real_larger, z.imag, z.real)
     ratio = small / where(apply("eq", large, 0), 1, large)
     scale = large + small * ratio
-    turned = (b - a * ratio) / scale
-    return Parts((a + b * ratio) / scale, where(is_flat, turned, -turned))
+    imaginary = (b - a * ratio) / scale
+    return Parts((a + b * ratio) / scale, where(is_real_larger, imaginary, -imaginary))
 
 
 def _exp(z: Parts) -> Parts:
@@ -68,7 +67,7 @@ def _exp(z: Parts) -> Parts:
 
 
 def _sqrt(z: Parts) -> Parts:
-    """The larger part comes from a sum with no cancellation, and the smaller from it."""
+    """Compute the larger part from a sum with no cancellation, and the smaller part from that."""
     is_right = z.real >= 0
     large = apply("sqrt", where(is_right, z.real, -z.real) / 2 + hypot(*z) / 2)
     small = z.imag / where(apply("eq", large, 0), 1, large * 2)
@@ -78,7 +77,7 @@ def _sqrt(z: Parts) -> Parts:
 
 
 def _power(z: Parts, w: Parts) -> Parts:
-    general = parts(apply("exp", joined(*w) * apply("log", joined(*z))))
+    general = parts(apply("exp", from_parts(*w) * apply("log", from_parts(*z))))
     at_zero = _equal(z, (0, 0)) & (w.real >= 0) & apply("eq", w.imag, 0)
     limit = apply("convert", apply("eq", w.real, 0), dtype=w.real.dtype)
     return Parts(where(at_zero, limit, general.real), where(at_zero, 0, general.imag))
@@ -92,36 +91,33 @@ def _select(condition: TensorView, z: Parts, w: Parts) -> Parts:
     return Parts(where(condition, z.real, w.real), where(condition, z.imag, w.imag))
 
 
-def _products(z: Parts, first: tuple[str, str], second: tuple[str, str]) -> Parts:
+def _angle_sum(z: Parts, first: tuple[str, str], second: tuple[str, str]) -> Parts:
+    """Return `f(x) * g(y)` for both pairs `(f, g)`: the terms of an angle sum at `x + iy`."""
     return Parts(*(apply(f, z.real) * apply(g, z.imag) for f, g in (first, second)))
 
 
 def _cos(z: Parts) -> Parts:
-    even, odd = _products(z, ("cos", "cosh"), ("sin", "sinh"))
+    even, odd = _angle_sum(z, ("cos", "cosh"), ("sin", "sinh"))
     return Parts(even, -odd)
 
 
-COMPLEX_RULES.update(
-    {
-        "add": lambda z, w: Parts(z.real + w.real, z.imag + w.imag),
-        "sub": lambda z, w: Parts(z.real - w.real, z.imag - w.imag),
-        "neg": lambda z: Parts(-z.real, -z.imag),
-        "mul": lambda z, w: Parts(
-            z.real * w.real - z.imag * w.imag, z.real * w.imag + z.imag * w.real
-        ),
-        "div": _divide,
-        "eq": _equal,
-        "ne": lambda z, w: ~_equal(z, w),
-        "select": _select,
-        "abs": lambda z: hypot(*z),
-        "is_finite": lambda z: apply("is_finite", z.real) & apply("is_finite", z.imag),
-        "exp": _exp,
-        "log": lambda z: Parts(apply("log", hypot(*z)), apply("atan2", z.imag, z.real)),
-        "sqrt": _sqrt,
-        "pow": _power,
-        "sin": lambda z: _products(z, ("sin", "cosh"), ("cos", "sinh")),
-        "cos": _cos,
-        "sinh": lambda z: _products(z, ("sinh", "cos"), ("cosh", "sin")),
-        "cosh": lambda z: _products(z, ("cosh", "cos"), ("sinh", "sin")),
-    }
-)
+COMPLEX_RULES |= {
+    "add": lambda z, w: Parts(z.real + w.real, z.imag + w.imag),
+    "sub": lambda z, w: Parts(z.real - w.real, z.imag - w.imag),
+    "neg": lambda z: Parts(-z.real, -z.imag),
+    "mul": lambda z, w: Parts(z.real * w.real - z.imag * w.imag, z.real * w.imag + z.imag * w.real),
+    "div": _divide,
+    "eq": _equal,
+    "ne": lambda z, w: ~_equal(z, w),
+    "select": _select,
+    "abs": lambda z: hypot(*z),
+    "is_finite": lambda z: apply("is_finite", z.real) & apply("is_finite", z.imag),
+    "exp": _exp,
+    "log": lambda z: Parts(apply("log", hypot(*z)), apply("atan2", z.imag, z.real)),
+    "sqrt": _sqrt,
+    "pow": _power,
+    "sin": lambda z: _angle_sum(z, ("sin", "cosh"), ("cos", "sinh")),
+    "cos": _cos,
+    "sinh": lambda z: _angle_sum(z, ("sinh", "cos"), ("cosh", "sin")),
+    "cosh": lambda z: _angle_sum(z, ("cosh", "cos"), ("sinh", "sin")),
+}

@@ -1,4 +1,4 @@
-"""Tensors made from nothing."""
+"""Tensors that have no operands: constants and iotas."""
 
 from sys import float_info
 from typing import Any
@@ -11,7 +11,7 @@ from fusedsl.ir.extent import Scalar, Shape, kind_of
 from fusedsl.ir.nodes import ExtentOp, FullOp, IotaOp, Literal
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ops.checks import DTYPES
-from fusedsl.ops.parts import joined
+from fusedsl.ops.views import from_parts
 
 
 def is_number(value: Any) -> bool:
@@ -21,10 +21,10 @@ def is_number(value: Any) -> bool:
 
 
 def constant(value: Any, dtype: DType, shape: Shape = ()) -> TensorView:
-    """`value` is a number, or a real Scalar that needs only the shapes of the arguments."""
+    """Fill `shape` with a number, or with a real Scalar that depends only on argument shapes."""
     if dtype in PART_OF:
         real, imag = (value, 0) if isinstance(value, Scalar) else (np.real(value), np.imag(value))
-        return joined(constant(real, PART_OF[dtype], shape), constant(imag, PART_OF[dtype], shape))
+        return from_parts(*(constant(part, PART_OF[dtype], shape) for part in (real, imag)))
     if isinstance(value, Scalar):
         return define(ExtentOp((), value, shape, dtype))[0]
     return define(FullOp((), Literal.of(value, dtype), shape))[0]

@@ -10,31 +10,31 @@ from fusedsl.ops.creation import constant
 from fusedsl.ops.elementwise import absolute, apply, convert, maximum, minimum, promote, where
 
 
-def _numbers(name: str, *operands: Any) -> list[TensorView]:
-    """Promoted, with booleans as integers."""
+def _promote_to_numbers(name: str, *operands: Any) -> list[TensorView]:
+    """Promote the operands, and convert booleans to integers."""
     return [convert(x, I32) if x.dtype == BOOL else x for x in promote(name, operands)]
 
 
-def _truths(name: str, *operands: Any) -> list[TensorView]:
+def _as_booleans(name: str, *operands: Any) -> list[TensorView]:
     return [convert(promote(name, [x])[0], BOOL) for x in operands]
 
 
-def _rounded(operation: str, x: Any) -> TensorView:
+def _round_floats(operation: str, x: Any) -> TensorView:
     (x,) = promote(operation, [x])
     return apply(operation, x) if x.dtype in FLOATS + COMPLEX else x
 
 
 def floor(x: Any) -> TensorView:
-    return _rounded("floor", x)
+    return _round_floats("floor", x)
 
 
 def ceil(x: Any) -> TensorView:
-    return _rounded("ceil", x)
+    return _round_floats("ceil", x)
 
 
 def round_(x: Any) -> TensorView:
-    """To the nearest integer, and halves to the even one."""
-    return _rounded("round_even", x)
+    """Round to the nearest integer, with ties to even."""
+    return _round_floats("round_even", x)
 
 
 def trunc(x: Any) -> TensorView:
@@ -42,7 +42,7 @@ def trunc(x: Any) -> TensorView:
 
 
 def square(x: Any) -> TensorView:
-    (x,) = _numbers("square", x)
+    (x,) = _promote_to_numbers("square", x)
     return x * x
 
 
@@ -61,31 +61,32 @@ def isfinite(x: Any) -> TensorView:
 
 
 def isnan(x: Any) -> TensorView:
-    return apply("ne", *promote("isnan", [x]) * 2)
+    (x,) = promote("isnan", [x])
+    return apply("ne", x, x)
 
 
 def logical_not(x: Any) -> TensorView:
-    return apply("not", *_truths("logical_not", x))
+    return apply("not", *_as_booleans("logical_not", x))
 
 
 def logical_and(x: Any, y: Any) -> TensorView:
-    return apply("and", *_truths("logical_and", x, y))
+    return apply("and", *_as_booleans("logical_and", x, y))
 
 
 def logical_or(x: Any, y: Any) -> TensorView:
-    return apply("or", *_truths("logical_or", x, y))
+    return apply("or", *_as_booleans("logical_or", x, y))
 
 
 def logical_xor(x: Any, y: Any) -> TensorView:
-    return apply("xor", *_truths("logical_xor", x, y))
+    return apply("xor", *_as_booleans("logical_xor", x, y))
 
 
 def left_shift(x: Any, y: Any) -> TensorView:
-    return apply("shift_left", *_numbers("left_shift", x, y))
+    return apply("shift_left", *_promote_to_numbers("left_shift", x, y))
 
 
 def right_shift(x: Any, y: Any) -> TensorView:
-    x, y = _numbers("right_shift", x, y)
+    x, y = _promote_to_numbers("right_shift", x, y)
     return apply("shift_right_arithmetic" if x.dtype in SIGNED else "shift_right_logical", x, y)
 
 
@@ -94,19 +95,19 @@ def _truncated_remainder(x: TensorView, y: TensorView) -> TensorView:
 
 
 def fmod(x: Any, y: Any) -> TensorView:
-    """With the sign of `x`."""
-    return _truncated_remainder(*_numbers("fmod", x, y))
+    """Return the remainder that has the sign of `x`, as in C."""
+    return _truncated_remainder(*_promote_to_numbers("fmod", x, y))
 
 
 def remainder(x: Any, y: Any) -> TensorView:
-    """With the sign of `y`."""
-    x, y = _numbers("remainder", x, y)
+    """Return the remainder that has the sign of `y`, as in Python."""
+    x, y = _promote_to_numbers("remainder", x, y)
     rest = _truncated_remainder(x, y)
     return where(apply("ne", rest, 0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
 
 
 def floor_divide(x: Any, y: Any) -> TensorView:
-    x, y = _numbers("floor_divide", x, y)
+    x, y = _promote_to_numbers("floor_divide", x, y)
     if x.dtype in UNSIGNED:
         return apply("div", x, y)
     rest = apply("rem", x, y)

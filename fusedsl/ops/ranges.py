@@ -1,4 +1,4 @@
-"""The language's tensors of constants and counts."""
+"""The creation functions of jax.numpy: `full`, `zeros`, `ones`, `arange` and `eye`."""
 
 import math
 from typing import Any
@@ -14,7 +14,7 @@ from fusedsl.ops.views import broadcast_to
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> TensorView:
-    """`fill_value` is a number, or a tensor that broadcasts to `shape`."""
+    """Fill `shape` with a number, or with a tensor that broadcasts to it."""
     dtype = result_type("full", [fill_value]) if dtype is None else as_dtype(dtype)
     if isinstance(fill_value, TensorView):
         return broadcast_to(convert(fill_value, dtype), shape)
@@ -33,7 +33,7 @@ def ones(shape: Any, dtype: Any = float) -> TensorView:
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> TensorView:
-    """Integer scalars may stand for `start` and `stop`, if the step is an integer too."""
+    """Count from `start` to `stop`, which may be integer Scalars if the step is an integer."""
     start, stop = (0, start) if stop is None else (start, stop)
     given = [x.item() if is_number(x) and hasattr(x, "item") else x for x in (start, stop, step)]
     start, stop, step = given
@@ -42,13 +42,13 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Te
     dtype = result_type("arange", given) if dtype is None else as_dtype(dtype)
     if dtype in (BOOL, *COMPLEX):
         raise FusionError(f"arange does not count in {dtype}")
-    values = iota((_count(start, stop, step),), 0, widened(dtype))
+    values = iota((_arange_length(start, stop, step),), 0, widened(dtype))
     if step != 1:
         values = apply("mul", values, step)
     return convert(values if start == 0 else apply("add", values, start), dtype)
 
 
-def _count(start: Any, stop: Any, step: Any) -> Any:
+def _arange_length(start: Any, stop: Any, step: Any) -> Any:
     if float not in map(kind_of, (start, stop, step)):
         if start == 0 and step == 1 and isinstance(stop, Scalar):
             return stop  # the very same extent, which then needs no check at the call

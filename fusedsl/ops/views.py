@@ -1,33 +1,49 @@
-"""Operations that move elements without changing them."""
+"""Operations that move elements, or the parts of complex numbers, without changing them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusedsl.errors import FusionError
 from fusedsl.ir.dtypes import COMPLEX
 from fusedsl.ir.extent import Extent, Shape, known_equal, may_equal, product
-from fusedsl.ir.nodes import ViewOp
+from fusedsl.ir.nodes import ComplexOp, PartOp, ViewOp
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ir.views import Broadcast, Flip, Reshape, Slice, Transpose, View
 from fusedsl.ops.checks import Axes, as_axes, as_shape, as_tensor, as_tuple
-from fusedsl.ops.parts import joined, parts
+
+
+class Parts(NamedTuple):
+    real: TensorView
+    imag: TensorView
+
+
+def parts(z: TensorView) -> Parts:
+    if isinstance(z.definition, ComplexOp):
+        return Parts(*z.definition.inputs)
+    return Parts(*(define(PartOp((z,), part))[0] for part in Parts._fields))
+
+
+def from_parts(real: TensorView, imag: TensorView) -> TensorView:
+    """Return the complex tensor with these parts, which have one shape and type."""
+    return define(ComplexOp((real, imag)))[0]
 
 
 def view(kind: View, *operands: TensorView) -> TensorView:
     if operands[0].dtype in COMPLEX:
-        return joined(*(view(kind, *same_part) for same_part in real_operands(operands)))
+        return from_parts(*(view(kind, *same_part) for same_part in real_operands(operands)))
     return define(ViewOp(operands, kind))[0]
 
 
 def real_operands(operands: Sequence[TensorView]) -> list[tuple[TensorView, ...]]:
-    """The operands of one type, or else all their real parts and all their imaginary ones."""
+    """Return the operands of the real views that make up one: two lists if it is complex."""
     if operands[0].dtype in COMPLEX:
-        return list(zip(*map(parts, operands), strict=True))
+        pairs = [parts(x) if x.dtype in COMPLEX else (x, x) for x in operands]  # indices are shared
+        return list(zip(*pairs, strict=True))
     return [tuple(operands)]
 
 
 def broadcast_in_dim(x: TensorView, shape: Shape, axes: Sequence[int]) -> TensorView:
-    """Axis i of `x` becomes axis `axes[i]` of the result."""
+    """Broadcast to `shape`, where axis i of `x` becomes axis `axes[i]`."""
     if list(axes) != sorted(axes):
         x = transpose(x, sorted(range(x.ndim), key=lambda axis: axes[axis]))
     if x.shape == shape or (x.ndim == len(shape) and all(map(known_equal, x.shape, shape))):
@@ -44,7 +60,7 @@ def broadcast_to(x: TensorView, shape: Any) -> TensorView:
 
 
 def common_shape(operation: str, operands: Sequence[TensorView]) -> Shape:
-    """By numpy's rules, except that a symbolic extent is never stretched."""
+    """Broadcast shapes by NumPy's rules, except that a symbolic extent is never stretched."""
     ndim = max(operand.ndim for operand in operands)
     shape: list[Extent] = []
     for extents in zip(*((1,) * (ndim - t.ndim) + t.shape for t in operands), strict=True):
@@ -58,7 +74,7 @@ def common_shape(operation: str, operands: Sequence[TensorView]) -> Shape:
 
 
 def reshape(x: TensorView, shape: Any) -> TensorView:
-    """One extent may be -1."""
+    """Give `x` another shape, in which one extent may be -1."""
     x, shape = as_tensor(x, "reshape"), as_shape(shape, least=-1)
     size, rest = product(x.shape), product(n for n in shape if n != -1)
     if shape.count(-1) == 1 and rest != 0:
@@ -72,8 +88,8 @@ def expand_dims(x: TensorView, axis: int | Sequence[int]) -> TensorView:
     given = as_tuple(axis)
     ndim = as_tensor(x, "expand_dims").ndim + len(given)
     new = as_axes(given, ndim)
-    kept = [place for place in range(ndim) if place not in new]
-    shape = tuple(1 if place in new else x.shape[kept.index(place)] for place in range(ndim))
+    kept = [a for a in range(ndim) if a not in new]
+    shape = tuple(1 if a in new else x.shape[kept.index(a)] for a in range(ndim))
     return broadcast_in_dim(x, shape, kept)
 
 
@@ -86,8 +102,8 @@ def transpose(x: TensorView, axes: Sequence[int] | None = None) -> TensorView:
 
 
 def slice_along(x: TensorView, axis: int, start: int, stop: int) -> TensorView:
-    starts = tuple(start if place == axis else 0 for place in range(x.ndim))
-    stops = tuple(stop if place == axis else n for place, n in enumerate(x.shape))
+    starts = tuple(start if a == axis else 0 for a in range(x.ndim))
+    stops = tuple(stop if a == axis else n for a, n in enumerate(x.shape))
     return view(Slice(starts, stops, (1,) * x.ndim), x)
 
 

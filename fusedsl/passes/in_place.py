@@ -1,10 +1,12 @@
-"""Turns the update of a small part of an array in memory into a write of just that part."""
+"""Turns the update of a small part of an array in memory into a write of just that part.
+
+update(cache, row, (step, 0)), a new array     ->     overwrite(cache, row, (step, 0))
+"""
 
 from dataclasses import dataclass
 
-from fusedsl.ir.base import Expr
-from fusedsl.ir.fusion import Fusion
-from fusedsl.ir.mutator import Mutator
+from fusedsl.ir.edit.mutator import Mutator
+from fusedsl.ir.fusion import Expr, Fusion
 from fusedsl.ir.nodes import OpaqueOp, OverwriteOp, ViewOp
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ir.views import Update
@@ -14,7 +16,7 @@ LARGEST_SHARE = 1 / 2
 
 
 def update_in_place(fusion: Fusion) -> Fusion:
-    """Only where both the array and the result have to be in memory anyway."""
+    """Rewrite the updates of which both the array and the result have to be in memory anyway."""
     exprs = fusion.exprs()
     operands = [x for expr in exprs if isinstance(expr, OpaqueOp) for x in expr.inputs]
     needed = {*fusion.outputs, *operands}
@@ -23,11 +25,11 @@ def update_in_place(fusion: Fusion) -> Fusion:
             needed.add(expr.inputs[0])
 
     updates = {x for x in needed if x.definition and _is_small_update(x.definition)}
-    return _Overwriting(updates)(fusion) if updates else fusion
+    return _UpdateInPlace(updates)(fusion) if updates else fusion
 
 
 @dataclass
-class _Overwriting(Mutator):
+class _UpdateInPlace(Mutator):
     updates: set[TensorView]  # as they were before the pass
 
     def visit_ViewOp(self, expr: ViewOp) -> TensorView | None:

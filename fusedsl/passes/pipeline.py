@@ -3,22 +3,28 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from fusedsl import limits, switches
 from fusedsl.errors import FusionError
-from fusedsl.faults import users_own
 from fusedsl.ir.fusion import Fusion, Pass
+from fusedsl.ir.printing import to_text
 from fusedsl.ir.verifier import verify
-from fusedsl.passes.dots import use_dots
+from fusedsl.machine.facts import Target
+from fusedsl.passes.algebra import expand_small_powers
+from fusedsl.passes.hoist_factors import hoist_factors
 from fusedsl.passes.in_place import update_in_place
-from fusedsl.passes.one_pass import hoist_factors, use_welford
-from fusedsl.passes.picks import reduce_picks
-from fusedsl.passes.rescale import rescale_sums
+from fusedsl.passes.matmul.gather_to_reduce import reduce_picks
+from fusedsl.passes.matmul.recognize import use_dots
+from fusedsl.passes.online.rewrite import make_online
 from fusedsl.passes.short_sums import unroll_short_sums
 from fusedsl.passes.simplify import simplify
+from fusedsl.passes.welford import use_welford
+from fusedsl.support import limits
+from fusedsl.support.faults import users_own
+from fusedsl.support.passes import run_passes
 
 
-def optimize(fusion: Fusion, cache_bytes: int) -> Fusion:
-    """A new Fusion."""
+def optimize(fusion: Fusion, target: Target) -> Fusion:
+    """Run the built-in passes, and return a new Fusion."""
+    cache_bytes = target.fast_memory
     passes: list[Callable[[Fusion], Fusion]] = [
         simplify,
         use_dots,
@@ -26,32 +32,30 @@ def optimize(fusion: Fusion, cache_bytes: int) -> Fusion:
         reduce_picks,
         simplify,
         partial(use_welford, cache_bytes=cache_bytes),
-        partial(rescale_sums, cache_bytes=cache_bytes),
+        partial(make_online, cache_bytes=cache_bytes),
         partial(hoist_factors, cache_bytes=cache_bytes),
+        expand_small_powers,
         simplify,
         update_in_place,
     ]
-    return _after(passes, fusion)
+    return _run(passes, fusion)
 
 
-def with_own_passes(fusion: Fusion, passes: Sequence[Pass]) -> Fusion:
-    """Each of the user's passes sees the simplified form."""
-    return _after([each for own in passes for each in (simplify, partial(_checked, own))], fusion)
+def run_user_passes(fusion: Fusion, passes: Sequence[Pass]) -> Fusion:
+    """Run the user's passes, each on the simplified form."""
+    checked = [each for own in passes for each in (simplify, partial(run_user_pass, own))]
+    return _run(checked, fusion) if passes else fusion
 
 
-def _after(passes: Sequence[Callable[[Fusion], Fusion]], fusion: Fusion) -> Fusion:
-    if passes:
-        limits.check_limit(len(fusion.exprs()), limits.FUSION_OPERATIONS, "operations in a fusion")
-    for each in passes:
-        fusion = each(fusion)
-        if switches.is_on(switches.PROVE):
-            verify(fusion)
-    return fusion
+def _run(passes: Sequence[Callable[[Fusion], Fusion]], fusion: Fusion) -> Fusion:
+    limits.check_limit(len(fusion.exprs()), limits.FUSION_OPERATIONS, "operations in a fusion")
+    run = partial(run_passes, verify=verify, show=to_text, in_place=True)
+    return run(fusion, passes, name=fusion.name, made_by="import")
 
 
 @users_own()
-def _checked(own: Pass, fusion: Fusion) -> Fusion:
-    """A kernel made from a malformed Fusion could read outside its buffers."""
+def run_user_pass(own: Pass, fusion: Fusion) -> Fusion:
+    """Run a pass and verify its result, or a kernel could read outside its buffers."""
     name, before = getattr(own, "__name__", type(own).__name__), _signature(fusion)
     result = own(fusion)
     result = fusion if result is None else result

@@ -3,42 +3,88 @@
     ((x[:, None] - y) ** 2).sum(-1)   ->   (x[:, None, 0] - y[:, 0]) ** 2 + (x[:, None, 1] - ...
 
 The result is elementwise, so each kernel that needs it can make it again, with the same bits, and
-no array of pairs is stored. `segment/pairs.py` chooses the reductions.
+no array of pairs is stored. `sums_to_unroll` chooses the reductions as they are imported.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from fusedsl.ir.base import Expr
+from fusedsl.analysis import never_stored
+from fusedsl.analysis.never_stored import MOST_FEATURES, find_chains, find_followers
+from fusedsl.frontend.equations import REDUCTIONS
+from fusedsl.frontend.importer import ImportedJaxpr
 from fusedsl.ir.dtypes import FLOATS, widened
-from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.edit.mutator import Mutator
+from fusedsl.ir.fusion import Expr, Fusion, postorder
 from fusedsl.ir.monoids import Unrolled, fold_in_halves
-from fusedsl.ir.mutator import Mutator
 from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp
-from fusedsl.ir.pairs import MOST_FEATURES
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ir.views import Broadcast
 from fusedsl.ops.elementwise import apply, convert
 from fusedsl.ops.views import broadcast_in_dim, reshape, slice_along, transpose
+from fusedsl_primitives import is_repeated_by_choice
 
 _MOST_INTERLEAVED = 4  # features, which a vector can pick out of a few whole loads
 
 
+def find_pairs(
+    imported: ImportedJaxpr, through_matmuls: bool = True, stored: Iterable[TensorView] = ()
+) -> set[TensorView]:
+    """Find the arrays of pairs in a jaxpr.
+
+    The sum of a `dot_general` is none. It is never unrolled, so a repeat could have other bits.
+    """
+    sums = _short_sums(imported, {"dot_general"}).values()
+    return never_stored.Pairs(imported.all_exprs, through_matmuls, {*stored, *sums}).arrays
+
+
+def chains_in(imported: ImportedJaxpr, pairs: Set[TensorView]) -> list[set[TensorView]]:
+    """Find the chains that are never stored, of matmuls' followers and of these `pairs`."""
+    exprs, results = imported.all_exprs, set(imported.fusion.outputs)
+    return list(find_chains(exprs, find_followers(exprs).keys() | pairs, results))
+
+
+def sums_to_unroll(imported: ImportedJaxpr) -> set[int]:
+    """Find the reductions over the features of pairs, by the positions of their equations.
+
+    What reads a sum has no say, because a custom rule or a checkpoint may make it again in another
+    fusion, for other readers, and compare the two.
+    """
+    if not (short := _short_sums(imported, REDUCTIONS)):
+        return set()
+    # Whoever gets the terms as a result sums them in a loop.
+    terms = set(imported.fusion.outputs) - set(short.values())
+    pairs, eqns = find_pairs(imported, through_matmuls=False, stored=terms), imported.jaxpr.eqns
+    return {n for n, total in short.items() if total in pairs or is_repeated_by_choice(eqns[n])}
+
+
+def _short_sums(imported: ImportedJaxpr, primitives: Container[str]) -> dict[int, TensorView]:
+    """Return the short sums that these primitives became, by the positions of their equations."""
+    places = (n for n, eqn in enumerate(imported.jaxpr.eqns) if eqn.primitive.name in primitives)
+    return {
+        n: expr.output
+        for n in places
+        for expr in imported.exprs[n]
+        if never_stored.is_short_sum(expr)
+    }
+
+
 def unroll_short_sums(fusion: Fusion) -> Fusion:
-    """Takes a simplified Fusion, and leaves one that has to be simplified again."""
+    """Take a simplified Fusion, and return one that has to be simplified again."""
     return _Unroll()(fusion) if any(map(_is_unrolled, fusion.exprs())) else fusion
 
 
 def _is_unrolled(expr: Expr) -> bool:
-    """A saved Fusion may ask for it of any reduction. Others than these stay loops."""
-    match expr:
-        case ReductionOp(monoid=Unrolled(dtype=dtype), inputs=(terms,), axes=axes):
-            return dtype in FLOATS and 1 < math.prod(terms.sizes[a] for a in axes) <= MOST_FEATURES
-    return False
+    """Return whether to write `expr` out. A saved Fusion may ask that of any reduction."""
+    is_marked = isinstance(expr, ReductionOp) and isinstance(expr.monoid, Unrolled)
+    return (
+        is_marked
+        and expr.output.dtype in FLOATS
+        and 1 < (never_stored.terms_of(expr) or 0) <= MOST_FEATURES
+    )
 
 
 class _Unroll(Mutator):
@@ -54,7 +100,7 @@ class _Unroll(Mutator):
 
 
 def _terms(x: TensorView, axes: Sequence[int]) -> Iterator[TensorView]:
-    """Yields the slices of `x` along `axes`, each computed from slices of what `x` is made from."""
+    """Yield the slices of `x` along `axes`, each computed from slices of what `x` is made from."""
     steps, leaves = _arithmetic_behind(x)
     slices = {leaf: _slices(leaf, axes) for leaf in leaves}
     for point in np.ndindex(*(x.sizes[axis] for axis in axes)):
@@ -66,19 +112,17 @@ def _terms(x: TensorView, axes: Sequence[int]) -> Iterator[TensorView]:
 
 
 def _arithmetic_behind(x: TensorView) -> tuple[list[Expr], list[TensorView]]:
-    """Returns the elementwise operations that make `x`, in order, and what they start from."""
-    found, pending = {x}, [x]
-    while pending:
-        if isinstance(expr := pending.pop().definition, ElementwiseOp):
-            pending += (new := set(expr.inputs) - found)
-            found |= new
+    """Return the elementwise operations that make `x`, in order, and what they start from."""
+    found = postorder(
+        [x], lambda t: t.definition.inputs if isinstance(t.definition, ElementwiseOp) else ()
+    )
     ordered = sorted(found, key=lambda tensor: tensor.position)
     steps: list[Expr] = [t.definition for t in ordered if isinstance(t.definition, ElementwiseOp)]
     return steps, [t for t in ordered if not isinstance(t.definition, ElementwiseOp)]
 
 
 def _slices(x: TensorView, axes: Sequence[int]) -> dict[tuple[int, ...], TensorView]:
-    """Returns `x` at each point of `axes`. A broadcast is sliced before it is repeated."""
+    """Return `x` at each point of `axes`. A broadcast is sliced before it is repeated."""
     core, own = x, tuple(range(x.ndim))
     match x.definition:
         case ViewOp(inputs=(source,), view=Broadcast(axes=spread)):
@@ -95,7 +139,7 @@ def _slices(x: TensorView, axes: Sequence[int]) -> dict[tuple[int, ...], TensorV
 
 
 def _parts(x: TensorView, axes: Sequence[int]) -> Iterator[tuple[tuple[int, ...], TensorView]]:
-    """Yields each point of `axes`, and `x` at that point."""
+    """Yield each point of `axes`, and `x` at that point."""
     extents, kept = [x.sizes[a] for a in axes], [a for a in range(x.ndim) if a not in axes]
     shape = [x.sizes[axis] for axis in kept]
     if np.prod(extents) > _MOST_INTERLEAVED:  # Each part then lies in one piece.

@@ -1,25 +1,29 @@
-"""The canonical form that later stages rely on.
+"""Puts a Fusion in the canonical form that later stages rely on.
 
 Equal expressions are one. Nothing empty is computed. Arithmetic and reductions see no axis of
-length one, and arithmetic comes before broadcasting, so that a tensor's size tells its cost.
+length one, and arithmetic comes before broadcasting, so that a tensor's size tells its cost. Any
+views that only rearrange axes become one transpose and then one broadcast.
+
+    exp(broadcast(v[:, None], (m, n))).T / 4     ->     broadcast(exp(v) * 0.25, (n, m))
 """
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-from fusedsl import limits
-from fusedsl.ir.base import Expr
-from fusedsl.ir.cloner import rewrite
-from fusedsl.ir.dispatch import StrictVisitor
+from fusedsl.analysis.axis_map import long_axes, rearrangement
+from fusedsl.ir.edit.cloner import rewrite
+from fusedsl.ir.edit.mutator import StrictVisitor
 from fusedsl.ir.extent import Shape
-from fusedsl.ir.folding import exact_reciprocal, fold, unchanged_operand
-from fusedsl.ir.fusion import Fusion
-from fusedsl.ir.monoids import Plain
+from fusedsl.ir.folding import exact_reciprocal, fold_constants
+from fusedsl.ir.fusion import Expr, Fusion
+from fusedsl.ir.matmul import Dot
+from fusedsl.ir.monoids import BinaryReduction
 from fusedsl.ir.nodes import ElementwiseOp, FullOp, IotaOp, Literal, OpaqueOp, ReductionOp, ViewOp
-from fusedsl.ir.products import Dot
 from fusedsl.ir.tensor import TensorView, define
-from fusedsl.ir.views import Broadcast, Concatenate, Copy, Flip, Pad, Reshape, Slice, Transpose
+from fusedsl.ir.views import Broadcast, Concatenate, Reshape, Transpose
+from fusedsl.support import limits
 
 
 class Spread(NamedTuple):
@@ -35,10 +39,6 @@ def simplify(fusion: Fusion) -> Fusion:
 
 def literal_of(tensor: TensorView) -> Literal | None:
     return tensor.definition.literal if isinstance(tensor.definition, FullOp) else None
-
-
-def _long_axes(shape: Shape) -> tuple[int, ...]:
-    return tuple(axis for axis, extent in enumerate(shape) if extent != 1)
 
 
 def _pick(shape: Shape, axes: Sequence[int]) -> Shape:
@@ -61,7 +61,7 @@ class _Simplifier(StrictVisitor):
         return self.visit(replace(expr, inputs=operands), old.output.shape)
 
     def _unless_empty(self, x: TensorView) -> TensorView:
-        """An empty buffer has no address that even a masked lane could name."""
+        """Replace an empty tensor by a constant: it has no address, even for a masked lane."""
         return x if x.size else self._full(Literal.of(0, x.dtype), x.shape)
 
     def visit_FullOp(self, expr: Expr, shape: Shape) -> Sequence[TensorView]:
@@ -95,13 +95,13 @@ class _Simplifier(StrictVisitor):
             x = x.definition.inputs[0]
         return x if x.shape == shape else self._make(ViewOp((x,), Reshape(shape)))[0]
 
-    def _spread(self, x: TensorView) -> Spread:
+    def _as_spread(self, x: TensorView) -> Spread:
         match x.definition:
             case FullOp(literal=literal):
                 return Spread(self._full(literal, ()), ())
             case ViewOp(inputs=(core,), view=Broadcast(axes=axes)):
                 return Spread(core, axes)
-        axes = _long_axes(x.shape)
+        axes = long_axes(x.shape)
         return Spread(self._reshape(x, _pick(x.shape, axes)), axes)
 
     def _broadcast(self, spread: Spread, shape: Shape) -> TensorView:
@@ -112,20 +112,19 @@ class _Simplifier(StrictVisitor):
         return self._make(ViewOp((spread.core,), Broadcast(shape, spread.axes)))[0]
 
     def _narrow(self, x: TensorView, axes: Sequence[int]) -> TensorView:
-        """`x` on only `axes`. It must not vary along any other."""
-        core, own = self._spread(x)
+        """Return `x` on only `axes`. It must not vary along any other."""
+        core, own = self._as_spread(x)
         return self._broadcast(Spread(core, tuple(map(axes.index, own))), _pick(x.shape, axes))
 
     def _elementwise(self, expr: ElementwiseOp) -> TensorView:
         shape, literals = expr.inputs[0].shape, [literal_of(x) for x in expr.inputs]
-        if (place := unchanged_operand(expr.operation, literals)) is not None:
-            return expr.inputs[place]
-        known = [literal for literal in literals if literal is not None]
-        if len(known) == len(literals) and (result := fold(expr.operation, known, expr.dtype)):
-            return self._full(result, shape)
+        full = partial(self._full, shape=shape)
+        folded = fold_constants(expr.operation, expr.inputs, literals, expr.dtype, full)
+        if folded is not None:
+            return folded
         if expr.operation == "div" and (inverse := exact_reciprocal(literals[1])) is not None:
             expr = ElementwiseOp((expr.inputs[0], self._full(inverse, shape)), "mul", expr.dtype)
-        axes = tuple(sorted({axis for x in expr.inputs for axis in self._spread(x).axes}))
+        axes = tuple(sorted({axis for x in expr.inputs for axis in self._as_spread(x).axes}))
         operands = tuple(self._narrow(x, axes) for x in expr.inputs)
         return self._broadcast(Spread(self._make(replace(expr, inputs=operands))[0], axes), shape)
 
@@ -133,53 +132,37 @@ class _Simplifier(StrictVisitor):
         x = expr.inputs[0]
         if len(expr.inputs) == 1 and (literal := literal_of(x)) is not None:
             return self._full(literal, shape)
-        match expr.view:
-            case Broadcast(axes=axes):
-                moved = dict(enumerate(axes))
-            case Reshape() if _pick(shape, _long_axes(shape)) == _pick(
-                x.shape, _long_axes(x.shape)
-            ):
-                moved = dict(zip(_long_axes(x.shape), _long_axes(shape), strict=True))
-            case Reshape():
-                return self._reshape(x, shape)
-            case Transpose(permutation=permutation):
-                moved = {axis: place for place, axis in enumerate(permutation)}
-            case Slice() | Copy() if shape == x.shape:
-                return x
-            case Pad(widths=widths) if not any(map(any, widths)):
-                return x
-            case Flip(axes=axes) if all(shape[axis] == 1 for axis in axes):
-                return x
-            case Concatenate() if len(expr.inputs) > limits.CONCATENATED_PARTS:
-                return self._view(self._in_groups(expr), shape)
-            case _:
-                return self._make(expr)[0]
-        core, own = self._spread(x)
+        if isinstance(expr.view, Concatenate) and len(expr.inputs) > limits.CONCATENATED_PARTS:
+            return self._view(self._in_groups(expr), shape)
+        if (moved := rearrangement(expr.view, tuple(t.sizes for t in expr.inputs))) is None:
+            is_reshape = isinstance(expr.view, Reshape)
+            return self._reshape(x, shape) if is_reshape else self._make(expr)[0]
+        if shape == x.shape and all(old == new for old, new in moved.items()):
+            return x
+        core, own = self._as_spread(x)
         order = tuple(sorted(range(len(own)), key=lambda axis: moved[own[axis]]))
         if order != tuple(range(len(own))):
             core = self._make(ViewOp((core,), Transpose(order)))[0]
         return self._broadcast(Spread(core, tuple(sorted(moved[axis] for axis in own))), shape)
 
     def _in_groups(self, joined: ViewOp) -> ViewOp:
-        """A concatenation of shorter ones, between which a kernel can end."""
+        """Return a concatenation of shorter ones, between which a kernel can end."""
         parts, most = joined.inputs, limits.CONCATENATED_PARTS
-        groups = (
-            replace(joined, inputs=parts[at : at + most]) for at in range(0, len(parts), most)
-        )
+        groups = (replace(joined, inputs=parts[n : n + most]) for n in range(0, len(parts), most))
         return replace(joined, inputs=tuple(self._make(group)[0] for group in groups))
 
     def visit_ReductionOp(self, expr: ReductionOp, shape: Shape) -> Sequence[TensorView]:
         x, monoid = expr.inputs[0], expr.monoid
-        if isinstance(monoid, Plain):
+        if isinstance(monoid, BinaryReduction):
             if x.size == 0:
                 return [self._full(Literal.of(monoid.identity[0][0], x.dtype), shape)]
             if all(x.shape[axis] == 1 for axis in expr.axes):
                 return [self._view(ViewOp((x,), Reshape(shape)), shape)]
         if isinstance(monoid, Dot) and all(x.shape[axis] == 1 for axis in expr.axes):
             return [self._view(ViewOp((self._one_term(expr),), Reshape(shape)), shape)]
-        long = _long_axes(x.shape)
-        if isinstance(monoid, Dot):  # As with `ones @ v`, its rows or columns may all be equal.
-            varying = {axis for factor in expr.inputs for axis in self._spread(factor).axes}
+        long = long_axes(x.shape)
+        if isinstance(monoid, Dot):  # As with `ones @ v`, the result may not vary along M or N.
+            varying = {axis for operand in expr.inputs for axis in self._as_spread(operand).axes}
             long = tuple(axis for axis in long if axis in varying or axis in expr.axes)
         axes = tuple(long.index(axis) for axis in expr.axes if axis in long)
         operands = tuple(self._narrow(operand, long) for operand in expr.inputs)
@@ -189,10 +172,10 @@ class _Simplifier(StrictVisitor):
         return [self._broadcast(Spread(result, places), shape) for result in results]
 
     def _one_term(self, dot: ReductionOp) -> TensorView:
-        """As on a shard of the summed axis."""
+        """Return a matmul whose K is 1, as it may be on a shard, as a plain multiply."""
         [dtype] = dot.monoid.result_dtypes
-        factors = (
+        operands = (
             x if x.dtype == dtype else self._elementwise(ElementwiseOp((x,), "convert", dtype))
             for x in dot.inputs
         )
-        return self._elementwise(ElementwiseOp(tuple(factors), "mul", dtype))
+        return self._elementwise(ElementwiseOp(tuple(operands), "mul", dtype))

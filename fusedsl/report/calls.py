@@ -6,23 +6,12 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, Var
 
-from fusedsl.compiler import as_it_runs
-from fusedsl.options import Options
-from fusedsl.program import Fallback, Program
+import fusedsl_primitives as primitives
+from fusedsl.frontend.equations import SLICES
+from fusedsl.program.program import Fallback, Program
 from fusedsl.report.kernels import Kernel, kernels_of
-from fusedsl.segment.equations import SLICES, bytes_of
-from fusedsl_primitives import (
-    FusedCall,
-    Origin,
-    expected_overwrites,
-    expected_site,
-    fused_calls,
-    is_structural,
-    jaxpr_to_compile,
-    left_beside_refs,
-    open_jaxpr,
-    variables,
-)
+from fusedsl.support.options import Options
+from fusedsl_primitives import FusedCall, Origin, bytes_of, is_structural, variables
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,13 +27,13 @@ class Call:
 
     @property
     def linked_operands(self) -> dict[Origin, Any]:
-        """The types of those that come from other fused calls."""
+        """Map the operands that come from other fused calls to their types."""
         pairs = zip(self.traced.origins, self.traced.eqn.invars, strict=True)
         return {origin: operand.aval for origin, operand in pairs if origin}
 
     @property
     def minimum_bytes(self) -> int:
-        """What passes only through a loop is counted in the fusion of its body."""
+        """Count the least traffic. What only passes through a loop counts in its body's fusion."""
         eqns = [eqn for eqn in self.jaxpr.eqns if not is_structural(eqn)]
         looped = (x for eqn in self.jaxpr.eqns if is_structural(eqn) for x in eqn.invars)
         made = {var for eqn in eqns for var in eqn.outvars}
@@ -59,18 +48,18 @@ class Call:
         return min(read + sum(bytes_of(var.aval) for var in written), self.program.bytes_moved)
 
 
-def compiled_calls(traced: Any, backend: str | None) -> list[Call]:
-    """With `backend` in place of their own. Equal calls share their kernels."""
+def compile_calls(traced: Any, backend: str | None) -> list[Call]:
+    """Compile each fused call, for `backend` if it is given. Equal calls share their kernels."""
     known: dict[Program, list[Kernel]] = {}
-    calls, overwrites = [], expected_overwrites(traced)
-    for call in fused_calls(traced):
-        compiler = call.eqn.params["compiler"]
-        jaxpr = jaxpr_to_compile(call.eqn.params["jaxpr"], compiler)[0]
-        options, site = _options(compiler.options, backend), expected_site(jaxpr)
-        site = site._replace(overwrites=overwrites.get(call.eqn.params["jaxpr"], ()))
+    calls, overwrites = [], primitives.expected_overwrites(traced)
+    for call in primitives.fused_calls(traced):
+        body, compiler = call.eqn.params["jaxpr"], call.eqn.params["compiler"]
+        jaxpr = primitives.jaxpr_to_compile(body, compiler)[0]
+        options = _options_to_explain(compiler.options, backend)
+        site = primitives.expected_site(jaxpr)._replace(overwrites=overwrites.get(body, ()))
         if options.backend not in (None, "xla") and not options.interpret:
             site = site._replace(platform="cpu" if options.backend == "cpu" else "cuda")
-        program = as_it_runs(jaxpr, compiler.name, options, site)
+        program = replace(compiler, options=options).program_for(jaxpr, site)
         if program not in known:
             known[program] = kernels_of(program)
         calls.append(Call(call, jaxpr, program, known[program]))
@@ -79,11 +68,12 @@ def compiled_calls(traced: Any, backend: str | None) -> list[Call]:
 
 def fallbacks_outside(traced: Any) -> list[Fallback]:
     """List the parts of fused functions that are in none of the fused calls."""
-    return list(map(Fallback.beside_refs, left_beside_refs(open_jaxpr(traced)[0])))
+    jaxpr, _ = primitives.open_jaxpr(traced)
+    return list(map(Fallback.beside_refs, primitives.left_beside_refs(jaxpr)))
 
 
-def _options(own: Options, backend: str | None) -> Options:
-    """Tuning would run kernels. It changes their schedules, and never what they compute."""
+def _options_to_explain(own: Options, backend: str | None) -> Options:
+    """Return a call's options without tuning, which would run kernels, and with `backend`."""
     if backend is None:
         return replace(own, autotune=False)
     strict = own.strict and backend != "xla"

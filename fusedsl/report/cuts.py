@@ -3,32 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import networkx as nx
 
-from fusedsl import limits
-from fusedsl.access.hazards import hazard
+from fusedsl.analysis.legality import hazard
 from fusedsl.errors import Refusal
-from fusedsl.ir.base import Expr
-from fusedsl.ir.fusion import Location, describe
-from fusedsl.ir.monoids import Resumed
-from fusedsl.ir.nodes import OpaqueOp
-from fusedsl.ir.tensor import TensorView
+from fusedsl.ir.fusion import Expr, Location, describe
+from fusedsl.ir.monoids import CombinePartials
+from fusedsl.ir.nodes import ControlFlowOp, OpaqueOp, XlaOp
+from fusedsl.ir.tensor import TensorView, stored_as
 from fusedsl.kernel.nodes import Buffer
-from fusedsl.program import Generated, KernelCall, Program, ShardedCall
+from fusedsl.program.calls import CompiledKernel, KernelCall
+from fusedsl.program.program import Program, ShardedCall
 from fusedsl.report.calls import Call
 from fusedsl.report.gradients import are_parts_of_one
-from fusedsl.report.splicing import spliced
-from fusedsl.schedule.contraction import has_product
-from fusedsl.schedule.schedulers import choose_tiling
-from fusedsl.segment.equations import bytes_of
-from fusedsl.segment.roots import stored_as
+from fusedsl.report.kernels import group_by, splice
+from fusedsl.schedule import planning
+from fusedsl.schedule.schedulers import first_tiling
+from fusedsl.schedule.schedulers.matmul import has_matmul
 from fusedsl.segment.segment import Dependence, Segment
-from fusedsl_primitives import Layout, user_location
+from fusedsl.support import limits
+from fusedsl_primitives import bytes_of, user_location
 
 TWO_STEPS = Refusal(
     "a reduction is spread over all processors, and a second step adds up their parts",
@@ -45,12 +43,12 @@ IN_PLACE = Refusal(
     "an update in place would overwrite what is still to be read, or is read whole",
     "read what you need of the array before the update, and from other places",
 )
-TOO_LONG = Refusal("together they are too long for one kernel", "nothing: little is lost")
-PRODUCT_READS = Refusal(
+TOO_LONG = Refusal("together they are too long for one kernel", "nothing")
+MATMUL_READS = Refusal(
     "many tiles of a matrix product read each element, so it is made once and stored",
-    "nothing: making it again for each tile would cost more",
+    "nothing: it would else be made again for each tile",
 )
-PRODUCT_MAKES = Refusal(
+MATMUL_MAKES = Refusal(
     "a matrix product is made in tiles, and what follows needs it in another shape",
     "follow the product only with elementwise work and with sums along its rows or columns",
 )
@@ -75,8 +73,6 @@ CONTROL_FLOW = Refusal(
 )
 APART = Refusal("they are separate fused calls", "put @fuse on the function that calls both")
 
-_CONTROL = ("scan", "while", "cond")
-
 
 @dataclass(frozen=True)
 class Cut:
@@ -91,12 +87,12 @@ class Cut:
 
 class _Stored(NamedTuple):
     call: KernelCall
-    member: Generated
+    member: CompiledKernel
     buffer: Buffer
 
     @property
     def tensor(self) -> TensorView | None:
-        """In the member's own part. None if it is one of the parts of a reduction."""
+        """Return it in the member's own part, or None if it is a reduction's partial result."""
         made = zip(self.member.fusion.outputs, self.member.part.fusion.outputs, strict=True)
         results = self.member.lowered.results
         return next((own for x, own in made if results.get(x) is self.buffer), None)
@@ -110,12 +106,12 @@ class _Stored(NamedTuple):
 
 
 def cuts_of(calls: Sequence[Call]) -> list[Cut]:
-    within = functools.cache(lambda program: list(_within(program)))
+    within = functools.cache(lambda program: list(_cuts_within(program)))
     by_trace = {call.traced: call for call in calls}
-    return [cut for call in calls for cut in (*_before(call, by_trace), *within(call.program))]
+    return [cut for call in calls for cut in (*_cuts_before(call, by_trace), *within(call.program))]
 
 
-def _before(call: Call, by_trace: dict) -> Iterator[Cut]:
+def _cuts_before(call: Call, by_trace: dict) -> Iterator[Cut]:
     for origin in call.linked_operands:
         if not are_parts_of_one(origin.call, call.traced) and origin.call in by_trace:
             jaxpr = by_trace[origin.call].jaxpr
@@ -125,14 +121,14 @@ def _before(call: Call, by_trace: dict) -> Iterator[Cut]:
             yield Cut(*ends, APART.reason, describe(where), APART.remedy)
 
 
-def _within(program: Program) -> Iterator[Cut]:
+def _cuts_within(program: Program) -> Iterator[Cut]:
     exprs = program.fusion.exprs()
     flow = nx.DiGraph((x.definition, expr) for expr in exprs for x in expr.inputs if x.definition)
     stored: dict[TensorView, _Stored] = {}
     for call in program.calls:
         if isinstance(call, ShardedCall):
-            yield from _within(call.on_shards(Layout(devices=1)))
-        yield from _at_control_flow(call)
+            yield from _cuts_within(call.on_one_device)
+        yield from _cuts_at_control_flow(call)
         if not isinstance(call, KernelCall):
             continue
         for member, operands, results in call.by_member(call.inputs, call.outputs):
@@ -140,42 +136,35 @@ def _within(program: Program) -> Iterator[Cut]:
             for own, operand in zip(member.part.fusion.inputs, operands, strict=True):
                 if (made := stored.get(stored_as(operand))) is not None:
                     links.setdefault((made.call, id(made.member)), {})[own] = made
-            yield from (_cut(call, member, each, flow) for each in links.values())
+            yield from (_explain_cut(call, member, each, flow) for each in links.values())
             stored |= {x: _Stored(call, member, buffer) for buffer, x in results.items()}
 
 
-def _at_control_flow(call: OpaqueOp) -> Iterator[Cut]:
-    for maker, stored in _operands_by_maker(call).items():
+def _cuts_at_control_flow(call: OpaqueOp) -> Iterator[Cut]:
+    for stored in group_by(dict.fromkeys(map(stored_as, call.inputs)), lambda x: x.definition):
+        maker = stored[0].definition
         kernel, other = (maker, call) if isinstance(maker, KernelCall) else (call, maker)
-        if isinstance(kernel, KernelCall) and type(other) is OpaqueOp and other.label in _CONTROL:
+        if maker and isinstance(kernel, KernelCall) and isinstance(other, ControlFlowOp):
             ends = maker.label, call.label, sum(tensor.nbytes for tensor in stored)
             yield Cut(*ends, CONTROL_FLOW.reason, describe(maker.location), CONTROL_FLOW.remedy)
 
 
-def _operands_by_maker(call: OpaqueOp) -> dict[Expr, set[TensorView]]:
-    made = defaultdict(set)
-    for tensor in map(stored_as, call.inputs):
-        if tensor.definition:
-            made[tensor.definition].add(tensor)
-    return made
-
-
-def _cut(
-    call: KernelCall, reader: Generated, links: dict[TensorView, _Stored], flow: nx.DiGraph
+def _explain_cut(
+    call: KernelCall, reader: CompiledKernel, links: dict[TensorView, _Stored], flow: nx.DiGraph
 ) -> Cut:
     largest = max(links.values(), key=lambda made: made.buffer.nbytes)
     tensors = {own: x for own, made in links.items() if (x := made.tensor) is not None}
     refusals = ""
     if len(tensors) < len(links):
         why = TWO_STEPS
-    elif (other := _between(largest.call, call, flow)) is not None:
-        why = _interrupted(other)
+    elif (other := _call_between(largest.call, call, flow)) is not None:
+        why = _why_interrupted(other)
     elif _is_second_step(largest.member):
         why = WAITS
-    elif "by hand" in (largest.member.report.scheduler, reader.report.scheduler):
+    elif planning.BY_HAND in (largest.member.report.scheduler, reader.report.scheduler):
         why = BY_HAND
     else:
-        why, refusals = _refused(largest.member, reader, tensors)
+        why, refusals = _why_not_joined(largest.member, reader, tensors)
         why = IN_PLACE if why is CROWDED and _overwrites_operand(call, largest.call) else why
     nbytes = sum(buffer.nbytes for buffer in {made.buffer for made in links.values()})
     ends = largest.call.label, call.label, nbytes
@@ -187,40 +176,41 @@ def _overwrites_operand(call: KernelCall, earlier: KernelCall) -> bool:
     return not overwritten.isdisjoint(map(stored_as, earlier.inputs))
 
 
-def _between(first: Expr, last: Expr, flow: nx.DiGraph) -> OpaqueOp | None:
-    """A call that has to run between the two. One that is no kernel is the better explanation."""
+def _call_between(first: Expr, last: Expr, flow: nx.DiGraph) -> OpaqueOp | None:
+    """Find a call that must run between the two. One that is no kernel explains more."""
     both = nx.descendants(flow, first) & nx.ancestors(flow, last)
     calls = (expr for expr in both if isinstance(expr, OpaqueOp))
     return min(calls, key=lambda x: (isinstance(x, KernelCall), x.position), default=None)
 
 
-def _is_second_step(member: Generated) -> bool:
-    return any(isinstance(getattr(x, "monoid", None), Resumed) for x in member.fusion.exprs())
+def _is_second_step(member: CompiledKernel) -> bool:
+    monoids = (getattr(expr, "monoid", None) for expr in member.fusion.exprs())
+    return any(isinstance(monoid, CombinePartials) for monoid in monoids)
 
 
-def _interrupted(other: OpaqueOp) -> Refusal:
+def _why_interrupted(other: OpaqueOp) -> Refusal:
     if isinstance(other, KernelCall) and any(map(_is_second_step, other.members)):
         return WAITS
     if isinstance(other, KernelCall):
         return Refusal("another kernel has to run between them", "remove the cuts around that one")
     reason = f"XLA runs {other.label} between them"
-    if other.refusal is None:
+    if not isinstance(other, XlaOp):
         return Refusal(reason, f"move the {other.label} before or after both, if you can")
     return Refusal(reason, other.refusal.remedy)
 
 
-def _refused(
-    maker: Generated, reader: Generated, links: dict[TensorView, TensorView]
+def _why_not_joined(
+    maker: CompiledKernel, reader: CompiledKernel, links: dict[TensorView, TensorView]
 ) -> tuple[Refusal, str]:
     try:
-        part, late = spliced([maker.part, reader.part], links)
+        part, late = splice([maker.part, reader.part], links)
         joined = part.as_segment()
     except limits.LimitError:
         return TOO_LONG, ""
     length = sum(stage.length for stage in joined.stages)
     if length > limits.KERNEL_OPERATIONS or len(joined.stages) > limits.KERNEL_NESTS:
         return TOO_LONG, ""
-    answer = choose_tiling(joined, reader.backend.target)
+    answer = first_tiling(joined, reader.backend.target)
     if not isinstance(answer, Refusal):
         return IN_PLACE if reader.lowered.kernel.aliases else CROWDED, ""
     crossing = [
@@ -232,15 +222,15 @@ def _refused(
 def _in_plain_words(joined: Segment, crossing: Sequence[Dependence]) -> Refusal:
     if hazard(joined.stages) is not None:
         return IN_PLACE
-    if any(has_product(Segment([x.consumer], [])) for x in crossing):
-        return PRODUCT_READS
+    if any(has_matmul(Segment([x.consumer], [])) for x in crossing):
+        return MATMUL_READS
     if any(not x.aligned.issuperset(joined.kept_by(x.producer)) for x in crossing):
         return MOVED
-    if has_product(joined):
-        return PRODUCT_MAKES
+    if has_matmul(joined):
+        return MATMUL_MAKES
     if len({frozenset(axes) for axes in joined.reduced_by.values() if axes}) > 1:
         return CROSSED
-    if joined.revisits:
+    if joined.revisited:
         read = joined.bytes_behind_result
         return Refusal(
             f"a reduction must end before its data is read again, and the {read:,} bytes "

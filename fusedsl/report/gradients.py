@@ -1,4 +1,4 @@
-"""What a forward pass saves for a derivative, and what that computes again."""
+"""What a forward pass saves for a derivative, and what the derivative rematerializes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
+from fusedsl.frontend.equations import VIEWS
 from fusedsl.ir.fusion import describe
 from fusedsl.report.calls import Call
-from fusedsl.segment.equations import VIEWS, bytes_of
-from fusedsl_primitives import FusedCall, is_repeated, user_location
+from fusedsl_primitives import FusedCall, bytes_of, is_rematerialized, user_location
 
 _DERIVATIVES = frozenset({"backward", "tangent"})
 
@@ -30,7 +30,7 @@ class Gradient:
 
 
 def are_parts_of_one(first: FusedCall, second: FusedCall) -> bool:
-    """Whether differentiation has parted them, and so no user could join them."""
+    """Tell whether differentiation has parted them, and so no user could join them."""
     a, b = first.compiler, second.compiler
     is_derived = not _DERIVATIVES.isdisjoint(a.steps + b.steps)
     return is_derived and a.function == b.function and a.steps != b.steps
@@ -44,14 +44,14 @@ def _is_derivative(call: FusedCall) -> bool:
 def gradients_of(calls: Sequence[Call]) -> list[Gradient]:
     by_trace = {call.traced: call for call in calls}
     return [
-        Gradient(call.name, tuple(_saved(call, by_trace)), tuple(_recomputed(call)))
-        for call in calls
-        if _is_derivative(call.traced)
+        Gradient(x.name, tuple(_saved_values(x, by_trace)), tuple(_rematerialized_values(x)))
+        for x in calls
+        if _is_derivative(x.traced)
     ]
 
 
-def _saved(call: Call, by_trace: dict[FusedCall, Call]) -> Iterator[Value]:
-    """In the types that `call` gets them: a loop has stacked what its body saved."""
+def _saved_values(call: Call, by_trace: dict[FusedCall, Call]) -> Iterator[Value]:
+    """Yield what is saved for `call`, in the types that it gets: a loop has stacked them."""
     for origin, operand in call.linked_operands.items():
         is_saved = origin.is_direct and "forward" in origin.call.compiler.steps
         if is_saved and are_parts_of_one(origin.call, call.traced) and bytes_of(operand):
@@ -61,15 +61,15 @@ def _saved(call: Call, by_trace: dict[FusedCall, Call]) -> Iterator[Value]:
             while (eqn := makers.get(atom)) and eqn.primitive.name in VIEWS and eqn.invars:  # type: ignore[arg-type]
                 atom = eqn.invars[0]
             if eqn := eqn or makers.get(result):  # type: ignore[arg-type]
-                yield _value(eqn, operand)
+                yield _describe_value(eqn, operand)
 
 
-def _recomputed(call: Call) -> Iterator[Value]:
+def _rematerialized_values(call: Call) -> Iterator[Value]:
     for eqn in call.jaxpr.eqns:
-        if is_repeated(eqn) and eqn.primitive.name not in VIEWS:
-            yield _value(eqn, eqn.outvars[0].aval)
+        if is_rematerialized(eqn) and eqn.primitive.name not in VIEWS:
+            yield _describe_value(eqn, eqn.outvars[0].aval)
 
 
-def _value(eqn: JaxprEqn, aval: Any) -> Value:
+def _describe_value(eqn: JaxprEqn, aval: Any) -> Value:
     type_ = f"{aval.dtype}{list(aval.shape)}"
     return Value(eqn.primitive.name, type_, bytes_of(aval), describe(user_location(eqn)))

@@ -4,16 +4,15 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from fusedsl.ir.base import Expr
-from fusedsl.ir.fusion import Location
+from fusedsl.ir.fusion import Expr, Location
 from fusedsl.ir.nodes import ElementwiseOp, FullOp, OpaqueOp, ReductionOp, ViewOp
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Broadcast, Reshape
-from fusedsl.program import Generated, KernelCall, Program, ShardedCall
+from fusedsl.program.calls import CompiledKernel, KernelCall
+from fusedsl.program.program import Program, ShardedCall
 from fusedsl.report.grouping import tally
-from fusedsl.report.kernels import in_order, locations_of
-from fusedsl_primitives import Layout
+from fusedsl.report.kernels import locations_of, sort_locations
 
 MOST_ROWS = 120  # beyond which a row is a whole kernel, or a run of XLA's operations
 
@@ -35,15 +34,11 @@ class Row:
 
 
 def rows_of(program: Program) -> list[Row]:
-    operations = sum(len(_operations(call)) for call in program.kernel_calls) + len(program.calls)
-    drawing = _Drawing(is_detailed=operations <= MOST_ROWS)
-    arguments = [
-        drawing.add(Row("argument", [f"argument {number}"], _type_of(x)), [])
-        if drawing.is_detailed
-        else Sources()
-        for number, x in enumerate(program.fusion.inputs)
-    ]
-    drawing.program(program, arguments)
+    operations = sum(len(_operation_names(call)) for call in program.kernel_calls)
+    drawing = _Drawing(is_detailed=operations + len(program.calls) <= MOST_ROWS)
+    inputs = enumerate(program.fusion.inputs)
+    rows = (Row("argument", [f"argument {number}"], _type_of(x)) for number, x in inputs)
+    drawing.draw(program, [drawing.add(x, []) if drawing.is_detailed else Sources() for x in rows])
     return drawing.rows
 
 
@@ -52,8 +47,8 @@ def _is_shown(expr: Expr) -> bool:
     return not is_free and not isinstance(expr, FullOp)
 
 
-def _operations(call: KernelCall) -> list[str]:
-    """Those that tell most about a kernel come first."""
+def _operation_names(call: KernelCall) -> list[str]:
+    """List a kernel's operations, first those that tell most about it."""
     exprs = (expr for member in call.members for expr in member.part.fusion.exprs())
     return [expr.label for expr in sorted(filter(_is_shown, exprs), key=_weight, reverse=True)]
 
@@ -77,46 +72,44 @@ class _Drawing:
         if not self.is_detailed and self.rows and row.kind == self.rows[-1].kind == "xla":
             last = self.rows.pop()
             row.names, row.type = last.names + row.names, ""
-            row.locations = in_order([*last.locations, *row.locations])
+            row.locations = sort_locations([*last.locations, *row.locations])
             row.sources = (last.sources | row.sources) - {len(self.rows)}
         self.rows.append(row)
         return Sources([len(self.rows) - 1])
 
-    def program(self, program: Program, arguments: Sequence[Sources]) -> list[Sources]:
+    def draw(self, program: Program, arguments: Sequence[Sources]) -> list[Sources]:
         values = dict(zip(program.fusion.inputs, arguments, strict=True))
         for expr in program.fusion.exprs():
-            results = self._outside(expr, [values[x] for x in expr.inputs])
+            results = self._draw_call(expr, [values[x] for x in expr.inputs])
             values.update(zip(expr.outputs, results, strict=True))
         return [values[x] for x in program.fusion.outputs]
 
-    def _outside(self, expr: Expr, operands: list[Sources]) -> list[Sources]:
+    def _draw_call(self, expr: Expr, operands: list[Sources]) -> list[Sources]:
         if isinstance(expr, ShardedCall):
-            return self.program(expr.on_shards(Layout(devices=1)), operands)
+            return self.draw(expr.on_one_device, operands)
         if isinstance(expr, KernelCall) and self.is_detailed:
             shares = expr.by_member(operands, [Sources()] * len(expr.outputs))
-            return [x for member, own, _ in shares for x in self._inside(expr, member, own)]
+            return [x for member, own, _ in shares for x in self._draw_kernel(expr, member, own)]
         if isinstance(expr, KernelCall):
-            row = Row("kernel", _operations(expr), "", expr, locations_of(expr))
+            row = Row("kernel", _operation_names(expr), "", expr, locations_of(expr))
         elif isinstance(expr, OpaqueOp):
             type_ = _type_of(expr.output) if expr.outputs else ""
-            row = Row("xla", [expr.label], type_, None, in_order([expr.location]))
+            row = Row("xla", [expr.label], type_, None, sort_locations([expr.location]))
         else:
             return [Sources().union(*operands)]
         return [self.add(row, operands)] * len(expr.outputs)
 
-    def _inside(
-        self, call: KernelCall, member: Generated, operands: list[Sources]
+    def _draw_kernel(
+        self, call: KernelCall, member: CompiledKernel, operands: list[Sources]
     ) -> list[Sources]:
-        """For each of the kernel's buffers."""
+        """Add a row for each of a kernel's operations, and return the sources of its buffers."""
         fusion = member.part.fusion
         values = dict(zip(fusion.inputs, operands, strict=True))
         for expr in fusion.exprs():
             sources = Sources().union(*(values[x] for x in expr.inputs))
             if _is_shown(expr) or expr.output in set(fusion.outputs):
-                row = Row(
-                    "kernel", [expr.label], _type_of(expr.output), call, in_order([expr.location])
-                )
-                sources = self.add(row, [sources])
+                type_, lines = _type_of(expr.output), sort_locations([expr.location])
+                sources = self.add(Row("kernel", [expr.label], type_, call, lines), [sources])
             values.update(dict.fromkeys(expr.outputs, sources))
         made = dict(zip(member.fusion.outputs, (values[x] for x in fusion.outputs), strict=True))
         results = {buffer: made[x] for x, buffer in member.lowered.results.items()}

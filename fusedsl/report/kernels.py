@@ -1,18 +1,24 @@
-"""A kernel as a report shows it."""
+"""A kernel as a report shows it, and the helpers that all parts of a report share."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
-from fusedsl.ir.fusion import Fusion, Location, describe
+from fusedsl.ir.edit.cloner import Cloner
+from fusedsl.ir.fusion import Fusion, FusionGuard, Location, describe, located_at
+from fusedsl.ir.tensor import TensorView, add_input, stored_as
 from fusedsl.kernel.nodes import walk
 from fusedsl.kernel.printer import format_kernel
 from fusedsl.kernel.tiles import shape_of, size_of
-from fusedsl.program import Generated, KernelCall, Program, ShardedCall
-from fusedsl.report.splicing import spliced
-from fusedsl.segment.roots import stored_as
-from fusedsl_primitives import Layout
+from fusedsl.ops.views import reshape
+from fusedsl.program.calls import CompiledKernel, KernelCall
+from fusedsl.program.program import Program, kernel_calls_in
+from fusedsl.schedule.planning import ExtractedSegment
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -27,19 +33,18 @@ class Kernel:
 
     @property
     def lines(self) -> list[str]:
-        """Of the user's source, each as "file:line"."""
+        """List the lines of the user's source that it comes from, each as "file:line"."""
         return list(map(describe, locations_of(self._call)))
 
     @property
     def in_place(self) -> int:
-        """How many of its results it writes over its operands."""
+        """Count the results that it writes over its operands."""
         return len(self._call.taken_over)
 
     @property
     def updates(self) -> str:
-        """What `in_place` says, in words. Empty if it is zero."""
-        count = self.in_place
-        return f"updates {count} array{'s' * (count != 1)} in place" if count else ""
+        """Put `in_place` into words, or return "" if it is zero."""
+        return f"updates {plural(self.in_place, 'array')} in place" if self.in_place else ""
 
     @property
     def tiling(self) -> str:
@@ -47,56 +52,85 @@ class Kernel:
         programs = sum(kernel.programs for kernel in kernels)
         largest = max((x.tile for kernel in kernels for x in walk(kernel.body)), key=size_of)
         tile = "x".join(map(str, shape_of(largest))) or "1"
-        return f"{programs:,} program{'s' * (programs != 1)}, tiles of {tile}"
+        return f"{plural(programs, 'program')}, tiles of {tile}"
 
     @property
     def fusion(self) -> Fusion:
-        """What it computes, after the passes."""
-        return spliced([member.part for member in self._call.members], {}).part.fusion
+        """Return what it computes, after the passes."""
+        return splice([member.part for member in self._call.members], {})[0].fusion
 
     @property
     def schedule(self) -> str:
-        return self._of_each(lambda member: "\n".join(map(str, member.steps)))
+        return self._join_texts(lambda member: "\n".join(map(str, member.steps)))
 
     @property
     def ir(self) -> str:
-        """Its loops over tiles, as its emitter gets them."""
-        return self._of_each(lambda member: format_kernel(member.kernel))
+        """Print its loops over tiles, as its emitter gets them."""
+        return self._join_texts(lambda member: format_kernel(member.kernel))
 
     @property
     def source(self) -> str:
-        """LLVM IR, or the operations that Pallas is given."""
-        return self._of_each(lambda x: x.backend.source(x.kernel, x.report.name))
+        """Print its LLVM IR, or the operations that Pallas is given."""
+        return self._join_texts(lambda x: x.backend.source(x.kernel, x.report.name))
 
-    def _of_each(self, text: Callable[[Generated], str]) -> str:
-        """Siblings that share a launch follow each other."""
+    def _join_texts(self, text: Callable[[CompiledKernel], str]) -> str:
+        """Join the texts of the kernels that share this launch."""
         return "\n\n".join(map(text, self._call.members))
+
+
+def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    found = defaultdict(list)
+    for item in items:
+        found[key(item)].append(item)
+    return list(found.values())
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def locations_of(call: KernelCall) -> list[Location]:
     exprs = (expr for member in call.members for expr in member.part.fusion.exprs())
-    return in_order(expr.location for expr in exprs)
+    return sort_locations(expr.location for expr in exprs)
 
 
-def in_order(locations: Iterable[Location]) -> list[Location]:
+def sort_locations(locations: Iterable[Location]) -> list[Location]:
     return [*sorted({location for location in locations if location is not None})]
 
 
 def kernels_of(program: Program) -> list[Kernel]:
-    """Each argument and result counts towards the minimum of the first call that touches it."""
+    """List the kernels. An argument or result adds to the minimum of the first to touch it."""
     uncounted = set(map(stored_as, [*program.fusion.inputs, *program.fusion.outputs]))
     kernels = []
     for call in program.calls:
         ends = uncounted.intersection(map(stored_as, (*call.inputs, *call.outputs)))
         uncounted -= ends
         minimum = sum(tensor.nbytes for tensor in ends)
-        if isinstance(call, ShardedCall):
-            own = call.on_shards(Layout(devices=1)).kernel_calls
-        else:
-            own = [call] if isinstance(call, KernelCall) else []
-        for each in own:
+        for each in kernel_calls_in(call):
             report, share = each.report, min(minimum, each.report.bytes_moved)
             minimum -= share
             facts = report.name, report.scheduler, report.backend, report.bytes_moved
             kernels.append(Kernel(*facts, share, report.note, each))
     return kernels
+
+
+def splice(
+    parts: Sequence[ExtractedSegment], links: Mapping[TensorView, TensorView]
+) -> tuple[ExtractedSegment, set[TensorView]]:
+    """Join segments into one, and also return the stages that came from the last of them.
+
+    `links` maps some inputs of a segment to the outputs of the one before that they stand for.
+    """
+    cloner = Cloner(parts[0].fusion.name, [])
+    fusion, stages, own = cloner.fusion, [], []
+    for part in parts:
+        earlier, cloner.moved = cloner.moved, {}
+        with FusionGuard(fusion), located_at(None):
+            for x in part.fusion.inputs:
+                if x in links and earlier:
+                    cloner.moved[x] = reshape(earlier[links[x]], x.shape)
+                else:
+                    cloner.moved[x] = add_input(fusion, x.type)
+        fusion.outputs += cloner.clones_of(part.fusion.outputs)
+        stages += (own := [cloner.moved[stage] for stage in part.stages])
+    return ExtractedSegment(fusion, stages), set(own)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from fusedsl.escaping import escaped
 from fusedsl.report import grouping
 from fusedsl.report.calls import Call
+from fusedsl.report.contents import Contents
 from fusedsl.report.graph import Row, rows_of
-from fusedsl.report.report import Report
-from fusedsl.report.text import has_content, nothing_fused
+from fusedsl.report.kernels import group_by
+from fusedsl.support.escaping import escape
 
 ROW_PIXELS, ARC_PIXELS = 22, 90
 CONTEXT_LINES = 2
@@ -37,8 +37,7 @@ class _Line(NamedTuple):
     follows_gap: bool
 
 
-def page_of(report: Report, calls: Sequence[Call]) -> str:
-    kernels = grouping.kernel_rows(report)
+def render_page(report: Contents, calls: Sequence[Call]) -> str:
     numbers: dict[Any, int] = {}  # calls of one kernel have one colour
     for kernel in report.kernels:
         numbers.setdefault(kernel._call.run, len(numbers))
@@ -48,7 +47,7 @@ def page_of(report: Report, calls: Sequence[Call]) -> str:
 
     graphs = [
         (own[0].name, len(own), rows_of(own[0].program))
-        for own in grouping.groups(calls, lambda call: call.program)
+        for own in group_by(calls, lambda call: call.program)
     ]
     hues: dict[Any, dict[int | None, None]] = defaultdict(dict)
     for row in (row for _, _, rows in graphs for row in rows):
@@ -57,10 +56,10 @@ def page_of(report: Report, calls: Sequence[Call]) -> str:
     files = {file: n for n, file in enumerate(dict.fromkeys(file for file, _ in hues))}
     return _TEMPLATES.get_template("report.html").render(
         report=report,
-        headline=grouping.headline(report) if has_content(report) else [nothing_fused(report)],
+        headline=grouping.headline(report),
         graphs=graphs,
-        sources={escaped(file): _lines(file, n, hues) for file, n in files.items()},
-        kernels=kernels,
+        sources={escape(file): _source_lines(file, n, hues) for file, n in files.items()},
+        kernels=grouping.kernel_rows(report),
         grouping=grouping,
         hue=hue,
         arcs=_arcs,
@@ -70,14 +69,14 @@ def page_of(report: Report, calls: Sequence[Call]) -> str:
     )
 
 
-def framed(page: str) -> str:
-    """For a notebook, whose own styles and scripts must stay apart from the page's."""
+def in_iframe(page: str) -> str:
+    """Wrap a page for a notebook, whose own styles and scripts must stay apart from it."""
     style = "width: 100%; height: 720px; border: 0"
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
 
-def _lines(file: str, number: int, hues: dict[Any, Any]) -> list[_Line]:
-    """Those that an operation comes from, and a few around them."""
+def _source_lines(file: str, number: int, hues: dict[Any, Any]) -> list[_Line]:
+    """List the lines of a file that an operation comes from, and a few around them."""
     used = [line for own, line in hues if own == file]
     near = {line + step for line in used for step in range(-CONTEXT_LINES, CONTEXT_LINES + 1)}
     shown = [line for line in sorted(near) if line in used or linecache.getline(file, line)]
@@ -85,7 +84,7 @@ def _lines(file: str, number: int, hues: dict[Any, Any]) -> list[_Line]:
         _Line(
             f"f{number}-{line}",
             line,
-            escaped(linecache.getline(file, line).expandtabs().rstrip()),
+            escape(linecache.getline(file, line).expandtabs().rstrip()),
             list(hues.get((file, line), ())),
             line - 1 not in near and line != shown[0],
         )
@@ -94,7 +93,7 @@ def _lines(file: str, number: int, hues: dict[Any, Any]) -> list[_Line]:
 
 
 def _arcs(rows: Sequence[Row]) -> Iterable[tuple[int, int, str]]:
-    """From the row that makes a value to one that reads it. A longer arc swings wider."""
+    """Yield an arc from each row to each that reads its value. A longer arc swings wider."""
     for last, row in enumerate(rows):
         for first in sorted(row.sources):
             top, bottom = ((place + 0.5) * ROW_PIXELS for place in (first, last))

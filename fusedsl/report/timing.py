@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from fusedsl import trials
-from fusedsl.api import fuse
+from fusedsl.api.fuse import fuse
+from fusedsl.backends.xla.unfused import unfused
 from fusedsl.errors import FusionError
-from fusedsl.frontend.unfused import unfused
 from fusedsl.report.kernels import Kernel
+from fusedsl.tuning import trials
 
 COPIED_BYTES = 256 << 20  # more than the caches hold
 
@@ -38,11 +38,11 @@ class Timing:
 def time_kernels(kernels: Sequence[Kernel]) -> Timing:
     backend = "cpu" if all(kernel.backend == "cpu" for kernel in kernels) else kernels[0].backend
     device = _device_for(kernels, backend)
-    with jax.default_device(device), jax.debug_nans(False), jax.debug_infs(False):
+    with trials.on_device(device):
         distinct = {kernel._call.run: kernel for kernel in kernels}
-        seconds = {launcher: _seconds(kernel) for launcher, kernel in distinct.items()}
+        seconds = {launcher: _time_beside_jit(kernel) for launcher, kernel in distinct.items()}
         times = [KernelTime(kernel, *seconds[kernel._call.run]) for kernel in kernels]
-        return Timing(device.device_kind, _bandwidth(backend), times)
+        return Timing(device.device_kind, _measure_bandwidth(backend), times)
 
 
 def _device_for(kernels: Sequence[Kernel], backend: str) -> Any:
@@ -54,20 +54,16 @@ def _device_for(kernels: Sequence[Kernel], backend: str) -> Any:
         raise FusionError("these kernels are for a GPU, and this machine has none") from None
 
 
-def _seconds(kernel: Kernel) -> tuple[float, float]:
+def _time_beside_jit(kernel: Kernel) -> tuple[float, float]:
     call = kernel._call
     with jax.enable_x64(any(x.dtype.itemsize == 8 for x in call.inputs) or jax.enable_x64.value):
-        args = [jax.device_put(trials.made_up(x.type, seed)) for seed, x in enumerate(call.inputs)]
-        functions: dict[str, Any] = {
-            "kernel": functools.partial(call.run),
-            "jit": unfused(kernel.fusion),
-        }
-        runs = {name: functools.partial(jax.jit(f), *args) for name, f in functions.items()}
-        times = trials.race(runs, lambda: None)
+        args = trials.make_arguments(call.inputs)
+        ours, plain = jax.jit(functools.partial(call.run)), jax.jit(unfused(kernel.fusion))
+        times = trials.race({"kernel": lambda: ours(*args), "jit": lambda: plain(*args)})
     return times["kernel"], times["jit"]
 
 
-def _bandwidth(backend: str) -> float:
+def _measure_bandwidth(backend: str) -> float:
     x = jax.device_put(np.ones(COPIED_BYTES // 4, np.float32))
     copy = fuse(lambda x: [x + 1], backend=backend, strict=True)
-    return 2 * x.nbytes / trials.race({"copy": lambda: copy(x)}, lambda: None)["copy"]
+    return 2 * x.nbytes / trials.race({"copy": lambda: copy(x)})["copy"]

@@ -25,7 +25,7 @@ def nests_of(fusion: Fusion) -> Nests:
 
 
 def extend_schedule(fusion: Fusion, steps: Iterable[ScheduleStep]) -> None:
-    """All of `steps`, or, if one is illegal, none."""
+    """Append all of `steps` to the schedule, or none if one is illegal."""
     before = fusion.schedule
     try:
         fusion.set_schedule([*before, *steps])
@@ -35,7 +35,7 @@ def extend_schedule(fusion: Fusion, steps: Iterable[ScheduleStep]) -> None:
 
 
 def _integer(value: Any) -> Any:
-    """What is no integer is left for the step to refuse."""
+    """Convert `value` to an int. Anything else becomes text, for the step to refuse."""
     try:
         return operator.index(value)
     except TypeError:
@@ -43,7 +43,7 @@ def _integer(value: Any) -> Any:
 
 
 class Loops:
-    """What TensorViews and the tensors that steps add have in common. Axes count their loops."""
+    """The scheduling methods of a TensorView or an Intermediate. An `axis` counts its loops."""
 
     fusion: Fusion
     name: str
@@ -69,7 +69,7 @@ class Loops:
         return _add(self, "swizzle", _axis(self, axis), kind)
 
     def reorder(self, order: Sequence[int] | Mapping[int, int]) -> Self:
-        """By the old axes in their new order, or by a map from some old axes to their places."""
+        """Permute the loops, given the old axes in their new order or a map from old to new."""
         if not isinstance(order, Iterable):
             raise FusionError(f"reorder takes a list of axes or a dict of moves, not {order!r}")
         axes = [_axis(self, axis) for axis in order]
@@ -81,7 +81,7 @@ class Loops:
         return _add(self, "reorder", tuple(axes))
 
     def parallelize(self, axis: int, kind: str) -> Self:
-        """`kind` is "grid", "serial", "unroll" or "vectorize"."""
+        """Make the loop `axis` of this kind: "grid", "serial", "unroll" or "vectorize"."""
         return _add(self, "parallelize", _axis(self, axis), kind)
 
     def compute_at(self, consumer: Loops, depth: int) -> Self:
@@ -93,17 +93,17 @@ class Loops:
         return _add(self, "compute_with", _name_beside(self, other), _depth(other, depth))
 
     def cache_after(self) -> Intermediate:
-        """A copy that all its readers read instead."""
-        return _derived(_add(self, "cache_after"), "after")
+        """Add and return a copy that all its readers read instead."""
+        return _find_intermediate(_add(self, "cache_after"), "after")
 
     def cache_before(self) -> Intermediate:
-        """A tensor that does its work, and of which it becomes a copy."""
-        return _derived(_add(self, "cache_before"), "before")
+        """Add and return a tensor that does its work, and of which it becomes a copy."""
+        return _find_intermediate(_add(self, "cache_before"), "before")
 
     def rfactor(self, axes: int | Sequence[int]) -> Intermediate:
-        """A reduction over just these of its loops. It then reduces the results of that one."""
+        """Add and return a reduction over just these loops, whose results it then reduces."""
         chosen = tuple(_axis(self, axis) for axis in np.ravel(np.asarray(axes, object)))
-        return _derived(_add(self, "rfactor", chosen), "partial")
+        return _find_intermediate(_add(self, "rfactor", chosen), "partial")
 
     def spread_transforms(self) -> Self:
         """Give its loops to every nest that has no transforms yet, as far as their axes match."""
@@ -133,7 +133,7 @@ def _add(loops: Any, step: str, *arguments: Any) -> Any:
     return loops
 
 
-def _derived(loops: Loops, role: str) -> Intermediate:
+def _find_intermediate(loops: Loops, role: str) -> Intermediate:
     return Intermediate(loops.fusion, f"{nests_of(loops.fusion).named(loops.name).name}.{role}")
 
 
@@ -143,7 +143,7 @@ def _axis(loops: Loops, axis: Any) -> Any:
 
 
 def _depth(loops: Loops, depth: Any) -> Any:
-    """-1 is inside all the loops that are no part of the tile."""
+    """Resolve a depth of -1, which is inside all the loops that are no part of the tile."""
     if (depth := _integer(depth)) == -1:
         return sum(not axis.parallel_type.is_in_tile for axis in loops.domain.leaf)
     return depth
@@ -157,14 +157,6 @@ def _name_beside(loops: Loops, other: Any) -> str:
     return other.name
 
 
-def _schedule_text(fusion: Fusion) -> str:
-    """The steps, as the calls that make them."""
+def schedule_text(fusion: Fusion) -> str:
+    """Print the steps as the calls that make them."""
     return "\n".join(str(Step.from_data(step)) for step in fusion.schedule)
-
-
-def install() -> None:
-    for name, method in vars(Loops).items():
-        if callable(method) and not name.startswith("_"):
-            setattr(TensorView, name, method)
-    for name, method in {"replay_schedule": nests_of, "schedule_text": _schedule_text}.items():
-        setattr(Fusion, name, method)

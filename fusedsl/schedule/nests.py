@@ -6,16 +6,16 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fusedsl import limits
 from fusedsl.errors import FusionError
 from fusedsl.ir.domain import TensorDomain
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.nodes import ReductionOp
 from fusedsl.ir.tensor import TensorView
+from fusedsl.support import limits
 
 
 class Place(NamedTuple):
-    """A nest inside the first `depth` loops of `beside`."""
+    """The place of a nest: inside the first `depth` loops of `beside`."""
 
     beside: TensorView
     depth: int
@@ -38,7 +38,7 @@ class Derivation(NamedTuple):
 
 @dataclass
 class Nests:
-    """A tensor with no nest is recomputed wherever it is read."""
+    """The loop nests of a Fusion. A tensor with no nest is recomputed wherever it is read."""
 
     tensors: dict[str, TensorView]
     places: dict[TensorView, Place | None]  # None: in no other nest's loops
@@ -55,14 +55,14 @@ class Nests:
         return Nests(tensors, dict.fromkeys(essential), frozenset(essential))
 
     def named(self, name: str) -> TensorView:
-        """Of a reduction's several results, the first stands for all."""
+        """Look a tensor up by name. The first result of a reduction stands for all of them."""
         if name not in self.tensors:
             raise FusionError(f"there is no tensor {name!r} that an output needs")
         tensor = self.tensors[name]
         return tensor.definition.output if tensor.definition else tensor
 
     def domain_of(self, tensor: TensorView) -> TensorDomain:
-        """To schedule a tensor is to give it a nest."""
+        """Return the loops of `tensor`, and give it a nest if it has none yet."""
         if tensor.definition is None and tensor not in self.derived:
             raise FusionError(f"{tensor.name} is an input and has no loops: use cache_after()")
         self.places.setdefault(tensor, None)
@@ -89,7 +89,7 @@ class Nests:
             self.guests[place.beside] -= 1
 
     def outermost(self, tensor: TensorView) -> TensorView:
-        """The nest in whose loops it lies, and which lies in no other's."""
+        """Return the top-level nest in whose loops `tensor` lies."""
         while (place := self.places.get(tensor)) is not None:
             tensor = place.beside
         return tensor
@@ -110,14 +110,11 @@ class Nests:
         siblings = {role for role in roles if Derivation(role, source).name in self.tensors}
         if derivation.role in siblings or {"before", "partial"} <= siblings | {derivation.role}:
             raise FusionError(f"{source.name} has such a tensor already")
-        if (
-            derivation.role != "partial"
-            and source.definition
-            and len(source.definition.outputs) > 1
-        ):
+        has_several_results = source.definition and len(source.definition.outputs) > 1
+        if has_several_results and derivation.role != "partial":
             raise FusionError(f"{source.name} is one of several results of a reduction")
-        # A stand-in, outside the graph: the real one is made when the shapes are known.
-        tensor = object.__new__(TensorView)
-        vars(tensor).update(vars(source), name=derivation.name, definition=None, domain=domain)
+        # A placeholder in a Fusion of its own: `insert_derived_tensors` makes the real one.
+        tensor = TensorView(Fusion(), source.type)
+        tensor.name, tensor.domain = derivation.name, domain
         self.tensors[tensor.name], self.places[tensor] = tensor, None
         self.derived[tensor] = derivation

@@ -1,34 +1,41 @@
-"""From a segment to a Fusion of its own with a schedule."""
+"""Cuts a segment out as a Fusion of its own, and has the schedulers write its steps."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from fusedsl import limits
-from fusedsl.access.inlining import expand
+from fusedsl.analysis.inlining import inline_producers, materialized_with
 from fusedsl.errors import Refusal
-from fusedsl.ir.cloner import Cloner
+from fusedsl.ir.edit.cloner import Cloner
 from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
+from fusedsl.ir.identity import structure
 from fusedsl.ir.nodes import ReductionOp
 from fusedsl.ir.tensor import TensorView
+from fusedsl.machine.facts import Target
 from fusedsl.ops.creation import constant
+from fusedsl.schedule.nests import Nests
+from fusedsl.schedule.restructuring import move_nests
 from fusedsl.schedule.schedulers import choose_tiling
-from fusedsl.schedule.steps import Step
-from fusedsl.schedule.target import Target
+from fusedsl.schedule.segmenting import UserSegment
+from fusedsl.schedule.steps import Step, apply_steps
 from fusedsl.schedule.tiling import steps_of
-from fusedsl.segment.roots import worth_staging
+from fusedsl.segment.materialize import worth_staging
 from fusedsl.segment.segment import Segment
+from fusedsl.support import limits
+
+BY_HAND = "by hand"  # what `explain` calls the scheduler of a kernel that the user has scheduled
 
 
-class Part(NamedTuple):
+class ExtractedSegment(NamedTuple):
     """A segment, cut out of its Fusion."""
 
     fusion: Fusion
     stages: Sequence[TensorView]
 
     def as_segment(self) -> Segment:
-        held = _held(self.fusion, self.stages)
+        materialized = materialized_with(self.fusion, self.stages)
         in_order = sorted(self.stages, key=lambda tensor: tensor.position)
-        return Segment([expand(tensor, held) for tensor in in_order], self.fusion.outputs)
+        return Segment([inline_producers(x, materialized) for x in in_order], self.fusion.outputs)
 
 
 class Plan(NamedTuple):
@@ -36,12 +43,13 @@ class Plan(NamedTuple):
     steps: Sequence[Step]
 
 
-def cut_out(segment: Segment, name: str) -> Part:
+def extract_segment(segment: Segment, name: str) -> ExtractedSegment:
     cloner = clone(segment, name)
-    return Part(cloner.fusion, [cloner.moved[stage.tensor] for stage in segment.stages])
+    return ExtractedSegment(cloner.fusion, [cloner.moved[stage.tensor] for stage in segment.stages])
 
 
 def clone(segment: Segment, name: str) -> Cloner:
+    """Copy `segment` to a new Fusion. The cloner maps the old tensors to the new."""
     cloner = Cloner(name, segment.inputs)
     made = {t for stage in segment.stages for t in (*stage.tensors, *stage.inlined)}
     exprs = sorted({t.definition for t in made if t.definition}, key=lambda expr: expr.position)
@@ -54,22 +62,22 @@ def clone(segment: Segment, name: str) -> Cloner:
     return cloner
 
 
-def plan(part: Part, target: Target, passed_over: int = 0) -> Plan:
+def plan(part: ExtractedSegment, target: Target, passed_over: int = 0) -> Plan:
     planned = try_plan(part, target, passed_over)
     assert isinstance(planned, Plan), f"a segment that was accepted has no schedule: {planned}"
     return planned
 
 
-def try_plan(part: Part, target: Target, passed_over: int) -> Plan | Refusal:
-    """With scratch memory, a costly value that two sweeps need is kept from one to the other."""
-    held = _held(part.fusion, part.stages)
-    # A contraction's tiles are kept or not when they are cut into vectors.
+def try_plan(part: ExtractedSegment, target: Target, passed_over: int) -> Plan | Refusal:
+    """Schedule `part`, keeping in scratch, if possible, the costly values that two passes need."""
+    materialized = materialized_with(part.fusion, part.stages)
+    # Which tiles of a matmul to keep is decided by the back end, as it cuts them into vectors.
     multiplies = any(isinstance(e, ReductionOp) and e.monoid.sides for e in part.fusion.exprs())
     may_stage = target.has_scratch and not multiplies
-    extra = worth_staging(part.fusion, held) if may_stage else set()
-    is_staged = 0 < len(extra) <= limits.KERNEL_NESTS
-    for stages in ([[*part.stages, *extra]] if is_staged else []) + [part.stages]:
-        segment = Part(part.fusion, stages).as_segment()
+    extra = worth_staging(part.fusion, materialized) if may_stage else set()
+    attempts = [[*part.stages, *extra]] if 0 < len(extra) <= limits.KERNEL_NESTS else []
+    for stages in [*attempts, part.stages]:
+        segment = ExtractedSegment(part.fusion, stages).as_segment()
         tiling = choose_tiling(segment, target, passed_over)
         if not isinstance(tiling, Refusal):
             return Plan(tiling.scheduler, steps_of(tiling, segment, target.longest_chain))
@@ -77,6 +85,34 @@ def try_plan(part: Part, target: Target, passed_over: int) -> Plan | Refusal:
     return refusal
 
 
-def _held(fusion: Fusion, stages: Sequence[TensorView]) -> set[TensorView]:
-    made = (tensor for stage in stages if stage.definition for tensor in stage.definition.outputs)
-    return {*fusion.inputs, *made}
+class Variant(NamedTuple):
+    """The machine that the schedulers are told about. Autotuning tries several."""
+
+    target: Target
+    passed_over: int = 0  # how many of the best schedulers for the segment are skipped
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """A segment as a Fusion of its own. Two sources are equal if they give the same kernel."""
+
+    key: Hashable
+    part: ExtractedSegment = field(compare=False)
+    user_schedule: tuple[Plan, Nests] | None = field(compare=False, default=None)
+
+    @staticmethod
+    def of(segment: Segment) -> "KernelSource":
+        cloner = clone(segment, segment.fusion.name)
+        part = ExtractedSegment(cloner.fusion, [cloner.moved[x.tensor] for x in segment.stages])
+        if not isinstance(segment, UserSegment):
+            return KernelSource(structure(part.fusion), part)
+        own = {stage.tensor for stage in segment.stages}
+        places = {tensor: at for tensor, at in segment.nests.places.items() if tensor in own}
+        nests = move_nests(replace(segment.nests, places=places), cloner.moved)
+        return KernelSource(object(), part, (Plan(BY_HAND, segment.steps), nests))
+
+
+def choose_schedule(part: ExtractedSegment, variant: Variant) -> tuple[Plan, Nests]:
+    """Ask the schedulers for steps, and apply those to the segment's Fusion."""
+    chosen = plan(part, *variant)
+    return chosen, apply_steps(chosen.steps, part.fusion)

@@ -1,4 +1,4 @@
-"""Doing to one domain what was done to another."""
+"""Replays on one domain the splits, merges and swizzles of another."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -9,10 +9,7 @@ Matches = Mapping[IterDomain, IterDomain]  # from axes of the model to those of 
 
 
 def follow(model: TensorDomain, follower: TensorDomain, matches: Matches) -> Iterator[ScheduleStep]:
-    """Transform `follower` as `model` was, as far as their axes match, and tell each step.
-
-    A step is given as its name and its arguments.
-    """
+    """Transform `follower` like `model` as far as their axes match, and yield each step."""
     same = dict(matches)
 
     def reorder(leaf: list[IterDomain]) -> Iterator[ScheduleStep]:
@@ -48,22 +45,22 @@ def follow(model: TensorDomain, follower: TensorDomain, matches: Matches) -> Ite
             yield "parallelize", place, axis.parallel_type.value
 
 
-def resized(domain: TensorDomain, sizes: Sequence[int]) -> TensorDomain:
-    """The same loops, over a box of another size."""
+def resize_domain(domain: TensorDomain, sizes: Sequence[int]) -> TensorDomain:
+    """Return the loops of `domain` over a box of another size."""
     pairs = zip(domain.logical, sizes, strict=True)
-    return _following(domain, {a: IterDomain(a.fusion, n, a.is_reduction) for a, n in pairs})
+    return _replay_on(domain, {a: IterDomain(a.fusion, n, a.is_reduction) for a, n in pairs})
 
 
-def _following(model: TensorDomain, matches: Matches) -> TensorDomain:
+def _replay_on(model: TensorDomain, matches: Matches) -> TensorDomain:
     new = TensorDomain(list(matches.values()))
     list(follow(model, new, matches))
     return new
 
 
-def factored(
+def factor_domain(
     domain: TensorDomain, chosen: Collection[IterDomain]
 ) -> tuple[TensorDomain, TensorDomain]:
-    """The domains of a reduction over the `chosen` loops, and of one over its results.
+    """Return the domains of a reduction over the `chosen` loops, and of one over its results.
 
     Each has the axes that the original keeps, and then reduced loops of the original, in order.
     """
@@ -72,7 +69,7 @@ def factored(
 
     def over(loops: list[IterDomain], reducing: Collection[IterDomain]) -> TensorDomain:
         axes = {a: IterDomain(a.fusion, a.extent, a in reducing) for a in [*kept, *loops]}
-        return _following(domain, axes)
+        return _replay_on(domain, axes)
 
     rest = [axis for axis in reduced if axis not in chosen]
     return over(reduced, chosen), over(rest, rest)

@@ -1,27 +1,32 @@
-"""Choices that schedulers share: the sizes of tiles and programs, and whether they fit."""
+"""Choices that schedulers share: the sizes of tiles and programs, and whether they fit.
+
+A target that loops over vectors gets its tiles from `vectors`, and one with block tiles from
+`block`. For the row sums of a float32[4096, 1000], with 2 cores of 16 lanes:
+
+    vectors            a tile is 4 vectors of 16 lanes along a row
+    cut_into_programs  16 programs take 256 whole rows each
+
+Where a constant here or in a scheduler is "a guess", it was set by hand, for the reason given, and
+no measurement of other values is on record.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from fusedsl.access.body import Body
+from fusedsl.analysis.body import Body
 from fusedsl.errors import Refusal
 from fusedsl.ir.dtypes import widened
-from fusedsl.ir.monoids import Resumed
-from fusedsl.schedule.target import PAGE_BYTES, Target
-from fusedsl.schedule.tiling import Lanes, Tile, Tiling, tile_count
+from fusedsl.ir.monoids import CombinePartials
+from fusedsl.machine.facts import PAGE_BYTES, Execution, Target
+from fusedsl.schedule.tiling import Lanes, Tile, Tiling, ceil_div, power_of_two_above, tile_count
 from fusedsl.segment.axes import Axis, stride_in, touched_bytes
-from fusedsl.segment.segment import Dependence, Segment
+from fusedsl.segment.segment import Segment
 
-PROGRAMS_PER_PROCESSOR = 8  # so that the last ones to finish leave little idle
-PARTIALS_SHARE = 1 / 24  # of a kernel's traffic, at most, for the states of its grid reductions
-BUSY_SHARE = 3 / 4  # of a GPU's processors, which can keep its memory busy
-GROUP = 8  # programs along an outer axis that start together, if they share data
-HEAVY_BODY = 48  # operations; beyond it, unrolling costs registers and compile time for nothing
-
-
-def power_of_two_above(extent: int) -> int:
-    return 1 << (extent - 1).bit_length()
+PROGRAMS_PER_PROCESSOR = 8  # a guess: the last programs to finish should leave little idle
+PARTIALS_SHARE = 1 / 24  # a guess: of a kernel's traffic, what partial results may add unnoticed
+GROUP = 8  # programs that start together if they share data, as in Triton's matmul tutorial
+HEAVY_BODY = 48  # operations; a guess at where unrolling only costs registers and compile time
 
 
 def elements(tile: Tile) -> int:
@@ -29,11 +34,11 @@ def elements(tile: Tile) -> int:
 
 
 def block(axes: Sequence[Axis], budget: int) -> Tile:
-    """A tile of up to `budget` elements over `axes`, filled from the last, with little padding."""
+    """Return a block tile of up to `budget` elements over `axes`, filled from the last."""
     tile: Tile = {}
     for axis in reversed(axes):
         size = min(power_of_two_above(axis.extent), budget)
-        while size > 32 and -axis.extent % size > axis.extent / 4:
+        while size > 32 and -axis.extent % size > axis.extent / 4:  # too many masked lanes
             size //= 2
         if size > 1:
             tile[axis] = (size,)
@@ -41,64 +46,76 @@ def block(axes: Sequence[Axis], budget: int) -> Tile:
     return tile
 
 
+def complete_block_tiles(
+    tiles: Mapping[Body, Tile], segment: Segment, outer: Sequence[Axis], target: Target
+) -> dict[Body, Tile]:
+    """Make `tiles` alike wherever the grid may cut them, and fill small ones up along `outer`."""
+    alike = {axis: tiles[segment.stages[0]].get(axis, ()) for axis in segment.independent}
+    widest = max(elements(tile | alike) for tile in tiles.values())
+    several = block(outer, max(1, target.tile_elements // widest))
+    return {stage: tile | alike | several for stage, tile in tiles.items()}
+
+
+def vectors(segment: Segment, target: Target, outer: Sequence[Axis]) -> dict[Body, Tile]:
+    """Give each stage a vector along its most contiguous axis, and a reduction several of them.
+
+    All stages share the loops over `outer`.
+    """
+    passes: dict[object, list[Body]] = {}
+    for stage in segment.stages:
+        passes.setdefault(segment.sweeps[stage], []).append(stage)
+    # Where the grid or a shared loop runs over an axis, all stages must tile it alike.
+    fixed = set(outer) if len(passes) == 1 else {*outer, *segment.independent}
+    common, tiles = _innermost_vector(segment, target), {}
+    for stages in passes.values():
+        axes = segment.axes_of(stages[0])
+        tile = {axis: lanes for axis, lanes in common.items() if axis in axes}
+        if axes and axes[-1] not in fixed and len(tile) < 2:
+            tile = {axis: lanes for axis, lanes in tile.items() if axis in fixed}
+            tile[axes[-1]] = (_lanes(axes[-1], target.lanes // elements(tile)),)
+        reduced = {axis for stage in stages for axis in segment.reduced_by[stage]} - fixed
+        if unrollable := [a for a in axes if a in reduced and tile_count(a, tile) > 1]:
+            axis = unrollable[-1]
+            copies = _unroll_factor(segment, axis, tile, target)
+            if max(stage.operations for stage in stages) > HEAVY_BODY:
+                copies //= 2
+            tile[axis] = (max(1, min(copies, tile_count(axis, tile))), *tile.get(axis, ()))
+        tiles.update(dict.fromkeys(stages, tile))
+    return tiles
+
+
 def _lanes(axis: Axis, most: int) -> Lanes:
     return Lanes(min(power_of_two_above(axis.extent), most))
 
 
 def _innermost_vector(segment: Segment, target: Target) -> Tile:
-    """Along the most contiguous axis, and on into the next if that one fills only part of it."""
+    """Lay a vector along the most contiguous axis, and on into the next if lanes are left."""
     if not segment.axes:
         return {}
     last = segment.axes[-1]
     lanes = _lanes(last, target.lanes)
     if lanes == last.extent < target.lanes and len(segment.axes) > 1:
-        before = segment.axes[-2]
-        heaviest = max(segment.transfers, key=touched_bytes)
+        before, heaviest = segment.axes[-2], max(segment.transfers, key=touched_bytes)
         if stride_in(heaviest, before) == lanes and stride_in(heaviest, last) == 1:
             return {before: (_lanes(before, target.lanes // lanes),), last: (lanes,)}
     return {last: (lanes,)}
 
 
-def vectors(segment: Segment, target: Target, outer: Sequence[Axis]) -> dict[Body, Tile]:
-    """A vector along each sweep's most contiguous axis; a few of them to a reduction's step."""
-    sweeps: dict[object, list[Body]] = {}
-    for stage in segment.stages:
-        sweeps.setdefault(segment.sweeps[stage], []).append(stage)
-    # Where the grid or a shared loop runs over an axis, all stages must tile it alike.
-    fixed = set(outer) if len(sweeps) == 1 else {*outer, *segment.independent}
-    common, tiles = _innermost_vector(segment, target), {}
-    for stages in sweeps.values():
-        axes = segment.axes_of(stages[0])
-        tile = {axis: lanes for axis, lanes in common.items() if axis in axes}
-        if axes and axes[-1] not in fixed and len(tile) < 2:
-            tile = {a: n for a, n in tile.items() if a in fixed}
-            tile[axes[-1]] = (_lanes(axes[-1], target.lanes // elements(tile)),)
-        reduced = [
-            a for a in axes if a not in fixed and any(a in segment.reduced_by[s] for s in stages)
-        ]
-        if unrollable := [axis for axis in reduced if tile_count(axis, tile) > 1]:
-            axis = unrollable[-1]
-            is_heavy = max(stage.operations for stage in stages) > HEAVY_BODY
-            copies = _copies(segment, axis, tile, target) // (1 + is_heavy)
-            copies = max(1, min(copies, tile_count(axis, tile)))
-            tile[axis] = (copies, *tile.get(axis, ()))
-        tiles.update(dict.fromkeys(stages, tile))
-    return tiles
-
-
-def _copies(segment: Segment, axis: Axis, tile: Tile, target: Target) -> int:
-    """Rows in different pages are fetched at once. Within one page they confuse the prefetcher."""
+def _unroll_factor(segment: Segment, axis: Axis, tile: Tile, target: Target) -> int:
+    """Return how many vectors along the reduced `axis` one iteration loads."""
     heaviest = max(segment.transfers, key=touched_bytes)
     usual, stride = target.tile_elements // target.lanes, stride_in(heaviest, axis)
     if axis in tile or stride <= target.lanes or touched_bytes(heaviest) <= target.fast_memory:
         return usual
-    apart = stride * heaviest.tensor.dtype.itemsize
-    return (
-        2 * usual if apart >= PAGE_BYTES // 2 else usual // 2 if apart < PAGE_BYTES // 4 else usual
-    )
+    # Rows in different pages are fetched at once. Within one page they confuse the prefetcher.
+    bytes_apart = stride * heaviest.tensor.dtype.itemsize
+    if bytes_apart >= PAGE_BYTES // 2:
+        return 2 * usual
+    return usual if bytes_apart >= PAGE_BYTES // 4 else usual // 2
 
 
 def programs_for(cost: float, target: Target) -> int:
+    """Return how many programs should share work of this `cost`."""
     most = target.processors * PROGRAMS_PER_PROCESSOR if target.processors > 1 else 1
     return max(1, min(int(cost / target.program_bytes), most))
 
@@ -110,119 +127,121 @@ def cut_into_programs(
     fixed: Mapping[Axis, int],
     cost: float | None = None,
 ) -> dict[Axis, int]:
-    """The span of a program along each independent axis. `fixed` has those already chosen."""
+    """Return how many tiles one program spans along each independent axis.
+
+    `fixed` has the spans that are already chosen. Reduced axes are cut last, and only while
+    processors are idle, since a final reduction in a second kernel must combine the partials.
+    """
     spans = dict(fixed)
-    programs = math.prod(-(-tile_count(axis, tile) // span) for axis, span in spans.items())
+    programs = math.prod(ceil_div(tile_count(axis, tile), span) for axis, span in spans.items())
     wanted = programs_for(cost or segment.cost, target)
     free = [axis for axis in segment.independent if axis not in fixed]
     for axis in sorted(free, key=lambda axis: axis in segment.reduced):
-        count = tile_count(axis, tile)
-        pieces = min(count, -(-wanted // programs))
-        if axis in segment.reduced:  # cutting it takes a second kernel
-            is_busy = programs >= min(wanted, 2 * target.processors)
-            affordable = _affordable_pieces(segment, axis)
-            if not target.has_scratch:  # idle processors would cost more than a few more partials
-                affordable = min(
-                    max(affordable // 2, target.processors // programs), affordable * 4
-                )
-            pieces = 1 if is_busy or is_second_step(segment) else max(1, min(pieces, affordable))
-        elif not target.has_scratch:
-            pieces = count
-        spans[axis] = -(-count // pieces)
-        if not target.has_scratch and pieces > 1:  # it divides the usual extents, so no masks
-            spans[axis] = min(power_of_two_above(spans[axis]), count)
-        programs *= -(-count // spans[axis])
+        count, pieces = tile_count(axis, tile), ceil_div(wanted, programs)
+        if axis not in segment.reduced:
+            is_tile_a_program = target.execution is Execution.BLOCK_TILES
+            spans[axis] = 1 if is_tile_a_program else ceil_div(count, pieces)
+        elif programs >= min(wanted, 2 * target.processors) or is_final_reduction(segment):
+            spans[axis] = count
+        else:
+            spans[axis] = _span_of_split_reduction(segment, axis, count, pieces, programs, target)
+        programs *= ceil_div(count, spans[axis])
     return spans
 
 
-def swizzled(tiling: Tiling, segment: Segment, target: Target, sharing: Sequence[Axis]) -> Tiling:
-    """Start programs in groups down the outermost axis along which they share cache lines.
+def _span_of_split_reduction(
+    segment: Segment, axis: Axis, count: int, pieces: int, programs: int, target: Target
+) -> int:
+    """Cut `count` tiles into up to `pieces`, as far as their partial results stay cheap."""
+    reducing = (stage for stage in segment.stages if axis in segment.reduced_by[stage])
+    partial_bytes = sum(stage.tensor.size * _state_bytes(stage) for stage in reducing)
+    work = max(segment.bytes_moved, *(stage.iterations for stage in segment.stages))
+    cheap = max(1, int(work * PARTIALS_SHARE / partial_bytes))
+    if target.execution is Execution.VECTOR_LOOPS:
+        return ceil_div(count, min(pieces, cheap))
+    # Idle SMs would cost more than a few more partials.
+    pieces = min(pieces, max(cheap // 2, target.processors // programs, 1), 4 * cheap)
+    # A power of two divides the usual extents, and then no lane is masked.
+    return min(power_of_two_above(ceil_div(count, pieces)), count)
 
-    In row-major order a whole row of programs lies between two such neighbours.
+
+def cut_blocks_into_programs(
+    segment: Segment, target: Target, tile: Tile, blocks: Mapping[Axis, int], cost: float
+) -> dict[Axis, int]:
+    """Cut the axes into programs, and keep each block of `blocks` tiles in one program."""
+    one_block: Tile = {axis: (n, *tile.get(axis, ())) for axis, n in blocks.items()}
+    spans = cut_into_programs(segment, target, one_block, {}, cost)
+    return {a: min(n * blocks.get(a, 1), tile_count(a, tile)) for a, n in spans.items()}
+
+
+def group_programs(tiling: Tiling, segment: Segment, sharing: Sequence[Axis]) -> Tiling:
+    """Start programs in groups, down the outermost axis along which they share cache lines.
+
+    In row-major order, a whole row of programs would lie between two such neighbours.
     """
     cut = [axis for axis in segment.axes if axis in tiling.cut_axes]
-    for axis in () if target.has_scratch else cut[:-1]:
+    for axis in cut[:-1]:
         if axis in sharing and tiling.tile_count(segment.stages[0], axis) >= 2 * GROUP:
             return replace(tiling, groups={axis: GROUP})
     return tiling
 
 
-def is_second_step(segment: Segment) -> bool:
-    return any(s.reduction and isinstance(s.reduction.monoid, Resumed) for s in segment.stages)
-
-
-def _affordable_pieces(segment: Segment, axis: Axis) -> int:
-    partials = sum(
-        s.tensor.size * _state_bytes(s) for s in segment.stages if axis in segment.reduced_by[s]
-    )
-    work = max(segment.bytes_moved, *(stage.iterations for stage in segment.stages))
-    return max(1, int(work * PARTIALS_SHARE / partials))
+def is_final_reduction(segment: Segment) -> bool:
+    """Tell whether `segment` combines the partial results of an earlier kernel's programs."""
+    monoids = (stage.reduction.monoid for stage in segment.stages if stage.reduction)
+    return any(isinstance(monoid, CombinePartials) for monoid in monoids)
 
 
 def _state_bytes(stage: Body) -> int:
+    """Return the size of one element of a stage's accumulator, or else of its result."""
     if stage.reduction is None:
         return stage.tensor.dtype.itemsize
     return sum(widened(dtype).itemsize for _, dtype in stage.reduction.monoid.identity)
 
 
 def checked(tiling: Tiling, segment: Segment, target: Target) -> Tiling | Refusal:
-    """`tiling`, unless the target cannot run it or separate kernels would be faster."""
+    """Return `tiling`, unless the target cannot run it or separate kernels would be faster."""
     if len(segment.stages) == 1:
         return tiling
-    enough = target.processors if target.has_scratch else target.processors * BUSY_SHARE
-    if tiling.programs < enough and segment.cost / tiling.programs > target.fast_memory:
+    is_underused = tiling.programs < target.processors * target.busy_share
+    if is_underused and segment.cost / tiling.programs > target.fast_memory:
         return Refusal(f"it makes {tiling.programs} programs for {target.processors} processors")
-    kept = _kept_between_iterations(tiling, segment)
-    if not target.has_scratch:
-        if not all(_stays_in_place(d, tiling, segment) for d in segment.dependences):
-            return Refusal(f"elements would move within a tile, and {target.name} has no scratch")
-        if any(tiling.serial_count(stage, axis) > 1 for stage, axes in kept for axis in axes):
-            return Refusal(f"what is kept between loops exceeds a tile on {target.name}")
-        return tiling
-    needed = sum(
-        _state_bytes(stage) * math.prod(_covered(tiling, stage, axis) for axis in axes)
-        for stage, axes in kept
-    )
-    if needed > target.fast_memory // 2:
-        return Refusal(
-            f"it keeps {needed:,} bytes and {target.name} holds {target.fast_memory // 2:,}"
-        )
+    check = _check_fits_scratch if target.has_scratch else _check_fits_tiles
+    return check(tiling, segment, target)
+
+
+def _check_fits_scratch(tiling: Tiling, segment: Segment, target: Target) -> Tiling | Refusal:
+    needed, room = 0, target.fast_memory // 2
+    for stage, axes in _live_across_iterations(tiling, segment):
+        sides = (tiling.serial_count(stage, a) * tiling.tile_side(stage, a) for a in axes)
+        needed += _state_bytes(stage) * math.prod(sides)
+    if needed > room:
+        return Refusal(f"it keeps {needed:,} bytes and {target.name} holds {room:,}")
     return tiling
 
 
-def _stays_in_place(dependence: Dependence, tiling: Tiling, segment: Segment) -> bool:
-    made, read = tiling.tiles[dependence.producer], tiling.tiles[dependence.consumer]
-    return all(
-        axis in dependence.aligned and made.get(axis, ()) == read.get(axis, ())
-        for axis in segment.kept_by(dependence.producer)
-    )
+def _check_fits_tiles(tiling: Tiling, segment: Segment, target: Target) -> Tiling | Refusal:
+    for edge in segment.dependences:
+        made, read = tiling.tiles[edge.producer], tiling.tiles[edge.consumer]
+        kept = segment.kept_by(edge.producer)
+        if any(a not in edge.aligned or made.get(a, ()) != read.get(a, ()) for a in kept):
+            return Refusal(f"elements would move within a tile, and {target.name} has no scratch")
+    for stage, axes in _live_across_iterations(tiling, segment):
+        if any(tiling.serial_count(stage, axis) > 1 for axis in axes):
+            return Refusal(f"what is kept between loops exceeds a tile on {target.name}")
+    return tiling
 
 
-def _covered(tiling: Tiling, stage: Body, axis: Axis) -> int:
-    return tiling.serial_count(stage, axis) * math.prod(tiling.tiles[stage].get(axis, ()))
-
-
-def _kept_between_iterations(tiling: Tiling, segment: Segment) -> list[tuple[Body, list[Axis]]]:
-    """The accumulators, and the values that a later sweep reads, each with the axes it spans."""
-    kept = []
+def _live_across_iterations(tiling: Tiling, segment: Segment) -> list[tuple[Body, list[Axis]]]:
+    """List the accumulators, and the values that a later pass reads, with the axes they span."""
+    live = []
     for stage in segment.stages:
         if reduced := segment.reduced_by[stage]:
             loops = sorted(segment.axes_of(stage), key=lambda axis: axis not in tiling.outer)
             inside = loops[min(map(loops.index, reduced)) :]
-            kept.append((stage, [axis for axis in inside if axis not in reduced]))
-    later = (
-        d for d in segment.dependences if segment.sweeps[d.producer] != segment.sweeps[d.consumer]
-    )
-    for stage in dict.fromkeys(dependence.producer for dependence in later):
-        kept.append((stage, [axis for axis in segment.kept_by(stage) if axis not in tiling.outer]))
-    return kept
-
-
-def leading_axes(segment: Segment) -> list[Axis]:
-    """The independent axes that lie outside all others in memory, short of the innermost."""
-    leading = []
-    for axis in segment.axes[:-1]:
-        if axis not in segment.independent:
-            break
-        leading.append(axis)
-    return leading
+            live.append((stage, [axis for axis in inside if axis not in reduced]))
+    passes = segment.sweeps
+    between_passes = (d for d in segment.dependences if passes[d.producer] != passes[d.consumer])
+    for stage in {d.producer for d in between_passes}:
+        live.append((stage, [axis for axis in segment.kept_by(stage) if axis not in tiling.outer]))
+    return live

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from inspect import formatannotation
+from typing import ClassVar, Self, cast, get_origin
 
-from fusedsl import limits
 from fusedsl.errors import FusionError
 from fusedsl.ir.domain import SWIZZLES, ParallelType, TensorDomain
 from fusedsl.ir.fusion import Fusion, ScheduleStep
+from fusedsl.ir.serialize import schema
 from fusedsl.ir.tensor import TensorView
 from fusedsl.schedule.nests import Derivation, Nests, Place
-from fusedsl.schedule.replaying import factored
+from fusedsl.schedule.replaying import factor_domain
+from fusedsl.support import limits
 
 STEPS: dict[str, type[Step]] = {}  # by the name that they are stored under
-_TYPES: dict[str, Any] = {"int": int, "str": str, "bool": bool, "tuple[int, ...]": tuple}
 
 
 @dataclass(frozen=True)
@@ -33,26 +34,25 @@ class Step:
 
     @property
     def tensors(self) -> set[str]:
-        """Those of the graph that it names, or that the tensors it names were derived from."""
-        return {
-            name.partition(".")[0] for name in (self.tensor, vars(self).get("other", self.tensor))
-        }
+        """The names of the graph's tensors that it touches. `T1.after` counts as `T1`."""
+        names = (self.tensor, vars(self).get("other", self.tensor))
+        return {name.partition(".")[0] for name in names}
 
     def as_data(self) -> ScheduleStep:
-        return (self.name, *vars(self).values())
+        return (self.name, *(getattr(self, field) for field in schema.STEPS[self.name]))
 
-    @staticmethod
-    def from_data(data: ScheduleStep) -> Step:
+    @classmethod
+    def from_data(cls, data: ScheduleStep) -> Self:
         kind = STEPS.get(str(data[0])) if isinstance(data, tuple) and data else None
         if kind is None:
             raise FusionError(
                 f"{data!r:.60} is no step of a schedule: there are {', '.join(STEPS)}"
             )
-        expected = {field.name: str(field.type) for field in fields(kind)}
-        if [type(value) for value in data[1:]] != [_TYPES[name] for name in expected.values()]:
-            signature = ", ".join(f"{name}: {type_}" for name, type_ in expected.items())
+        expected = schema.STEPS[kind.name]
+        if [type(value) for value in data[1:]] != [get_origin(t) or t for t in expected.values()]:
+            signature = ", ".join(f"{name}: {formatannotation(t)}" for name, t in expected.items())
             raise FusionError(f"{kind.name} takes ({signature}), not {data[1:]!r:.60}")
-        return kind(*data[1:])
+        return cast(Self, kind(**dict(zip(expected, data[1:], strict=True))))
 
     def __str__(self) -> str:
         arguments = (x if name == "other" else repr(x) for name, x in list(vars(self).items())[1:])
@@ -69,6 +69,7 @@ def _check_pair(domain: TensorDomain, axis: int) -> None:
     _check_axes(domain, axis, axis + 1)
     if domain.leaf[axis].is_reduction != domain.leaf[axis + 1].is_reduction:
         raise FusionError("one of the two axes is reduced and the other is not")
+    _check_transformable(domain, axis, axis + 1)
 
 
 def _check_transformable(domain: TensorDomain, *axes: int) -> None:
@@ -78,7 +79,6 @@ def _check_transformable(domain: TensorDomain, *axes: int) -> None:
             raise FusionError(f"axis {axis} is parallelized already: transform it first")
 
 
-@dataclass(frozen=True)
 class Stage(Step, name="stage"):
     """Give the tensor a nest of its own, as outputs and reductions always have."""
 
@@ -104,26 +104,20 @@ class Split(Step, name="split"):
 
 @dataclass(frozen=True)
 class Merge(Step, name="merge"):
-    """Of `axis` and the one after it."""
-
-    axis: int
+    axis: int  # and the one after it
 
     def apply(self, tensor: TensorView, nests: Nests) -> None:
         _check_pair(domain := nests.domain_of(tensor), self.axis)
-        _check_transformable(domain, self.axis, self.axis + 1)
         domain.merge(self.axis)
 
 
 @dataclass(frozen=True)
 class Swizzle(Step, name="swizzle"):
-    """Of `axis` and the one after it."""
-
-    axis: int
+    axis: int  # and the one after it
     kind: str
 
     def apply(self, tensor: TensorView, nests: Nests) -> None:
         _check_pair(domain := nests.domain_of(tensor), self.axis)
-        _check_transformable(domain, self.axis, self.axis + 1)
         if self.kind not in SWIZZLES:
             raise FusionError(f"the kind must be one of {', '.join(map(repr, SWIZZLES))}")
         domain.swizzle(self.axis, self.kind)
@@ -156,27 +150,21 @@ class Parallelize(Step, name="parallelize"):
 class ComputeWith(Step, name="compute_with"):
     other: str
     depth: int
+    may_be_windowed: ClassVar[bool] = False
 
     def apply(self, tensor: TensorView, nests: Nests) -> None:
-        nests.place(tensor, Place(nests.named(self.other), self.depth))
+        nests.place(tensor, Place(nests.named(self.other), self.depth, self.may_be_windowed))
 
 
-@dataclass(frozen=True)
-class ComputeAt(Step, name="compute_at"):
-    other: str
-    depth: int
-
-    def apply(self, tensor: TensorView, nests: Nests) -> None:
-        nests.place(tensor, Place(nests.named(self.other), self.depth, may_be_windowed=True))
+class ComputeAt(ComputeWith, name="compute_at"):
+    may_be_windowed = True
 
 
-@dataclass(frozen=True)
 class CacheAfter(Step, name="cache_after"):
     def apply(self, tensor: TensorView, nests: Nests) -> None:
         nests.derive(Derivation("after", tensor), TensorDomain.of(tensor.fusion, tensor.shape))
 
 
-@dataclass(frozen=True)
 class CacheBefore(Step, name="cache_before"):
     def apply(self, tensor: TensorView, nests: Nests) -> None:
         domain = nests.domain_of(tensor)
@@ -195,7 +183,7 @@ class RFactor(Step, name="rfactor"):
         chosen = {domain.leaf[axis] for axis in self.axes}
         if not chosen or not chosen < {axis for axis in domain.leaf if axis.is_reduction}:
             raise FusionError(f"choose some but not all of the reduced loops of {domain.leaf}")
-        partial, rest = factored(domain, chosen)
+        partial, rest = factor_domain(domain, chosen)
         nests.derive(Derivation("partial", tensor, domain), partial)
         for result in tensor.definition.outputs if tensor.definition else ():
             result.domain = rest
@@ -203,7 +191,7 @@ class RFactor(Step, name="rfactor"):
 
 @dataclass(frozen=True)
 class FuseMaps(Step, name="fuse_maps"):
-    """What a `MapFusion` found. It leaves the shape of the loops to the schedulers."""
+    """Fuse two nests as a `MapFusion` found. It leaves the shape of the loops to the schedulers."""
 
     other: str  # the consumer
     how: str
@@ -216,22 +204,19 @@ class FuseMaps(Step, name="fuse_maps"):
         if self.how == "inline":
             nests.inline(tensor)
         elif self.how == "window":
-            ComputeAt(self.tensor, self.other, self.depth).apply(tensor, nests)
+            nests.place(tensor, Place(consumer, self.depth, may_be_windowed=True))
         elif self.how == "epilogue":
-            _as_one_loop(consumer, self.order, nests)
+            _merge_kept_loops(consumer, self.order, nests)
             leaf = nests.domain_of(tensor).leaf
-            _as_one_loop(
-                tensor, sorted(range(len(leaf)), key=lambda a: leaf[a].is_reduction), nests
-            )
-            ComputeWith(self.other, self.tensor, min(len(self.order), tensor.ndim, 1)).apply(
-                consumer, nests
-            )
+            reduced_last = sorted(range(len(leaf)), key=lambda axis: leaf[axis].is_reduction)
+            _merge_kept_loops(tensor, reduced_last, nests)
+            nests.place(consumer, Place(tensor, min(len(self.order), tensor.ndim, 1)))
         else:
             raise FusionError("maps are fused by 'inline', 'window' or 'epilogue'")
 
 
-def _as_one_loop(tensor: TensorView, order: Iterable[int], nests: Nests) -> None:
-    """Over its elements, outside those of its reduction."""
+def _merge_kept_loops(tensor: TensorView, order: Iterable[int], nests: Nests) -> None:
+    """Make one loop over the elements of `tensor`, outside the loops of its reduction."""
     if not tensor.domain.transforms:
         Reorder(tensor.name, tuple(order)).apply(tensor, nests)
         for _ in range(sum(not axis.is_reduction for axis in tensor.domain.leaf) - 1):

@@ -1,6 +1,10 @@
-"""What a scheduler decides, and the steps that follow from it."""
+"""What a scheduler decides, and the steps that follow from it.
 
-from __future__ import annotations
+For row sums over the axes i of 4096 and j of 512, this tiling gives these loops:
+
+    tiles = {j: (4, Lanes(16))}, spans = {i: 256}, outer = [i]
+    grid 16 (i), serial 256 (i), serial 8 (j), tile 4 (j), vector 16 (j)
+"""
 
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -8,7 +12,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from fusedsl.access.body import Body
+from fusedsl.analysis.body import Body
 from fusedsl.ir.domain import ParallelType
 from fusedsl.schedule.steps import (
     ComputeAt,
@@ -20,12 +24,16 @@ from fusedsl.schedule.steps import (
     Stage,
     Step,
 )
-from fusedsl.segment.axes import Axis
+from fusedsl.segment.axes import Access, Axis, stride_in
 from fusedsl.segment.segment import Segment
 
 
 class Lanes(int):
     """A dimension of a tile that lies along a vector."""
+
+
+class Apart(int):
+    """A dimension of a tile whose elements lie as far apart as the span of a program allows."""
 
 
 Tile = dict[Axis, tuple[int, ...]]  # an axis may give a tile several dimensions, outermost first
@@ -43,18 +51,36 @@ class Tiling:
     # shared iteration, the window that it reads, in vectors of `window_lanes`.
     anchors: Segment | None = None
     window_lanes: int = 1
+    window_operations: float = 0  # of all those stages, with halos and masked lanes
     # For an axis of `spans`: how many neighbouring programs start together, ahead of later axes.
     groups: Mapping[Axis, int] = field(default_factory=dict)
-    # For contractions: the axes whose loops follow `outer`, shared by the stages that have them,
+    # For matmuls: the axes whose loops follow `outer`, shared by the stages that have them,
     # and the order of the dimensions of tiles, in which each axis has one place in every stage.
     streams: Sequence[Axis] = ()
     matrix_axes: Sequence[Axis] = ()
+
+    def tile_side(self, stage: Body, axis: Axis) -> int:
+        return tile_side(axis, self.tiles[stage])
 
     def tile_count(self, stage: Body, axis: Axis) -> int:
         return tile_count(axis, self.tiles[stage])
 
     def serial_count(self, stage: Body, axis: Axis) -> int:
+        """Return how many tiles along `axis` one program loops over."""
         return self.spans.get(axis, self.tile_count(stage, axis))
+
+    def lane_axes(self, stage: Body) -> list[Axis]:
+        """Return the axes that the lanes of a stage's instructions lie along."""
+        tile = {axis: sizes for axis, sizes in self.tiles[stage].items() if sizes}
+        if self.matrix_axes:
+            return [axis for axis in self.matrix_axes if axis in tile][-1:]
+        in_vector = [axis for axis, sizes in tile.items() if isinstance(sizes[-1], Lanes)]
+        return in_vector or list(tile)  # a block tile spreads all its axes over threads
+
+    def lane_stride(self, access: Access) -> int:
+        """Return how many elements apart the nearest lanes of `access` are; 0 is a broadcast."""
+        strides = (stride_in(access, axis) for axis in self.lane_axes(access.body))
+        return min(filter(None, strides), default=0)
 
     @property
     def cut_axes(self) -> list[Axis]:
@@ -64,11 +90,27 @@ class Tiling:
     @property
     def programs(self) -> int:
         stage = next(iter(self.tiles))
-        return math.prod(-(-self.tile_count(stage, a) // span) for a, span in self.spans.items())
+        return math.prod(ceil_div(self.tile_count(stage, a), n) for a, n in self.spans.items())
+
+
+def tile_side(axis: Axis, tile: Tile) -> int:
+    return math.prod(tile.get(axis, ()))
 
 
 def tile_count(axis: Axis, tile: Tile) -> int:
-    return -(-axis.extent // math.prod(tile.get(axis, ())))
+    return ceil_div(axis.extent, tile_side(axis, tile))
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def power_of_two_above(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def power_of_two_below(number: int) -> int:
+    return power_of_two_above(max(number, 1) + 1) // 2
 
 
 class _Band(IntEnum):
@@ -79,9 +121,17 @@ class _Band(IntEnum):
     OUTER = 2
     STREAM = 3
     INNER = 4
-    UNIT = 5
+    UNIT = 5  # axes of extent one
     TILE = 6
     VECTOR = 7
+
+
+_PARALLEL_TYPES = {
+    _Band.GRID: ParallelType.GRID,
+    _Band.GROUP: ParallelType.GRID,
+    _Band.TILE: ParallelType.TILE,
+    _Band.VECTOR: ParallelType.VECTORIZE,
+}
 
 
 class _Loop(NamedTuple):
@@ -92,119 +142,116 @@ class _Loop(NamedTuple):
 
 
 def steps_of(tiling: Tiling, whole: Segment, longest_chain: int) -> list[Step]:
+    """Write the steps that give each stage its loops, and that place it in those it shares."""
     segment = tiling.anchors or whole
     steps: list[Step] = []
-    leaders: dict[Hashable, str] = {}
+    leaders: dict[Hashable, str] = {}  # the first stage of each pass
     first, passes = segment.stages[0].tensor.name, segment.passes_along(tiling.streams)
     for stage in segment.stages:
-        nest, name = _Nest(stage, longest_chain), stage.tensor.name
-        loops = nest.shape(tiling, segment)
-        steps += nest.steps
-        shared = sum(loop.band <= _Band.OUTER for loop in loops)
+        writer, name = _NestWriter(stage, tiling, segment, longest_chain), stage.tensor.name
+        bands = [loop.band for loop in writer.write()]
+        steps += writer.steps
+        shared = sum(band <= _Band.OUTER for band in bands)
+        own_pass: Hashable
         if tiling.matrix_axes:
-            is_streamed = any(loop.band is _Band.STREAM for loop in loops)
-            sweep: Hashable = passes[stage] if is_streamed else None
-            deepest = _Band.STREAM
+            own_pass, deepest = passes[stage] if _Band.STREAM in bands else None, _Band.STREAM
         else:
-            sweep, deepest = segment.sweeps[stage], _Band.INNER
-        if (leader := leaders.setdefault(sweep, name)) != name:
-            steps.append(ComputeWith(name, leader, sum(x.band <= deepest for x in loops)))
+            own_pass, deepest = segment.sweeps[stage], _Band.INNER
+        if (leader := leaders.setdefault(own_pass, name)) != name:
+            steps.append(ComputeWith(name, leader, sum(band <= deepest for band in bands)))
         elif name != first:
             steps.append(ComputeWith(name, first, shared))
     for stage in whole.stages:
         if stage not in tiling.tiles:
-            steps += _vectorized(stage, tiling.window_lanes)
+            steps += _vectorize_window(stage, tiling.window_lanes)
             steps.append(ComputeAt(stage.tensor.name, first, shared))
     return steps
 
 
-def _vectorized(stage: Body, lanes: int) -> list[Step]:
+def _vectorize_window(stage: Body, lanes: int) -> list[Step]:
+    """Lay vectors along the last axis of `stage` that has more than one element."""
     name, axes = stage.tensor.name, range(len(stage.variables))
     order = tuple(sorted(axes, key=lambda axis: stage.variables[axis].extent > 1))
     if not order:
         return []
-    lanes = min(lanes, 1 << (stage.variables[order[-1]].extent - 1).bit_length())
+    lanes = min(lanes, power_of_two_above(stage.variables[order[-1]].extent))
     vector = Parallelize(name, len(order), ParallelType.VECTORIZE.value)
     return [Reorder(name, order), Split(name, len(order) - 1, lanes), vector]
 
 
-def _loops_of(
-    axis: Axis, stage: Body, tiling: Tiling, segment: Segment, longest_chain: int
-) -> Iterator[tuple[_Band, int]]:
-    """Outermost first. The extent of the first is whatever the others leave."""
-    total, count = tiling.tile_count(stage, axis), tiling.serial_count(stage, axis)
-    tile, block = tiling.tiles[stage].get(axis, ()), tiling.blocks.get(axis, 1)
-    band = _Band.OUTER if axis in tiling.outer else _Band.INNER
-    band = _Band.STREAM if axis in tiling.streams else band
-    is_chained = axis in segment.reduced and not tiling.matrix_axes  # a tile sums many terms
-    if count < total:
-        yield _Band.GRID, -(-total // (count * tiling.groups.get(axis, 1)))
-        if axis in tiling.groups:
-            yield _Band.GROUP, tiling.groups[axis]
-    elif count == 1 and math.prod(tile) != axis.extent:
-        yield band, 1
-    for level, extent in ((band, -(-count // block)), (_Band.INNER, min(block, count))):
-        if extent > 1:
-            chains = _chains(extent, longest_chain) if is_chained else [extent]
-            yield from ((level, n) for n in chains)
-    yield from ((_Band.VECTOR if isinstance(n, Lanes) else _Band.TILE, int(n)) for n in tile)
-
-
-def _place(axis: Axis, band: _Band, tiling: Tiling, segment: Segment) -> int:
-    if not tiling.matrix_axes:
-        return segment.axes.index(axis)
-    order = tiling.matrix_axes if band is _Band.TILE else [*tiling.outer, *segment.axes]
-    return order.index(axis)
-
-
-def _chains(count: int, longest: int) -> list[int]:
+def _cut_into_chains(count: int, longest: int) -> list[int]:
+    """Cut a summing loop into nested ones of up to `longest` iterations, for blocked summation."""
     if count <= longest:
         return [count]
-    return [*_chains(-(-count // (longest // 2)), longest), longest // 2]
+    return [*_cut_into_chains(ceil_div(count, longest // 2), longest), longest // 2]
 
 
-class _Nest:
-    """Writes the steps of one stage, keeping a label on each of its loops."""
+class _NestWriter:
+    """Writes the steps of one stage. Steps count loops, so it keeps a label on each."""
 
-    def __init__(self, stage: Body, longest_chain: int) -> None:
-        self.longest_chain = longest_chain
-        self.stage, self.name = stage, stage.tensor.name
+    def __init__(self, stage: Body, tiling: Tiling, segment: Segment, longest_chain: int) -> None:
+        self.stage, self.tiling, self.segment = stage, tiling, segment
+        self.name, self.longest_chain = stage.tensor.name, longest_chain
         self.labels: list[Hashable] = list(stage.variables)
         self.steps: list[Step] = [Stage(self.name)]
 
-    def shape(self, tiling: Tiling, segment: Segment) -> list[_Loop]:
-        stage, axes = self.stage, segment.axes_of(self.stage)
+    def write(self) -> list[_Loop]:
+        """Regroup the stage's loops as the segment's axes, split those, and sort them by band."""
+        stage, axes = self.stage, self.segment.axes_of(self.stage)
         for variable in stage.variables:
-            digits = segment.digits.of[variable]
-            self._split(variable, digits, [digit.extent for digit in digits])
+            sub_axes = self.segment.sub_axes.of[variable]
+            self._split(variable, sub_axes, [part.extent for part in sub_axes])
         units = [variable for variable in stage.variables if variable.extent == 1]
-        self._reorder([*(digit for axis in axes for digit in axis.digits[stage]), *units])
+        self._reorder([*(part for axis in axes for part in axis.sub_axes[stage]), *units])
         loops = [_Loop(_Band.UNIT, 0, level, 1) for level in range(len(units))]
         self.labels[len(self.labels) - len(units) :] = loops
         for axis in axes:
-            self._merge(axis.digits[stage], axis)
-            found = enumerate(_loops_of(axis, stage, tiling, segment, self.longest_chain))
-            own = [_Loop(b, _place(axis, b, tiling, segment), level, n) for level, (b, n) in found]
+            self._merge(axis.sub_axes[stage], axis)
+            found = enumerate(self._loops_of(axis))
+            own = [_Loop(band, self._place(axis, band), level, n) for level, (band, n) in found]
             self._split(axis, own, [loop.extent for loop in own])
             loops += own
-        loops += self._placeholders(tiling.matrix_axes, axes)
-        loops.sort()
+        loops = sorted(loops + self._add_placeholders(axes))
         self._reorder(loops)
-        kinds = {
-            _Band.GRID: ParallelType.GRID,
-            _Band.GROUP: ParallelType.GRID,
-            _Band.TILE: ParallelType.TILE,
-            _Band.VECTOR: ParallelType.VECTORIZE,
-        }
-        self.steps += [
-            Parallelize(self.name, i, kinds[x.band].value)
-            for i, x in enumerate(loops)
-            if x.band in kinds
-        ]
+        for place, loop in enumerate(loops):
+            if loop.band in _PARALLEL_TYPES:
+                self.steps.append(Parallelize(self.name, place, _PARALLEL_TYPES[loop.band].value))
         return loops
 
-    def _placeholders(self, matrix_axes: Sequence[Axis], own: Sequence[Axis]) -> list[_Loop]:
-        """Dimensions of length one, so that equal tiles of two stages are the same values."""
+    def _loops_of(self, axis: Axis) -> Iterator[tuple[_Band, int]]:
+        """Yield the band and the extent of each loop over `axis`, outermost first."""
+        stage, tiling = self.stage, self.tiling
+        total, count = tiling.tile_count(stage, axis), tiling.serial_count(stage, axis)
+        tile, block = tiling.tiles[stage].get(axis, ()), tiling.blocks.get(axis, 1)
+        band = _Band.OUTER if axis in tiling.outer else _Band.INNER
+        band = _Band.STREAM if axis in tiling.streams else band
+        if count < total:
+            yield _Band.GRID, ceil_div(total, count * tiling.groups.get(axis, 1))
+            if axis in tiling.groups:
+                yield _Band.GROUP, tiling.groups[axis]
+        elif count == 1 and math.prod(tile) != axis.extent:
+            yield band, 1
+        if tile and isinstance(tile[0], Apart):
+            yield _Band.TILE, int(tile[0])
+            tile = tile[1:]
+        # One tile of a matmul sums much of K, so its loops need no blocking.
+        is_chained = axis in self.segment.reduced and not tiling.matrix_axes
+        for level, extent in ((band, ceil_div(count, block)), (_Band.INNER, min(block, count))):
+            if extent > 1:
+                chains = _cut_into_chains(extent, self.longest_chain) if is_chained else [extent]
+                yield from ((level, n) for n in chains)
+        yield from ((_Band.VECTOR if isinstance(n, Lanes) else _Band.TILE, int(n)) for n in tile)
+
+    def _place(self, axis: Axis, band: _Band) -> int:
+        """Return where the loops of `axis` go among the others of `band`."""
+        tiling, axes = self.tiling, self.segment.axes
+        if not tiling.matrix_axes:
+            return axes.index(axis)
+        return (tiling.matrix_axes if band is _Band.TILE else [*tiling.outer, *axes]).index(axis)
+
+    def _add_placeholders(self, own: Sequence[Axis]) -> list[_Loop]:
+        """Add dimensions of length one, so that equal tiles of two stages are the same values."""
+        matrix_axes = self.tiling.matrix_axes
         first = next((n for n, axis in enumerate(matrix_axes) if axis in own), len(matrix_axes))
         missing = [n for n, axis in enumerate(matrix_axes) if n > first and axis not in own]
         units = [_Loop(_Band.TILE, place, 0, 1) for place in missing]

@@ -1,133 +1,174 @@
-"""Matching the loops of several nests: which of them are, in effect, the same axis.
+"""Matches the loops of several nests: which of them are, in effect, the same axis.
 
-The match is a heuristic, and nothing rests on it but speed. What is legal is tested afterwards.
+    s[i] = sum(x[i, k] over k);  y[a, b] = x[a, b] / s[a]     ->     the axes {i, a} and {k, b}
+
+A reshape makes one nest's axis a part of another's. So axes are first split into sub-axes, until
+the nests step through their tensors alike:
+
+    y[i] = exp(x[i]), i < 48;  s[a] = sum(y[8 * a + k] over k < 8)     ->     i = 8 * i_0 + i_1
+
+The match is a heuristic, and only speed rests on it: `analysis/legality.py` tests it afterwards.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from fusedsl.access.body import Body
-from fusedsl.ir.index import FloorDiv, Index, Var
+from fusedsl.analysis.axis_map import splits_at, splits_for_divisions
+from fusedsl.analysis.body import Body, Read
+from fusedsl.ir.index import FloorDiv, Index, Var, position_in
 from fusedsl.ir.tensor import TensorView
-from fusedsl.segment.digits import Access, Digits
+
+
+class Access(NamedTuple):
+    body: Body
+    tensor: TensorView
+    offset: Index  # in terms of the body's sub-axes
+    is_write: bool
+
+
+class SubAxes:
+    def __init__(self, bodies: Sequence[Body]) -> None:
+        self.bodies = bodies
+        # For each variable of a body, its sub-axes from the outermost. A unit axis has one.
+        self.of = {variable: [variable] for body in bodies for variable in body.variables}
+        self.values: dict[Var, Index] = {}  # of the variables that are split
+        self.accesses = list(self._accesses())
+        while splits := dict(self._splits()):
+            self._split(splits)
+            self.accesses = list(self._accesses())
+        reduced = (body.variables[axis] for body in bodies for axis in body.reduced)
+        self.reduced = {sub_axis for variable in reduced for sub_axis in self.of[variable]}
+
+    def of_body(self, body: Body) -> list[Var]:
+        return [sub_axis for variable in body.variables for sub_axis in self.of[variable]]
+
+    def _accesses(self) -> Iterator[Access]:
+        for body in self.bodies:
+            written = body.written.substitute(self.values)
+            yield from (Access(body, tensor, written, True) for tensor in body.tensors)
+            for read in body.reads:
+                yield Access(body, read.tensor, read.offset.substitute(self.values), False)
+
+    def _splits(self) -> Iterator[tuple[Var, int]]:
+        """Yield the sub-axes to split, each with the extent of its inner part."""
+        strides: dict[TensorView, set[int]] = defaultdict(set)
+        for access in self.accesses:
+            strides[access.tensor].update(abs(stride) for _, stride in access.offset.terms)
+        for access in self.accesses:
+            yield from splits_at(access.offset, sorted(strides[access.tensor]))
+            yield from splits_for_divisions(access.offset)
+
+    def _split(self, splits: dict[Var, int]) -> None:
+        for variable, sub_axes in self.of.items():
+            if splits.keys().isdisjoint(sub_axes):
+                continue
+            extents: list[int] = []
+            for sub_axis in sub_axes:
+                inner = splits.get(sub_axis)
+                extents += [sub_axis.extent] if inner is None else [sub_axis.extent // inner, inner]
+            sub_axes[:] = [Var(f"{variable.name}_{i}", extent) for i, extent in enumerate(extents)]
+            self.values[variable] = position_in(sub_axes)
 
 
 @dataclass(eq=False)
 class Axis:
     extent: int
-    digits: dict[Body, list[Var]]  # what it is made of in each nest that has it, outermost first
+    sub_axes: dict[Body, list[Var]]  # what it is made of in each nest that has it, outermost first
 
 
-def match_axes(digits: Digits, transfers: Sequence[Access]) -> list[Axis]:
-    """The axes of a group of nests, with the one along which memory is most contiguous last."""
-    axes = _paired_by_extent(_joined(_unified(digits), digits), digits)
+def match_axes(sub_axes: SubAxes, transfers: Sequence[Access]) -> list[Axis]:
+    """Return the axes of some nests. The one along which memory is most contiguous comes last."""
+    axes = _match_by_stride(sub_axes)
+    axes = _merge_contiguous(axes, sub_axes)
+    axes = _match_by_extent(axes, sub_axes)
     strides = _mean_log_strides(axes, transfers)
-    return sorted(axes, key=lambda axis: -strides.get(axis, _log_stride_as_written(axis, digits)))
+    return sorted(axes, key=lambda axis: -strides.get(axis, _log_stride_if_stored(axis, sub_axes)))
 
 
-def _log_stride_as_written(axis: Axis, digits: Digits) -> float:
-    """For an axis that moves through no memory: its stride if its nest's points were stored."""
-    body, own = next(iter(axis.digits.items()))
-    ordered = digits.of_body(body)
-    return math.log2(math.prod(digit.extent for digit in ordered[ordered.index(own[-1]) + 1 :]))
-
-
-def _unified(digits: Digits) -> list[Axis]:
-    """Digits of different nests are one axis if they take the same steps through a tensor."""
-    axis_of = {
-        digit: Axis(digit.extent, {body: [digit]})
-        for body in digits.bodies
-        for digit in digits.of_body(body)
-        if digit.extent > 1
-    }
-    written = {access.tensor for access in digits.accesses if access.is_write}
-    first: dict[tuple[TensorView, int, int], Var] = {}
+def _match_by_stride(sub_axes: SubAxes) -> list[Axis]:
+    """Make one axis of the sub-axes of different nests that take the same steps in a tensor."""
+    owned = ((body, part) for body in sub_axes.bodies for part in sub_axes.of_body(body))
+    axis_of = {part: Axis(part.extent, {body: [part]}) for body, part in owned if part.extent > 1}
+    written = {access.tensor for access in sub_axes.accesses if access.is_write}
     # Where the evidence conflicts, a dependence counts for more than a shared input.
-    for access in sorted(
-        digits.accesses, key=lambda a: (a.tensor not in written, -a.tensor.nbytes)
-    ):
-        for digit, stride in access.offset.terms:
-            if isinstance(digit, Var):
-                kept = axis_of[first.setdefault((access.tensor, stride, digit.extent), digit)]
-                gone = axis_of[digit]
-                if kept.digits.keys().isdisjoint(gone.digits):
-                    kept.digits |= gone.digits
-                    axis_of.update({own[0]: kept for own in gone.digits.values()})
+    accesses = sorted(sub_axes.accesses, key=lambda a: (a.tensor not in written, -a.tensor.nbytes))
+    first: dict[tuple[TensorView, int, int], Var] = {}
+    for access in accesses:
+        for sub_axis, stride in access.offset.terms:
+            if isinstance(sub_axis, Var):
+                kept = axis_of[first.setdefault((access.tensor, stride, sub_axis.extent), sub_axis)]
+                gone = axis_of[sub_axis]
+                if kept.sub_axes.keys().isdisjoint(gone.sub_axes):
+                    kept.sub_axes |= gone.sub_axes
+                    axis_of.update({own[0]: kept for own in gone.sub_axes.values()})
     return list(dict.fromkeys(axis_of.values()))
 
 
-def _paired_by_extent(axes: list[Axis], digits: Digits) -> list[Axis]:
-    """Nests that have no tensor in common can still share loops of equal length."""
-    reduced = {digit for body in digits.bodies for digit in reduced_digits(body, digits)}
-
-    def is_reduced(axis: Axis) -> bool:
-        return any(own[0] in reduced for own in axis.digits.values())
-
-    paired: list[Axis] = []
-    for axis in axes:
-        for other in paired:
-            is_alike = other.extent == axis.extent and is_reduced(other) == is_reduced(axis)
-            if is_alike and other.digits.keys().isdisjoint(axis.digits):
-                other.digits |= axis.digits
-                break
-        else:
-            paired.append(axis)
-    return paired
-
-
-def reduced_digits(body: Body, digits: Digits) -> set[Var]:
-    return {digit for axis in body.reduced for digit in digits.of[body.variables[axis]]}
-
-
-def _joined(axes: list[Axis], digits: Digits) -> list[Axis]:
+def _merge_contiguous(axes: list[Axis], sub_axes: SubAxes) -> list[Axis]:
     """Make one axis of two wherever every index treats them as one."""
     indices = {
-        body: {index.substitute(digits.values) for index in _indices_of(body)}
-        for body in digits.bodies
+        body: {index.substitute(sub_axes.values) for index in _indices_of(body)}
+        for body in sub_axes.bodies
     }
-    reduced = {digit for body in digits.bodies for digit in reduced_digits(body, digits)}
 
-    def joins(outer: Axis, inner: Axis) -> bool:
-        if outer is inner or outer.digits.keys() != inner.digits.keys():
+    def can_merge(outer: Axis, inner: Axis) -> bool:
+        if outer is inner or outer.sub_axes.keys() != inner.sub_axes.keys():
             return False
-        pairs = [(body, own[-1], inner.digits[body][0]) for body, own in outer.digits.items()]
+        pairs = [(body, own[-1], inner.sub_axes[body][0]) for body, own in outer.sub_axes.items()]
         return all(
-            (a in reduced) == (b in reduced) and _continues(indices[body], a, b)
+            (a in sub_axes.reduced) == (b in sub_axes.reduced) and _continues(indices[body], a, b)
             for body, a, b in pairs
         )
 
-    while pair := next(((a, b) for a in axes for b in axes if joins(a, b)), None):
+    while pair := next(((a, b) for a in axes for b in axes if can_merge(a, b)), None):
         outer, inner = pair
         outer.extent *= inner.extent
-        outer.digits = {body: own + inner.digits[body] for body, own in outer.digits.items()}
+        outer.sub_axes = {body: own + inner.sub_axes[body] for body, own in outer.sub_axes.items()}
         axes.remove(inner)
     return axes
 
 
 def _indices_of(body: Body) -> Iterable[Index]:
     yield body.written
-    yield from (read.offset for read in body.reads)
-    reads = set(body.reads)
-    yield from (index for node in body.nodes if node not in reads for index in node.indices)
+    for node in body.nodes:
+        yield from [node.offset] if isinstance(node, Read) else node.indices
 
 
 def _continues(indices: Iterable[Index], outer: Var, inner: Var) -> bool:
-    """Whether a step of `outer` always equals a whole turn of `inner`."""
-    return all(
-        index.coefficient(outer) == index.coefficient(inner) * inner.extent
-        and _continues(
-            (a.numerator for a, _ in index.terms if isinstance(a, FloorDiv)), outer, inner
-        )
-        for index in indices
-    )
+    """Return whether one step of `outer` always goes as far as all the steps of `inner`."""
+    for index in indices:
+        numerators = (atom.numerator for atom, _ in index.terms if isinstance(atom, FloorDiv))
+        is_contiguous = index.coefficient(outer) == index.coefficient(inner) * inner.extent
+        if not (is_contiguous and _continues(numerators, outer, inner)):
+            return False
+    return True
+
+
+def _match_by_extent(axes: list[Axis], sub_axes: SubAxes) -> list[Axis]:
+    """Let nests that have no tensor in common share loops of equal length."""
+
+    def is_reduced(axis: Axis) -> bool:
+        return any(own[0] in sub_axes.reduced for own in axis.sub_axes.values())
+
+    matched: list[Axis] = []
+    for axis in axes:
+        for other in matched:
+            is_alike = other.extent == axis.extent and is_reduced(other) == is_reduced(axis)
+            if is_alike and other.sub_axes.keys().isdisjoint(axis.sub_axes):
+                other.sub_axes |= axis.sub_axes
+                break
+        else:
+            matched.append(axis)
+    return matched
 
 
 def _mean_log_strides(axes: Sequence[Axis], accesses: Sequence[Access]) -> dict[Axis, float]:
-    """Weighted by the bytes that each access touches."""
+    """Return the mean log2 of each axis's strides, weighted by the bytes that an access touches."""
     totals: dict[Axis, float] = defaultdict(float)
     weights: dict[Axis, float] = defaultdict(float)
     for access in accesses:
@@ -139,9 +180,16 @@ def _mean_log_strides(axes: Sequence[Axis], accesses: Sequence[Access]) -> dict[
     return {axis: total / weights[axis] for axis, total in totals.items()}
 
 
+def _log_stride_if_stored(axis: Axis, sub_axes: SubAxes) -> float:
+    """Rank an axis that moves through no memory, by its stride if its nest's points were stored."""
+    body, own = next(iter(axis.sub_axes.items()))
+    ordered = sub_axes.of_body(body)
+    return math.log2(math.prod(inner.extent for inner in ordered[ordered.index(own[-1]) + 1 :]))
+
+
 def stride_in(access: Access, axis: Axis) -> int:
-    """The first step that `axis` takes, and at least one. Zero if it never moves."""
-    own, offset = axis.digits.get(access.body), access.offset
+    """Return the first step that `axis` takes in `access`: at least 1, or 0 if it never moves."""
+    own, offset = axis.sub_axes.get(access.body), access.offset
     if not own or own[-1] not in offset.leaves:
         return 0
     origin = dict.fromkeys(offset.leaves, 0)
@@ -149,7 +197,6 @@ def stride_in(access: Access, axis: Axis) -> int:
 
 
 def touched_bytes(access: Access) -> int:
-    """At most; an index that comes from data counts once for each iteration."""
-    leaves = access.offset.leaves
-    reach = math.prod(leaf.extent for leaf in leaves)
+    """Return the most bytes that `access` touches. An index from data counts once an iteration."""
+    reach = math.prod(leaf.extent for leaf in access.offset.leaves)
     return min(reach, access.body.iterations, access.tensor.size) * access.tensor.dtype.itemsize

@@ -9,7 +9,10 @@ from typing import Generic, TypeVar
 
 import networkx as nx
 
+from fusedsl.ir.fusion import postorder
+
 Node = TypeVar("Node", bound=Hashable)
+Step = Callable[[Node], Iterable[Node]]
 
 
 class OrderedGraph(Generic[Node]):
@@ -18,14 +21,14 @@ class OrderedGraph(Generic[Node]):
         self.rank = {n: r for r, n in enumerate(nx.lexicographical_topological_sort(graph, key))}
 
     def between(self, a: Node, b: Node) -> set[Node]:
-        """The nodes on paths from either to the other."""
+        """Return the nodes on paths from either to the other."""
         first, last = sorted((a, b), key=self.rank.__getitem__)
         ranks = range(self.rank[first] + 1, self.rank[last])
         after = self._reached(first, self.graph.successors, ranks)
         return after and after & self._reached(last, self.graph.predecessors, ranks)
 
     def contract(self, parts: Set[Node], joined: Node) -> None:
-        """No path may leave `parts` and come back."""
+        """Replace `parts` by one node. No path may leave them and come back."""
         graph, freed = self.graph, [self.rank.pop(part) for part in parts]
         edges = [(n, joined) for part in parts for n in graph.predecessors(part) if n not in parts]
         edges += [(joined, n) for part in parts for n in graph.successors(part) if n not in parts]
@@ -42,13 +45,7 @@ class OrderedGraph(Generic[Node]):
         self.rank.update(zip([*before, joined], pool, strict=False))
         self.rank.update(zip(reversed(after), reversed(pool), strict=False))
 
-    def _reached(
-        self, start: Node, step: Callable[[Node], Iterable[Node]], ranks: range
-    ) -> set[Node]:
-        found: set[Node] = set()
-        pending = [start]
-        while pending:
-            new = [n for n in step(pending.pop()) if n not in found and self.rank[n] in ranks]
-            found.update(new)
-            pending += new
-        return found
+    def _reached(self, start: Node, step: Step[Node], ranks: range) -> set[Node]:
+        """Return the nodes to which `step` leads from `start`, without leaving `ranks`."""
+        found = postorder([start], lambda node: [n for n in step(node) if self.rank[n] in ranks])
+        return set(found) - {start}

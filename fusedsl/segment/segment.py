@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fusedsl.access.body import Body, Read
-from fusedsl.ir.index import Data, Index, Var, unflatten
+from fusedsl.analysis.body import Body, Read
+from fusedsl.analysis.legality import SharedLoop, why_not_share
+from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.index import DynamicIndex, Index, Var, position_in, unflatten
 from fusedsl.ir.tensor import TensorView
-from fusedsl.segment.axes import Axis, match_axes, reduced_digits, touched_bytes
-from fusedsl.segment.cost import cost_of
-from fusedsl.segment.digits import Access, Digits
+from fusedsl.machine.cost import cost_of
+from fusedsl.segment.axes import Access, Axis, SubAxes, match_axes, touched_bytes
+from fusedsl.support.limits import LimitError
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Dependence:
 
 
 class Segment:
-    """`stages` come producers first. What they make beyond `outputs` never reaches memory."""
+    """The nests of one kernel, producers first. Only its `outputs` ever reach memory."""
 
     def __init__(self, stages: Sequence[Body], outputs: Sequence[TensorView]) -> None:
         self.stages = list(stages)
@@ -35,108 +37,98 @@ class Segment:
         self.inputs = [tensor for tensor in read if tensor not in self.stage_of]
 
     @property
+    def fusion(self) -> Fusion:
+        return self.stages[0].tensor.fusion
+
+    @property
     def outline(self) -> Hashable:
-        """Equal for segments that any scheduler treats alike."""
+        """A key that is equal for segments that any scheduler treats alike."""
         numbers = {tensor: n for n, tensor in enumerate([*self.inputs, *self.stage_of])}
         touched = [(*(read.tensor for read in s.reads), s.overwritten) for s in self.stages]
         wiring = tuple(tuple(map(numbers.get, tensors)) for tensors in [*touched, self.outputs])  # type: ignore[arg-type]
         return tuple(stage.outline for stage in self.stages), wiring
 
     @cached_property
-    def digits(self) -> Digits:
-        return Digits(self.stages)
+    def sub_axes(self) -> SubAxes:
+        return SubAxes(self.stages)
 
     @cached_property
     def transfers(self) -> list[Access]:
         """The accesses that reach memory."""
-        outputs = set(self.outputs)
+        outputs, made, accesses = set(self.outputs), self.stage_of, self.sub_axes.accesses
         return [
-            access
-            for access in self.digits.accesses
-            if (access.tensor in outputs if access.is_write else access.tensor not in self.stage_of)
+            x for x in accesses if (x.tensor in outputs if x.is_write else x.tensor not in made)
         ]
 
     @cached_property
     def axes(self) -> list[Axis]:
-        """The most contiguous one last."""
-        return match_axes(self.digits, self.transfers)
+        """The axes of all stages. The one along which memory is most contiguous comes last."""
+        return match_axes(self.sub_axes, self.transfers)
 
     def axes_of(self, stage: Body) -> list[Axis]:
-        return [axis for axis in self.axes if stage in axis.digits]
+        return [axis for axis in self.axes if stage in axis.sub_axes]
 
     @cached_property
     def reduced_by(self) -> dict[Body, set[Axis]]:
-        found = {}
-        for stage in self.stages:
-            reduced = reduced_digits(stage, self.digits)
-            found[stage] = {a for a in self.axes_of(stage) if a.digits[stage][0] in reduced}
-        return found
+        reduced = self.sub_axes.reduced
+        return {
+            stage: {axis for axis in self.axes_of(stage) if axis.sub_axes[stage][0] in reduced}
+            for stage in self.stages
+        }
 
     def kept_by(self, stage: Body) -> list[Axis]:
         return [axis for axis in self.axes_of(stage) if axis not in self.reduced_by[stage]]
 
     @cached_property
     def reduced(self) -> set[Axis]:
-        """By any stage."""
+        """The axes that any stage reduces."""
         return set().union(*self.reduced_by.values())
 
     @cached_property
     def dependences(self) -> list[Dependence]:
-        return [
-            Dependence(producer, stage, self._aligned(producer, stage, read))
-            for stage in self.stages
-            for read in stage.reads
-            if (producer := self.stage_of.get(read.tensor))
-        ]
+        """Each pair of stages of which one reads the other, in the order of the readers."""
+        reads = ((read.tensor, stage) for stage in self.stages for read in stage.reads)
+        pairs = dict.fromkeys((self.stage_of[x], stage) for x, stage in reads if x in self.stage_of)
+        return [Dependence(*pair, self._aligned(*pair)) for pair in pairs]
 
     @cached_property
     def independent(self) -> list[Axis]:
         """The axes that every stage has and along which the segment can be cut into programs."""
-        return [
-            axis
-            for axis in self.axes
-            if len(axis.digits) == len(self.stages)
-            and all(axis in dependence.aligned for dependence in self.dependences)
-        ]
+        common = (axis for axis in self.axes if len(axis.sub_axes) == len(self.stages))
+        return [axis for axis in common if all(axis in x.aligned for x in self.dependences)]
 
     @cached_property
     def partial_bytes(self) -> int:
-        """What each program at least leaves for a second step, if there are several programs."""
+        """The least bytes of partial results that each program leaves, if there are several."""
         reducing = ([s for s in self.stages if x in self.reduced_by[s]] for x in self.independent)
         return min((sum(s.tensor.nbytes for s in stages) for stages in reducing), default=0)
 
     @cached_property
     def sweeps(self) -> dict[Body, tuple[int, frozenset[Axis]]]:
-        """Stages with an equal entry can share all their loops."""
+        """For each stage, its pass over the data and its axes. Equal entries share all loops."""
         axes = {stage: frozenset(self.axes_of(stage)) for stage in self.stages}
-        turn = dict.fromkeys(self.stages, 0)
-        for dependence in self.dependences:
-            producer, consumer = dependence.producer, dependence.consumer
-            in_step = axes[producer] == axes[consumer] == dependence.aligned
-            turn[consumer] = max(turn[consumer], turn[producer] + (not in_step))
-        return {stage: (turn[stage], axes[stage]) for stage in self.stages}
+        passes = self._count_waits(lambda d: not axes[d.producer] == axes[d.consumer] == d.aligned)
+        return {stage: (passes[stage], axes[stage]) for stage in self.stages}
 
     def passes_along(self, axes: Collection[Axis]) -> dict[Body, int]:
-        """Counts, for each stage, the passes along `axes` that must end before it can start."""
-        passes = dict.fromkeys(self.stages, 0)
-        for dependence in self.dependences:
-            producer, consumer = dependence.producer, dependence.consumer
-            waits = not self.reduced_by[producer].isdisjoint(axes)
-            passes[consumer] = max(passes[consumer], passes[producer] + waits)
-        return passes
+        """Count, for each stage, the passes along `axes` that must end before it can start."""
+        return self._count_waits(lambda d: not self.reduced_by[d.producer].isdisjoint(axes))
 
-    @property
+    def _count_waits(self, has_to_wait: Callable[[Dependence], bool]) -> dict[Body, int]:
+        """Return, for each stage, the most such dependences on any path that leads to it."""
+        waits = dict.fromkeys(self.stages, 0)
+        for d in self.dependences:
+            waits[d.consumer] = max(waits[d.consumer], waits[d.producer] + has_to_wait(d))
+        return waits
+
+    @cached_property
     def revisited(self) -> set[Axis]:
         """The axes that a stage runs over again after it has waited for their reduction."""
         waits_for: dict[Body, set[Axis]] = defaultdict(set)
         for dependence in self.dependences:
             producer = dependence.producer
             waits_for[dependence.consumer] |= self.reduced_by[producer] | waits_for[producer]
-        return {axis for stage, axes in waits_for.items() for axis in axes if stage in axis.digits}
-
-    @property
-    def revisits(self) -> bool:
-        return bool(self.revisited)
+        return {x for stage, axes in waits_for.items() for x in axes if stage in x.sub_axes}
 
     @cached_property
     def traffic(self) -> dict[TensorView, int]:
@@ -149,7 +141,7 @@ class Segment:
 
     @property
     def bytes_behind_result(self) -> int:
-        """What is read for one result of its reductions."""
+        """The bytes that are read for one result of its reductions."""
         shares = math.prod(x.extent for x in self.independent if x not in self.reduced)
         return sum(self.traffic[tensor] for tensor in self.inputs) // shares
 
@@ -161,24 +153,39 @@ class Segment:
     def cost(self) -> float:
         return cost_of(self.bytes_moved, sum(s.iterations * s.operations for s in self.stages))
 
-    def _aligned(self, producer: Body, consumer: Body, read: Read) -> frozenset[Axis]:
+    def _aligned(self, producer: Body, consumer: Body) -> frozenset[Axis]:
+        """Return the axes whose loops the two stages may share."""
+        reads = (read for read in consumer.reads if self.stage_of.get(read.tensor) is producer)
+        written_at = {read: self._sub_axes_writing(producer, read) for read in reads}
+
+        def can_share(axis: Axis) -> bool:
+            theirs = position_in(axis.sub_axes[producer])
+            loop = SharedLoop(
+                iteration=position_in(axis.sub_axes[consumer]),
+                writer_of=lambda read: theirs.substitute(written_at[read]),
+                is_reduced=axis in self.reduced_by[producer],
+            )
+            try:
+                return why_not_share(producer, consumer, [loop]) is None
+            except LimitError:
+                return False
+
+        common = (axis for axis in self.axes_of(producer) if consumer in axis.sub_axes)
+        return frozenset(filter(can_share, common))
+
+    def _sub_axes_writing(self, producer: Body, read: Read) -> dict[Var, Index]:
+        """Return the value of each of the producer's sub-axes at which it writes what is read."""
         kept = [v for axis, v in enumerate(producer.variables) if axis not in producer.reduced]
-        wanted: dict[Var, Index] = {}
-        for variable, coordinate in zip(kept, read.coordinates, strict=True):
-            own = self.digits.of[variable]
-            parts = unflatten(coordinate.substitute(self.digits.values), [d.extent for d in own])
-            wanted.update(zip(own, parts, strict=True))
-        return frozenset(
-            axis
-            for axis in self.kept_by(producer)
-            if consumer in axis.digits
-            and [wanted[d] for d in axis.digits[producer]]
-            == [Index.of(d) for d in axis.digits[consumer]]
-        )
+        values: dict[Var, Index] = {}
+        for variable, index in zip(kept, read.coordinates, strict=True):
+            own = self.sub_axes.of[variable]
+            parts = unflatten(index.substitute(self.sub_axes.values), [v.extent for v in own])
+            values.update(zip(own, parts, strict=True))
+        return values
 
 
 def _elements_of(access: Access) -> Hashable:
-    """Equal for two nests that read one slice, each with its own loop variables."""
-    if any(isinstance(leaf, Data) for leaf in access.offset.leaves):
+    """Return a key that is equal for nests that read one slice, each with its own variables."""
+    if any(isinstance(leaf, DynamicIndex) for leaf in access.offset.leaves):
         return access.tensor, access.offset
     return access.tensor, access.offset.bounds, touched_bytes(access)

@@ -1,38 +1,27 @@
-"""Which axes of a computation must be cut into shards alike. Each such set is a factor."""
+"""Which axes of a computation must be cut into shards alike. Each such set is a factor.
 
-from collections.abc import Iterator
+In `y = flip(x, 1) + v[:, None]`, the rows of `x` and `y` and the one axis of `v` are the factor 0.
+A flipped column may lie on another device, so the columns stay whole: `x` and `y` get `(0, None)`.
+"""
+
+from collections.abc import Hashable, Iterator
 
 from networkx.utils import UnionFind
 
-from fusedsl.ir.base import Expr
-from fusedsl.ir.fusion import Fusion
-from fusedsl.ir.monoids import Plain
-from fusedsl.ir.nodes import ElementwiseOp, FullOp, IotaOp, ReductionOp, ViewOp
-from fusedsl.ir.products import Dot
+from fusedsl.analysis.axis_map import axis_map, long_axes
+from fusedsl.ir.fusion import Expr, Fusion
+from fusedsl.ir.matmul import Dot
+from fusedsl.ir.monoids import BinaryReduction
+from fusedsl.ir.nodes import FullOp, IotaOp, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView
-from fusedsl.ir.views import (
-    Broadcast,
-    Concatenate,
-    DynamicSlice,
-    Flip,
-    Gather,
-    Pad,
-    Reshape,
-    Slice,
-    Transpose,
-    Update,
-    View,
-)
+from fusedsl.ir.views import Broadcast
 from fusedsl_primitives import Factors
-
-# For each operand: from those of its axes that pass through unchanged to the result's axes.
-Passing = list[dict[int, int]]
 
 _WHOLE = "whole"  # the set of all axes that cannot be cut
 
 
 def factors_of(fusion: Fusion) -> dict[TensorView, Factors]:
-    """A factor that would cut one tensor along two axes stays whole."""
+    """Return each tensor's factors. One that would cut a tensor along two axes stays whole."""
     alike = UnionFind()
     tensors = [*fusion.inputs, *(t for expr in fusion.exprs() for t in expr.outputs)]
     for expr in fusion.exprs():
@@ -41,7 +30,7 @@ def factors_of(fusion: Fusion) -> dict[TensorView, Factors]:
     for tensor in tensors:
         roots = [alike[_key(tensor, axis)] for axis in range(tensor.ndim)]
         alike.union(_WHOLE, *(root for root in roots if roots.count(root) > 1))
-    numbers: dict[object, int] = {}
+    numbers: dict[Hashable, int] = {}
 
     def factor(tensor: TensorView, axis: int) -> int | None:
         root = alike[_key(tensor, axis)]
@@ -51,7 +40,7 @@ def factors_of(fusion: Fusion) -> dict[TensorView, Factors]:
 
 
 def works_on_any_shards(expr: Expr) -> bool:
-    """Whether no axis has to stay whole for the sake of `expr`."""
+    """Return whether no axis has to stay whole for the sake of `expr`."""
     return all(_WHOLE not in tie for tie in _ties(expr))
 
 
@@ -59,69 +48,20 @@ def _key(tensor: TensorView, axis: int) -> tuple[int, int]:
     return tensor.position, axis
 
 
-def _ties(expr: Expr) -> Iterator[tuple[object, object]]:
-    """Pairs of axes that are cut alike. An axis of length one is never cut, and ties nothing."""
-    passing = _passing(expr)
-    for operand, axes in zip(expr.inputs, passing, strict=True):
-        for axis in _long_axes(operand):
+def _ties(expr: Expr) -> Iterator[tuple[Hashable, Hashable]]:
+    """Yield pairs of axes that are cut alike. A unit axis is never cut, and ties nothing."""
+    maps = axis_map(expr)
+    for operand, axes in zip(expr.inputs, maps, strict=True):
+        for axis in long_axes(operand.shape):
             if axis in axes:
                 yield from ((_key(operand, axis), _key(t, axes[axis])) for t in expr.outputs)
-            elif isinstance(expr, ReductionOp) and isinstance(expr.monoid, Plain | Dot):
-                yield _key(operand, axis), _key(expr.inputs[0], axis)
+            elif isinstance(expr, ReductionOp) and isinstance(expr.monoid, BinaryReduction | Dot):
+                yield _key(operand, axis), _key(expr.inputs[0], axis)  # a collective ends it
             else:
                 yield _key(operand, axis), _WHOLE
-    if isinstance(expr, FullOp | IotaOp) or isinstance(getattr(expr, "view", None), Broadcast):
-        return  # any shard of their new axes is as easy to make as the whole
-    reached = {axis for axes in passing for axis in axes.values()}
-    for tensor in expr.outputs:
-        yield from ((_key(tensor, a), _WHOLE) for a in _long_axes(tensor) if a not in reached)
-
-
-def _long_axes(tensor: TensorView) -> list[int]:
-    return [axis for axis, extent in enumerate(tensor.shape) if extent != 1]
-
-
-def _passing(expr: Expr) -> Passing:
     match expr:
-        case ElementwiseOp():
-            return [_all_but(expr.output, ())] * len(expr.inputs)
-        case ReductionOp(axes=axes):
-            kept = _all_but(expr.inputs[0], axes)
-            return [{axis: place for place, axis in enumerate(kept)}] * len(expr.inputs)
-        case ViewOp(view=view):
-            return _passing_view(view, expr.inputs, expr.output)
-    return [{}] * len(expr.inputs)
-
-
-def _passing_view(view: View, operands: tuple[TensorView, ...], result: TensorView) -> Passing:
-    x = operands[0]
-    old, new = _long_axes(x), _long_axes(result)
-    match view:
-        case Broadcast(axes=axes):
-            return [dict(enumerate(axes))]
-        case Transpose(permutation=permutation):
-            return [{axis: place for place, axis in enumerate(permutation)}]
-        case Reshape() if [x.shape[a] for a in old] == [result.shape[a] for a in new]:
-            return [dict(zip(old, new, strict=True))]
-        case Slice():
-            return [{a: a for a in range(x.ndim) if x.shape[a] == result.shape[a]}]
-        case Flip(axes=axes):
-            return [_all_but(x, axes)]
-        case Pad(widths=widths):
-            return [{axis: axis for axis, width in enumerate(widths) if not any(width)}, {}]
-        case Concatenate(axis=axis):
-            return [_all_but(x, (axis,))] * len(operands)
-        case DynamicSlice(batch_axes=batch) | Update(batch_axes=batch):
-            arrays = len(operands) - x.ndim
-            box = operands[1] if isinstance(view, Update) else result
-            spanned = {a: a for a in range(x.ndim) if x.shape[a] == box.shape[a]}
-            return [spanned] * arrays + [dict(enumerate(batch))] * x.ndim
-        case Gather(dimensions=numbers):
-            batch = tuple(_all_but(result, numbers.offset_dims))
-            pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)  # noqa: B905
-            return [{axis: batch[place] for axis, place in pairs}, dict(enumerate(batch))]
-    return [{}] * len(operands)
-
-
-def _all_but(tensor: TensorView, axes: tuple[int, ...]) -> dict[int, int]:
-    return {axis: axis for axis in range(tensor.ndim) if axis not in axes}
+        case FullOp() | IotaOp() | ViewOp(view=Broadcast()):
+            return  # any shard of their new axes is as easy to make as the whole
+    reached = {axis for axes in maps for axis in axes.values()}
+    for tensor in expr.outputs:
+        yield from ((_key(tensor, a), _WHOLE) for a in long_axes(tensor.shape) if a not in reached)

@@ -1,4 +1,7 @@
-"""What one device computes of a Fusion: the same on its shards, and collectives for reductions."""
+"""What one device computes of a Fusion: the same on its shards, and collectives for reductions.
+
+sum(x * 2), with x of (8, 6) cut in two by rows    ->    psum(sum(x * 2)), with x of (4, 6)
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,13 +13,12 @@ import numpy as np
 from jax import lax
 
 from fusedsl.ir import dtypes
-from fusedsl.ir.base import Expr, TensorType
-from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
-from fusedsl.ir.monoids import Plain
-from fusedsl.ir.nodes import FullOp, IotaOp, OpaqueOp, ReductionOp, ViewOp
-from fusedsl.ir.products import Dot
+from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, TensorType, located_at
+from fusedsl.ir.matmul import Dot
+from fusedsl.ir.monoids import BinaryReduction
+from fusedsl.ir.nodes import FullOp, GlueOp, IotaOp, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView, add_input, define, redefine
-from fusedsl.ir.views import Broadcast, DynamicSlice, Reshape, Slice
+from fusedsl.ir.views import Broadcast, DynamicSlice, Gather, Reshape, Slice, View, Window
 from fusedsl.ops.creation import iota
 from fusedsl.ops.elementwise import convert
 from fusedsl.ops.reductions import reduce
@@ -49,15 +51,12 @@ class _Cutter:
                 expr = replace(expr, shape=shape)
             case IotaOp():
                 return [self._iota(expr, shape)]
-            case ViewOp(view=Broadcast() | DynamicSlice() | Reshape() as view):
-                expr = replace(expr, view=replace(view, shape=shape))
-            case ViewOp(view=Slice() as view):
-                stops = tuple(map(min, cast(tuple[int, ...], view.stops), operands[0].sizes))
-                expr = replace(expr, view=replace(view, stops=stops))
-            case ReductionOp(monoid=Plain() | Dot()) if operands[0].size:
+            case ViewOp(view=view):
+                expr = replace(expr, view=_resize_view(view, operands[0].sizes, shape))
+            case ReductionOp(monoid=BinaryReduction() | Dot()) if operands[0].size:
                 over = tuple(self.factors[expr.inputs[0]][axis] for axis in expr.axes)
                 if any(self.layout.count(factor) > 1 for factor in over):
-                    return [convert(self._across_devices(expr, operands, over), expr.output.dtype)]
+                    return [convert(self._all_reduce(expr, operands, over), expr.output.dtype)]
         return redefine(expr, operands)
 
     def _iota(self, expr: IotaOp, shape: tuple[int, ...]) -> TensorView:
@@ -72,12 +71,12 @@ class _Cutter:
         offset = _exchange("axis_index", start, (), TensorType((), exact))
         return convert(iota(shape, expr.axis, exact) + offset, expr.dtype)
 
-    def _across_devices(
+    def _all_reduce(
         self, expr: ReductionOp, operands: Sequence[TensorView], over: Factors
     ) -> TensorView:
-        """In at least float32, if it is of floats."""
+        """Reduce each shard, and then the shards' results. Floats have at least float32."""
         layout, kept, x = self.layout, self.factors[expr.output], operands[0]
-        if isinstance(expr.monoid, Plain):
+        if isinstance(expr.monoid, BinaryReduction):
             operation, wide = expr.monoid.operation, convert(x, dtypes.widened(x.dtype))
             own = define(ReductionOp((wide,), replace(expr.monoid, dtype=wide.dtype), expr.axes))[0]
         else:
@@ -87,7 +86,7 @@ class _Cutter:
         shards = math.prod(map(layout.count, over))
 
         def collect(own: Any) -> Any:
-            """Each in a slot of its own, as bits: XLA's other collectives may lose a NaN."""
+            """Gather the results as sums of bits: XLA's other collectives may lose a NaN."""
             is_bool = own.dtype == dtypes.BOOL
             bits = own.astype(np.uint8) if is_bool else own.view(f"u{own.dtype.itemsize}")
             slots = jnp.zeros((shards, *own.shape), bits.dtype)
@@ -99,7 +98,21 @@ class _Cutter:
         return reduce(operation, everyones, (0,))
 
 
+def _resize_view(view: View, operand: tuple[int, ...], result: tuple[int, ...]) -> View:
+    """Return `view` for shards of these shapes. Only axes that it takes whole have been cut."""
+    match view:
+        case Broadcast() | DynamicSlice() | Reshape():
+            return replace(view, shape=result)
+        case Slice(stops=stops):
+            return replace(view, stops=tuple(map(min, cast(tuple[int, ...], stops), operand)))
+        case Gather(slice_sizes=sizes):
+            return replace(view, slice_sizes=tuple(map(min, sizes, operand)))
+        case Window():
+            return replace(view, sizes=result[len(operand) :])
+    return view
+
+
 def _exchange(
     name: str, run: Callable[..., Any], operands: tuple[TensorView, ...], type_: TensorType
 ) -> TensorView:
-    return define(OpaqueOp(operands, name, None, lambda *xs: [run(*xs)], (type_,)))[0]
+    return define(GlueOp(operands, name, lambda *xs: [run(*xs)], (type_,)))[0]

@@ -24,12 +24,12 @@ try:
     )
     from fusedsl_primitives.afterwards import called_later, count_while_loops
     from fusedsl_primitives.cards import Card, find_card
-    from fusedsl_primitives.control_flow import is_structural, unfused_within
+    from fusedsl_primitives.control_flow import has_bodies, is_structural, unfused_within
     from fusedsl_primitives.donation import overwrites_within, taken_over
     from fusedsl_primitives.fences import binder_for, fence
     from fusedsl_primitives.fingerprints import fingerprint
     from fusedsl_primitives.inlining import called_jaxpr, flatten, is_strict
-    from fusedsl_primitives.jaxprs import bind, dependents, open_jaxpr, replay, variables
+    from fusedsl_primitives.jaxprs import bind, bytes_of, dependents, open_jaxpr, replay, variables
     from fusedsl_primitives.layouts import Factors, Layout
     from fusedsl_primitives.locations import (
         caller_location,
@@ -42,7 +42,7 @@ try:
     from fusedsl_primitives.primitive import Compiler, call_fused, fusion_p, jaxpr_to_compile
     from fusedsl_primitives.queries import expected_site, is_any_order, is_elementwise
     from fusedsl_primitives.references import left_beside_refs
-    from fusedsl_primitives.repeats import is_repeated, is_repeated_by_choice
+    from fusedsl_primitives.repeats import is_rematerialized, is_repeated_by_choice
     from fusedsl_primitives.replacing import Replacement, with_replaced
     from fusedsl_primitives.resaving import save_less
     from fusedsl_primitives.settings import plain_settings
@@ -62,7 +62,14 @@ try:
         fused_calls,
         with_donation,
     )
-    from fusedsl_primitives.unrolling import loop_body, two_steps_at_a_time
+    from fusedsl_primitives.unrolling import (
+        Loop,
+        loop_around_bodies,
+        loop_body,
+        two_steps_at_a_time,
+        type_key,
+    )
+    from fusedsl_primitives.xla_cpu import XLA_CPU
 except Exception as error:  # a changed signature or table raises as much as a missing name
     UNSUPPORTED_JAX = f"fusedsl cannot work with jax {jax.__version__} ({error!r})"
     from fusedsl_primitives.stand_ins import (
@@ -84,11 +91,13 @@ except Exception as error:  # a changed signature or table raises as much as a m
 
 __all__ = [
     "UNSUPPORTED_JAX",
+    "XLA_CPU",
     "Card",
     "Compiler",
     "Factors",
     "FusedCall",
     "Layout",
+    "Loop",
     "Module",
     "Origin",
     "Partitionable",
@@ -97,6 +106,7 @@ __all__ = [
     "as_whole_array",
     "bind",
     "binder_for",
+    "bytes_of",
     "cached_by_jaxpr",
     "call_fused",
     "called_jaxpr",
@@ -112,12 +122,13 @@ __all__ = [
     "flatten",
     "fused_calls",
     "fusion_p",
+    "has_bodies",
     "hide_from_tracebacks",
     "is_any_order",
     "is_elementwise",
     "is_offloaded",
     "is_partial_sum",
-    "is_repeated",
+    "is_rematerialized",
     "is_repeated_by_choice",
     "is_staging",
     "is_strict",
@@ -125,6 +136,7 @@ __all__ = [
     "is_transformed",
     "jaxpr_to_compile",
     "left_beside_refs",
+    "loop_around_bodies",
     "loop_body",
     "open_jaxpr",
     "overwrites_within",
@@ -135,6 +147,7 @@ __all__ = [
     "taken_over",
     "transparent_jit",
     "two_steps_at_a_time",
+    "type_key",
     "unfused_within",
     "user_location",
     "variables",

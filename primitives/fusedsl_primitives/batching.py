@@ -21,13 +21,15 @@ def _batch(
     # A collective over the mapped axis shows as an effect, and needs batching even if no input is.
     if all(position is None for position in in_axes) and not jaxpr.effects:
         return bind_fusion(compiler, jaxpr, args), (None,) * len(jaxpr.outvars)
-    batched, consts, out_axes = _batched(jaxpr, axis, tuple(in_axes))
+    batched, consts, out_axes = _batch_jaxpr(jaxpr, axis, tuple(in_axes))
     derived = compiler.derived("batched")
     return bind_derived(derived, batched, [*consts, *args]), out_axes
 
 
 @weakref_lru_cache
-def _batched(jaxpr: Jaxpr, axis: batching.AxisData, in_axes: Axes) -> tuple[Jaxpr, list[Any], Axes]:
+def _batch_jaxpr(
+    jaxpr: Jaxpr, axis: batching.AxisData, in_axes: Axes
+) -> tuple[Jaxpr, list[Any], Axes]:
     batched, out_axes = batching.batch_jaxpr2(close(jaxpr), axis, in_axes)
     return *inline(batched), tuple(out_axes)
 

@@ -1,4 +1,4 @@
-"""Finds the graphics card that JAX is compiling for."""
+"""Finding the graphics card that JAX is compiling for."""
 
 import importlib
 import importlib.util
@@ -15,13 +15,13 @@ class Card(NamedTuple):
 
     @property
     def capability(self) -> float | None:
-        """Returns NVIDIA's compute capability, or None for another maker's card."""
+        """Return NVIDIA's compute capability, or None for another maker's card."""
         number = re.match(r"\d+\.\d+", self.architecture)
         return float(number[0]) if number else None
 
 
 def find_card(devices: Sequence[Any]) -> Card | None:
-    """Returns the card among a client's `devices` that is compiled for, or None if JAX cannot tell.
+    """Return the card among a client's `devices` that is compiled for, or None if JAX cannot tell.
 
     An abstract device in the current mesh comes first, as it does for Pallas, and then the default
     device. Lowering is not told which of a client's devices will run the program.
@@ -39,7 +39,7 @@ def find_card(devices: Sequence[Any]) -> Card | None:
 
 
 def _look_up(name: str) -> Card | None:
-    """Asks JAX's table of cards about the abstract device. JAX 0.10 has no such table."""
+    """Ask JAX's table of cards about the abstract device. JAX 0.10 has no such table."""
     if importlib.util.find_spec("jax._src.gpu_info") is None:
         return None
     try:

@@ -9,16 +9,16 @@ from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var
 
 from fusedsl_primitives.jaxprs import invert, keep, variables
 from fusedsl_primitives.primitive import Compiler, fusion_p
-from fusedsl_primitives.repeats import BY_CHECKPOINT, mark_repeated
+from fusedsl_primitives.repeats import BY_CHECKPOINT, mark_rematerialized
 
 Mask = Sequence[bool]
 
 
-def _by_policy(
+def _partial_eval_by_policy(
     policy: Callable[..., Any], is_unknown: Mask, is_at_hand: Mask, eqn: JaxprEqn
 ) -> tuple[JaxprEqn, JaxprEqn, Mask, Mask, list[Var]]:
-    """One fusion for the forward pass and one for the backward pass, and what passes between."""
-    known, staged, unknown_outputs, staged_outputs, count = _halves(
+    """Split a fusion into a forward and a backward one, and return the residuals between them."""
+    known, staged, unknown_outputs, staged_outputs, count = _split_by_policy(
         eqn.params["jaxpr"], eqn.params["compiler"], tuple(is_unknown), policy
     )
     known_results = keep(eqn.outvars, invert(unknown_outputs))
@@ -43,7 +43,7 @@ def _by_policy(
 
 
 @weakref_lru_cache
-def _halves(
+def _split_by_policy(
     jaxpr: Jaxpr, compiler: Compiler, is_unknown: tuple[bool, ...], policy: Callable[..., Any]
 ) -> tuple[Jaxpr, Jaxpr, Mask, Mask, int]:
     known, staged, unknown_outputs, staged_outputs, count = pe.partial_eval_jaxpr_custom(
@@ -51,8 +51,8 @@ def _halves(
     )
     if count:  # a saved value may be compared with a recomputed one
         left = {var for place in compiler.left_to_xla(known) for var in known.eqns[place].outvars}
-        known, staged = mark_repeated(known, staged, BY_CHECKPOINT, unless=left)
+        known, staged = mark_rematerialized(known, staged, BY_CHECKPOINT, unless=left)
     return known, staged, unknown_outputs, staged_outputs, count
 
 
-pe.partial_eval_jaxpr_custom_rules[fusion_p] = _by_policy
+pe.partial_eval_jaxpr_custom_rules[fusion_p] = _partial_eval_by_policy

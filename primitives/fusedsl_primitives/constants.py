@@ -32,16 +32,16 @@ def _literal(number: Any) -> Any:
     return open_jaxpr(jax.make_jaxpr(lambda: number)())[0].outvars[0]
 
 
-def _with_literals(held: Any, known: Mapping[Var, Any]) -> Any:
+def _with_literals(closed: Any, known: Mapping[Var, Any]) -> Any:
     if not known:
-        return held
-    jaxpr, _ = open_jaxpr(held)
-    eqns = [_specialized(eqn, known) for eqn in jaxpr.eqns]
+        return closed
+    jaxpr, _ = open_jaxpr(closed)
+    eqns = [_specialize(eqn, known) for eqn in jaxpr.eqns]
     changed = jaxpr.replace(eqns=eqns, outvars=substitute(jaxpr.outvars, known))
-    return changed if jaxpr is held else held.replace(jaxpr=changed)
+    return changed if jaxpr is closed else closed.replace(jaxpr=changed)
 
 
-def _specialized(eqn: JaxprEqn, known: Mapping[Var, Any]) -> JaxprEqn:
+def _specialize(eqn: JaxprEqn, known: Mapping[Var, Any]) -> JaxprEqn:
     if known.keys().isdisjoint(variables(eqn.invars)):
         return eqn
     literals = [known.get(atom) if isinstance(atom, Var) else None for atom in eqn.invars]
@@ -49,14 +49,15 @@ def _specialized(eqn: JaxprEqn, known: Mapping[Var, Any]) -> JaxprEqn:
         base, power = substitute(eqn.invars[:1], known), {"y": int(literals[1].val)}  # type: ignore[union-attr]
         return eqn.replace(primitive=lax.integer_pow_p, invars=base, params=power)
 
-    def entered(body: Any, fixed: Sequence[Any]) -> Any:
+    def specialize_body(body: Any, fixed: Sequence[Any]) -> Any:
         if isinstance(body, tuple):
-            return tuple(entered(branch, fixed) for branch in body)
+            return tuple(specialize_body(branch, fixed) for branch in body)
         pairs = zip(open_jaxpr(body)[0].invars, fixed, strict=False)
         return _with_literals(body, {var: x for var, x in pairs if x is not None})
 
     bodies = {
-        key: entered(eqn.params[key], literals[span]) for key, span in _passed_on(eqn).items()
+        key: specialize_body(eqn.params[key], literals[span])
+        for key, span in _invariant_operands(eqn).items()
     }
     return rewire(eqn, known, params=eqn.params | bodies)
 
@@ -67,7 +68,7 @@ def _is_small_power(eqn: JaxprEqn, exponent: Literal | None) -> bool:
     return np.asarray(exponent.val).dtype.kind == "i" and abs(exponent.val) <= LARGEST_EXPONENT
 
 
-def _passed_on(eqn: JaxprEqn) -> dict[str, slice]:
+def _invariant_operands(eqn: JaxprEqn) -> dict[str, slice]:
     """Map each parameter with a body to the operands that are always that body's first inputs."""
     name, params = builtin_name(eqn), eqn.params
     if name == "scan":

@@ -54,11 +54,16 @@ _PLUMBING = frozenset(
 
 
 def is_structural(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` is JAX's by nature or has kernels of its own, and so is no fallback."""
-    if (name := builtin_name(eqn)) not in _PLUMBING:
-        return name in _BODIES or name == "fusion"
+    """Tell whether `eqn` is JAX's by nature or has kernels of its own, and so is no fallback."""
+    if builtin_name(eqn) not in _PLUMBING:
+        return has_bodies(eqn)
     # `vmap` turns a collective into a reduction over numbered axes.
     return not any(isinstance(axis, int) for axis in eqn.params.get("axes", ()))
+
+
+def has_bodies(eqn: JaxprEqn) -> bool:
+    """Tell whether `eqn` is a loop, a branch or a call whose bodies get kernels of their own."""
+    return builtin_name(eqn) in (*_BODIES, "fusion")
 
 
 def offloads_its_body(eqn: JaxprEqn) -> bool:
@@ -81,7 +86,7 @@ def unfused_within(eqn: JaxprEqn) -> list[JaxprEqn]:
 
 
 def _is_branch_number(eqn: JaxprEqn) -> bool:
-    """`lax.cond` converts its predicate, also where fusedsl itself adds one to a body."""
+    """Tell whether `eqn` is the conversion of a predicate that every `lax.cond` makes."""
     if builtin_name(eqn) != "convert_element_type":
         return False
     predicate: Any = eqn.invars[0].aval
@@ -109,11 +114,11 @@ def has_control_flow(jaxpr: Jaxpr) -> bool:
 
 
 def map_bodies(eqn: JaxprEqn, change: Callable[[Jaxpr, str], Jaxpr]) -> JaxprEqn:
-    """`eqn` with `change(body, role)` for each of its bodies. The variables must stay the same."""
+    """Return `eqn` with `change(body, role)` for each body. The variables must stay the same."""
 
-    def changed(held: Any, role: str) -> Any:
+    def map_parameter(held: Any, role: str) -> Any:
         if isinstance(held, tuple):
-            parts = [changed(part, role) for part in held]
+            parts = [map_parameter(part, role) for part in held]
             return type(held)(*parts) if hasattr(held, "_fields") else tuple(parts)
         if held is None:
             return None
@@ -122,5 +127,7 @@ def map_bodies(eqn: JaxprEqn, change: Callable[[Jaxpr, str], Jaxpr]) -> JaxprEqn
 
     name = builtin_name(eqn)
     roles = _BODIES.get(name) or _OFFLOADED_BODIES.get(name, {})
-    bodies = {key: changed(held, roles[key]) for key, held in eqn.params.items() if key in roles}
+    bodies = {
+        key: map_parameter(held, roles[key]) for key, held in eqn.params.items() if key in roles
+    }
     return eqn.replace(params={**eqn.params, **bodies}) if bodies else eqn

@@ -46,5 +46,5 @@ def _signature(eqn: JaxprEqn) -> Hashable:
 
 
 def literal_identity(literal: Literal) -> Hashable:
-    """Literals are compared by their bits, which tells 0.0 from -0.0 and finds NaN equal."""
+    """Return a key that compares by bits, so that 0.0 differs from -0.0 and NaN equals NaN."""
     return literal.aval, np.asarray(literal.val).tobytes()

@@ -1,8 +1,10 @@
 """Opening `custom_jvp` calls after differentiation, without losing their rules.
 
-A closed call (`jax.nn.softmax` on JAX 0.12) hides its reductions from the choice of what to save.
+A closed call (`jax.nn.softmax` on JAX 0.12) hides its reductions from the choice of residuals.
 Simply inlining it would make the next derivative wrong. So the body is inlined behind
-`stop_gradient`, and its results pass through an identity that carries the rule.
+`stop_gradient`, and its results pass through an identity that carries the rule:
+
+    custom_jvp_call[f, rule](x)  ->  custom_jvp_call[identity, rule](f(stop_gradient(x)), x)
 """
 
 from functools import partial

@@ -11,7 +11,7 @@ from fusedsl_primitives.references import call_without_refs, uses_refs
 
 
 def bind_derived(compiler: Compiler, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
-    """A custom rule may have brought Refs in, which the function itself never touched."""
+    """Bind a transformed jaxpr as a fusion. A custom rule may have brought Refs into it."""
     call = partial(bind_fusion, compiler)
     if uses_refs(jaxpr):
         return call_without_refs(call, compiler.leave_to_jax, jaxpr, operands)

@@ -1,4 +1,4 @@
-"""Finds the results of each fusion that XLA has to put where one of its operands was.
+"""Finding the results of each fusion that XLA has to alias to one of its operands.
 
 A donated argument shares its buffer with the result that JAX pairs it with, and a loop's carry with
 the next carry. This follows those pairs through calls, branches and updates, down to the fusions:
@@ -36,7 +36,7 @@ def taken_over(eqn: JaxprEqn) -> dict[int, int]:
     """Map each result that XLA makes in the buffer of an operand to that operand, by positions."""
     name = builtin_name(eqn)
     if name in _KEEP_THEIR_BUFFERS:
-        return {place: place for place in range(len(eqn.outvars))}
+        return {position: position for position in range(len(eqn.outvars))}
     if name.startswith(_UPDATES):
         return {0: 0}
     return dict(enumerate(carries_of(eqn)))
@@ -48,15 +48,15 @@ def overwrites_of(fusion: Jaxpr) -> Overwrites:
     program = open_jaxpr(module.get("jaxpr"))[0]
     if program is None:
         return ()
-    paired = _from_the_end(module.get("input_output_aliases") or ())
+    paired = _enumerate_negative(module.get("input_output_aliases") or ())
     given = [Overwrite(result, at) for at, result in paired if result is not None]
-    given += _in_order(program, module.get("xla_donated_args") or (), given, bytes_of)
+    given += _pair_donated(program, module.get("xla_donated_args") or (), given, bytes_of)
     # To look into a fusion takes work that one from the disk cache should be spared.
     tables = (overwrites_within(program, tuple(given), is_deep) for is_deep in (False, True))
     return next((table[fusion] for table in tables if fusion in table), ())
 
 
-def _from_the_end(items: Sequence[T]) -> Iterator[tuple[int, T]]:
+def _enumerate_negative(items: Sequence[T]) -> Iterator[tuple[int, T]]:
     return enumerate(items, -len(items))
 
 
@@ -69,12 +69,12 @@ def overwrites_if_called(program: Jaxpr) -> Mapping[Jaxpr, Overwrites]:
     if len(donated) != 1 or not any(donated[0]):
         return overwrites_within(program, ())
     body = open_jaxpr(program.eqns[0].params["jaxpr"])[0]
-    given = _in_order(body, donated[0], [], lambda aval: (aval.shape, aval.dtype))
-    given += _in_order(body, donated[0], given, bytes_of)
+    given = _pair_donated(body, donated[0], [], lambda aval: (aval.shape, aval.dtype))
+    given += _pair_donated(body, donated[0], given, bytes_of)
     return overwrites_within(body, tuple(given))
 
 
-def _in_order(
+def _pair_donated(
     program: Jaxpr,
     donated: Sequence[bool],
     known: Sequence[Overwrite],
@@ -86,7 +86,7 @@ def _in_order(
     """
     spent, placed = {pair.operand for pair in known}, {pair.result for pair in known}
     free: dict[Hashable, deque[int]] = defaultdict(deque)
-    for operand in (at for at, is_donated in _from_the_end(donated) if is_donated):
+    for operand in (at for at, is_donated in _enumerate_negative(donated) if is_donated):
         if operand not in spent and bytes_of(aval := program.invars[operand].aval):
             free[key(aval)].append(operand)
     return [
@@ -106,9 +106,9 @@ def overwrites_within(
     """
     found: dict[Jaxpr, Overwrites] = {}
     of_calls = _Flow(jaxpr).pairs_of_calls(given) if given else {}
-    for place, eqn in enumerate(jaxpr.eqns):
-        for fusion, own in _fusions_in(eqn, tuple(sorted(of_calls.get(place, ()))), is_deep):
-            found[fusion] = _common(found[fusion], own) if fusion in found else own
+    for position, eqn in enumerate(jaxpr.eqns):
+        for fusion, own in _fusions_in(eqn, tuple(sorted(of_calls.get(position, ()))), is_deep):
+            found[fusion] = _intersect(found[fusion], own) if fusion in found else own
     return found
 
 
@@ -122,17 +122,17 @@ def _fusions_in(
             yield from overwrites_within(flat, own).items()
         return
     for body in jaxprs_in_params(eqn.params):
-        pairs = _carries(eqn) if body is loop_body(eqn) else own
+        pairs = _carry_pairs(eqn) if body is loop_body(eqn) else own
         pairs = tuple(pair for pair in pairs if -pair.operand <= len(body.invars))
         yield from overwrites_within(body, pairs, is_deep).items()
 
 
-def _carries(loop: JaxprEqn) -> Overwrites:
+def _carry_pairs(loop: JaxprEqn) -> Overwrites:
     pairs, count = taken_over(loop).items(), len(loop.invars)
     return tuple(Overwrite(result, at - count, is_carry=True) for result, at in pairs)
 
 
-def _common(first: Overwrites, second: Overwrites) -> Overwrites:
+def _intersect(first: Overwrites, second: Overwrites) -> Overwrites:
     waits = {(pair.result, pair.operand): pair.waits for pair in second}
     return tuple(
         pair._replace(waits=pair.waits or waits[pair.result, pair.operand])
@@ -151,24 +151,25 @@ class _Flow:
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         self.jaxpr, self.results = jaxpr, set(variables(jaxpr.outvars))
-        self.makers: dict[Var, tuple[int, int]] = {}  # an equation, and which of its results
+        self.producers: dict[Var, tuple[int, int]] = {}  # an equation, and which of its results
         self.readers: dict[Var, list[int]] = defaultdict(list)
         self.earlier: list[int] = []  # for each equation, a bit for every one that it depends on
-        for place, eqn in enumerate(jaxpr.eqns):
+        for position, eqn in enumerate(jaxpr.eqns):
             bits = 0
             for var in variables(eqn.invars):
-                self.readers[var].append(place)
-                if var in self.makers:
-                    bits |= self.earlier[self.makers[var][0]] | 1 << self.makers[var][0]
+                self.readers[var].append(position)
+                if var in self.producers:
+                    producer, _ = self.producers[var]
+                    bits |= self.earlier[producer] | 1 << producer
             self.earlier.append(bits)
-            self.makers.update({var: (place, n) for n, var in enumerate(eqn.outvars)})
+            self.producers.update({var: (position, n) for n, var in enumerate(eqn.outvars)})
 
     def pairs_of_calls(self, given: Overwrites) -> dict[int, list[Overwrite]]:
         """Find the calls through which each buffer passes from its argument to its result."""
         found: dict[int, list[Overwrite]] = defaultdict(list)
         for pair in given:
-            for place, own in self._route(pair):
-                found[place].append(own)
+            for position, own in self._route(pair):
+                found[position].append(own)
         return found
 
     def _route(self, pair: Overwrite) -> list[tuple[int, Overwrite]]:
@@ -176,28 +177,28 @@ class _Flow:
         source, route = self.jaxpr.invars[pair.operand], []
         value, _ = self._before_updates(self.jaxpr.outvars[pair.result])
         while value is not source:
-            if not isinstance(value, Var) or value not in self.makers:
+            if not isinstance(value, Var) or value not in self.producers:
                 return []
-            place, result = self.makers[value]
-            if (operand := self._operand_for(place, result, source)) is None:
+            position, result = self.producers[value]
+            if (operand := self._operand_for(position, result, source)) is None:
                 return []
-            value, between = self._before_updates(self.jaxpr.eqns[place].invars[operand])
+            value, between = self._before_updates(self.jaxpr.eqns[position].invars[operand])
             same = self._with_views([value, *between])
             others = [n for var in same for n in self.readers[var]]
-            others.remove(place)
-            is_last = all(self.earlier[place] >> n & 1 for n in others)
+            others.remove(position)
+            is_last = all(self.earlier[position] >> n & 1 for n in others)
             if not is_last or not self.results.isdisjoint(same):
                 return []
             waits = bool(others) or (pair.waits and value is source)
-            route.append((place, Overwrite(result, operand, waits, pair.is_carry)))
+            route.append((position, Overwrite(result, operand, waits, pair.is_carry)))
         return route
 
     def _before_updates(self, value: Any) -> tuple[Any, list[Var]]:
         """Return the earliest value in the same buffer, and the later ones up to `value`."""
         later = []
-        while isinstance(value, Var) and value in self.makers:
-            place, result = self.makers[value]
-            eqn = self.jaxpr.eqns[place]
+        while isinstance(value, Var) and value in self.producers:
+            position, result = self.producers[value]
+            eqn = self.jaxpr.eqns[position]
             if (operand := taken_over(eqn).get(result)) is None:
                 break
             later.append(value)
@@ -208,25 +209,26 @@ class _Flow:
         """Add the other names of the same bytes, such as their reshapes."""
         found = list(values)
         for value in found:
-            for eqn in (self.jaxpr.eqns[place] for place in self.readers[value]):
+            for eqn in (self.jaxpr.eqns[position] for position in self.readers[value]):
                 if builtin_name(eqn) in _KEEP_THEIR_BUFFERS:
                     pairs = zip(eqn.invars, eqn.outvars, strict=False)
                     found += [new for old, new in pairs if old is value and new not in found]
         return found
 
-    def _operand_for(self, place: int, result: int, source: Var) -> int | None:
-        """Return the operand of a call that is `source`, or else that a step before it made of it.
+    def _operand_for(self, position: int, result: int, source: Var) -> int | None:
+        """Return the operand of a call that is `source`, or that an earlier step made from it.
 
         Steps of one state, as in `step(step(state))`, give each array at the same position.
         """
-        eqn = self.jaxpr.eqns[place]
+        eqn = self.jaxpr.eqns[position]
         if not _is_call(eqn):
             return None
         earliest = [self._before_updates(x)[0] for x in eqn.invars]
-        found = [n for n, x in _from_the_end(earliest) if x is source] or [
-            n
-            for n, x in _from_the_end(earliest)
-            if isinstance(x, Var) and x in self.makers and self.makers[x][1] == result
-            if x.aval == eqn.outvars[result].aval
-        ]
-        return found[0] if found else None
+        for operand, x in _enumerate_negative(earliest):
+            if x is source:
+                return operand
+        for operand, x in _enumerate_negative(earliest):
+            is_made = isinstance(x, Var) and x in self.producers
+            if is_made and self.producers[x][1] == result and x.aval == eqn.outvars[result].aval:
+                return operand
+        return None

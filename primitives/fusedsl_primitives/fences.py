@@ -1,4 +1,4 @@
-"""Keeps XLA's CPU compiler from reading an array that it is updating in place.
+"""Keeping XLA's CPU compiler from reading an array that it is updating in place.
 
 In `y.at[2:].set(y[:-2] * 2)`, XLA computes the box in the loop that writes it over `y`, unless it
 sees that the box reads `y`. A reshape of `y` hides that from it, and the box is then made of

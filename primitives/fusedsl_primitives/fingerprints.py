@@ -33,7 +33,7 @@ LARGEST_CONSTANT_BYTES = 4 << 20
 
 _PRINTED_WHOLE = (NoneType, bool, int, str, bytes)
 _PACKAGES = ("jax", "jaxlib", "fusedsl", "fusedsl_primitives")
-# Of a call with rules, these parameters matter only to a transformation, which runs every time.
+# These parameters of a call with custom rules matter only to transformations, which always run.
 _RULES = frozenset(
     {
         "bwd",
@@ -48,7 +48,7 @@ _RULES = frozenset(
 )
 _MEMOS = frozenset({"__dict__", "__weakref__", "_hash", "_stripped_weak_type"})
 # These choose devices, logs and caches, so a module does not depend on them.
-_IDLE_SETTINGS = (
+_IRRELEVANT_SETTINGS = (
     "jax_compilation_cache_",
     "jax_default_device",
     "jax_enable_compilation_cache",
@@ -57,7 +57,7 @@ _IDLE_SETTINGS = (
     "jax_persistent_cache_",
 )
 # A later import may add settings of its own, and a process that compiles imports more.
-_SETTINGS = sorted(name for name in jax.config.values if not name.startswith(_IDLE_SETTINGS))
+_SETTINGS = sorted(name for name in jax.config.values if not name.startswith(_IRRELEVANT_SETTINGS))
 
 
 class _NoRuleError(Exception):
@@ -129,7 +129,7 @@ class _Writer:
             case tuple() if _is_known(type(value)):
                 return self.text(tuple(value))
             case mesh.AbstractMesh() | jax.sharding.Mesh():
-                return _without_axes(value)
+                return _empty_mesh_text(value)
             case jax.NamedSharding():
                 return self.text([value.mesh, value.spec, value.memory_kind])
             case jax.tree_util.PyTreeDef():  # an equation is flat, so a tree only groups operands
@@ -180,10 +180,10 @@ class _Writer:
         return f"{name}{scopes!r}{self.text((sorted(params.items()), eqn.ctx, traceback))}"
 
     def _frame(self, code: CodeType, instruction: int) -> str:
-        if (place := (id(code), instruction)) not in self._frames:
+        if (key := (id(code), instruction)) not in self._frames:
             frame = source_info_util.raw_frame_to_frame(code, instruction)
-            self._frames[place] = repr(frame) if is_user_file(code.co_filename) else ""
-        return self._frames[place]
+            self._frames[key] = repr(frame) if is_user_file(code.co_filename) else ""
+        return self._frames[key]
 
     def _array(self, value: Any) -> str:
         if value.nbytes > LARGEST_CONSTANT_BYTES or (array := np.asarray(value)).dtype.hasobject:
@@ -198,7 +198,7 @@ def in_plain_equations(jaxpr: Jaxpr, compiler: Compiler) -> Any:
     return jaxpr_to_compile(jaxpr, compiler) if jaxpr.is_high else jaxpr
 
 
-def _without_axes(some_mesh: Any) -> str:
+def _empty_mesh_text(some_mesh: Any) -> str:
     if not some_mesh.empty:
         raise _NoRuleError(some_mesh)
     return repr(getattr(some_mesh, "abstract_device", None))

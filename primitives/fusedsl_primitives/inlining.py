@@ -43,7 +43,7 @@ _WIDER: dict[Any, np.dtype] = {
 
 
 def is_strict(eqn: JaxprEqn) -> bool:
-    """Tell whether `eqn` is of a strict function that was inlined into one that is not."""
+    """Tell whether `eqn` comes from a strict function that was inlined into one that is not."""
     return any(scope.name == _STRICT for scope in eqn.source_info.name_stack.stack)
 
 
@@ -59,7 +59,7 @@ def flatten(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
 
 
 def flatten_to_operands(jaxpr: Any, outer: Any = None) -> tuple[Jaxpr, list[Any]]:
-    """Like `flatten`, but the constants are the leading `invars`."""
+    """Flatten as `flatten` does, but make the constants the leading `invars`."""
     flat, consts = inline(jaxpr, ALL_CALLS, outer)
     if not flat.is_high:
         return flat, consts
@@ -82,15 +82,15 @@ def inline(
 
 
 def called_jaxpr(eqn: JaxprEqn, outer: Any = None) -> Any | None:
-    """The body of an equation that does nothing but call it, or None for any other."""
-    if builtin_name(eqn) not in ALL_CALLS or _places_its_values(eqn):
+    """Return the body of an equation that does nothing but call it, and None for any other."""
+    if builtin_name(eqn) not in ALL_CALLS or _sets_shardings(eqn):
         return None
     if eqn.primitive.name == "fusion" and eqn.params["compiler"].within(outer) is not None:
         return None
     return next(value for value in eqn.params.values() if isinstance(value, (Jaxpr, ClosedJaxpr)))
 
 
-def _places_its_values(eqn: JaxprEqn) -> bool:
+def _sets_shardings(eqn: JaxprEqn) -> bool:
     shardings = [*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ())]
     return not all(isinstance(sharding, UnspecifiedValue) for sharding in shardings)
 
@@ -121,7 +121,7 @@ class Inliner:
     def append_traced(
         self, jaxpr: Jaxpr, consts: Sequence[Any], operands: Sequence[Atom], caller: SourceInfo
     ) -> list[Atom]:
-        """Like `append`, for a jaxpr whose leading inputs are `consts`."""
+        """Append a jaxpr whose leading inputs are `consts`."""
         leading = self._constants(jaxpr.invars[: len(consts)], consts)
         return self.append(jaxpr, [*leading, *operands], caller)
 
@@ -133,7 +133,7 @@ class Inliner:
     def finish(
         self, invars: Sequence[Var], outvars: Sequence[Atom], origin: DebugInfo
     ) -> tuple[Jaxpr, list[Any]]:
-        """The jaxpr without dead code, and the constants that are its leading inputs."""
+        """Return the jaxpr without dead code, and the constants that are its leading inputs."""
         whole = assemble([*self.consts, *invars], self.eqns, outvars, origin)
         live, used = drop_dead_code(whole, removable_inputs=len(self.consts))
         return live, keep(self.consts.values(), used[: len(self.consts)])
@@ -167,22 +167,23 @@ class Inliner:
         return is_asked and not (self.outer and self.outer.is_strict)
 
     def _operands_of(self, call: JaxprEqn) -> Sequence[Atom]:
-        """Without its barrier, what a checkpoint recomputes would be merged with the original."""
-        held = call.params["prevent_cse"] if call.params.get("differentiated") else False
-        held = held if isinstance(held, tuple) else (held,) * len(call.invars)
-        if not any(held):
+        """Return a call's operands. A checkpoint's pass a barrier, or CSE would undo it."""
+        is_guarded = call.params["prevent_cse"] if call.params.get("differentiated") else False
+        if not isinstance(is_guarded, tuple):
+            is_guarded = (is_guarded,) * len(call.invars)
+        if not any(is_guarded):
             return call.invars
-        before = keep(call.invars, held)
+        before = keep(call.invars, is_guarded)
         after = [Var(atom.aval) for atom in before]
         barrier = lax.optimization_barrier_p
         self.eqns.append(
             call.replace(primitive=barrier, params={}, invars=before, outvars=after, effects=set())
         )
-        return interleave(held, after, keep(call.invars, invert(held)))
+        return interleave(is_guarded, after, keep(call.invars, invert(is_guarded)))
 
 
 def _with_actual_types(eqn: JaxprEqn) -> dict[str, Any]:
-    """Give the parameters, where one that names the result's type names the one that it has.
+    """Return the parameters, with any requested result type replaced by the actual one.
 
     Without x64, JAX may keep a request for 64 bits, and narrow only the result. The setting is
     not recorded, and may have changed by the time that the equation is imported or bound again.
@@ -196,7 +197,7 @@ def _with_actual_types(eqn: JaxprEqn) -> dict[str, Any]:
 
 
 def _source_for_body(call: JaxprEqn, body: Any) -> SourceInfo:
-    """JAX caches the traces of its own functions, so their lines are those of an earlier caller."""
+    """Return the source for an inlined body. JAX's cached traces have an old caller's lines."""
     defined_in = open_jaxpr(body)[0].debug_info.func_filename
     if call.primitive.name == "fusion" or is_user_file(defined_in):
         return SourceInfo(None, call.source_info.name_stack)

@@ -14,12 +14,12 @@ T = TypeVar("T")
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
-    """A jaxpr and the values of its `constvars`. JAX 0.10 pairs them in a separate ClosedJaxpr."""
+    """Return a jaxpr and the values of its `constvars`, which JAX 0.10 keeps in a ClosedJaxpr."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 
 
 def close(jaxpr: Jaxpr) -> Any:
-    """A jaxpr without constants, in the form that JAX's own transformations take."""
+    """Wrap a jaxpr without constants in the form that JAX's own transformations take."""
     return ClosedJaxpr(jaxpr, ())
 
 
@@ -30,7 +30,7 @@ def assemble(
     origin: DebugInfo,
     constvars: Sequence[Var] = (),
 ) -> Jaxpr:
-    """The jaxpr with these parts, and with the effects that follow from them."""
+    """Build a jaxpr from these parts, with the effects that follow from them."""
     all_effects = pe.make_jaxpr_effects(constvars, invars, outvars, eqns)
     is_high = any(e.primitive.is_high(*(v.aval for v in e.invars), **e.params) for e in eqns)
     return Jaxpr(
@@ -39,7 +39,7 @@ def assemble(
 
 
 def rewire(eqn: JaxprEqn, renamed: Mapping[Var, Atom], **changes: Any) -> JaxprEqn:
-    """A copy of `eqn` that reads `renamed[v]` wherever it read `v`."""
+    """Return a copy of `eqn` that reads `renamed[v]` wherever it read `v`."""
     moved_effects = {
         effect.replace(renamed.get(effect.input, effect.input))
         if isinstance(effect, effects.JaxprInputEffect)
@@ -68,7 +68,7 @@ def keep(items: Iterable[T], mask: Iterable[bool]) -> list[T]:
 
 
 def interleave(mask: Iterable[bool], chosen: Iterable[Any], others: Iterable[Any]) -> list[Any]:
-    """The next of `chosen` where `mask` is true, and the next of `others` elsewhere."""
+    """Merge two lists: take from `chosen` where `mask` is true, and from `others` elsewhere."""
     sources = {True: iter(chosen), False: iter(others)}
     return [next(sources[flag]) for flag in mask]
 
@@ -78,7 +78,7 @@ def invert(mask: Iterable[bool]) -> list[bool]:
 
 
 def dependents(jaxpr: Jaxpr, inputs: Iterable[bool]) -> set[Var]:
-    """The inputs that the mask picks, and every variable that is computed from one."""
+    """Return the inputs that the mask picks, and every variable that is computed from one."""
     found = set(keep(jaxpr.invars, inputs))
     for eqn in jaxpr.eqns:
         if reads_any(eqn, found):
@@ -96,13 +96,13 @@ def reads_any(eqn: JaxprEqn, values: set[Var]) -> bool:
 
 
 def drop_dead_code(jaxpr: Jaxpr, removable_inputs: int = 0) -> tuple[Jaxpr, list[bool]]:
-    """`jaxpr` without dead equations, and which inputs are left. Only leading ones may go."""
+    """Return `jaxpr` without dead code, and which inputs remain. Only leading ones may go."""
     fixed = [index >= removable_inputs for index in range(len(jaxpr.invars))]
     return pe.dce_jaxpr(jaxpr, True, instantiate=fixed)
 
 
 def source_of(eqn: JaxprEqn) -> AbstractContextManager[None]:
-    """A context in which new equations get the source line and name stack of `eqn`."""
+    """Return a context in which new equations get the source line and name stack of `eqn`."""
     name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
     return source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack)
 

@@ -1,7 +1,10 @@
 """The JVP of a jaxpr, put together from the JVPs of its equations.
 
 Tracing through JAX's rules is slow, and a model repeats a few kinds of equation thousands of times.
-So each kind is traced once, and copied.
+So each kind is traced once, and copied. Here the rule for `sin` is traced for the first line alone:
+
+    b = sin a    ->    b = sin a;  db = da * cos a
+    c = sin b          c = sin b;  dc = db * cos b
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -45,14 +48,14 @@ class Jvp(NamedTuple):
 
 
 def by_jvp(fn: Callable[..., Any], primals: list[Any], tangents: list[Any]) -> tuple[Any, ...]:
-    """Keep all that each rule returns, also a tangent that is computed from primals alone."""
+    """Use `jax.jvp`, which keeps even a tangent that a rule computes from primals alone."""
     return jax.jvp(fn, primals, tangents, has_aux=True)
 
 
 def by_linearize(
     fn: Callable[..., Any], primals: list[Any], tangents: list[Any]
 ) -> tuple[Any, ...]:
-    """Take such a tangent for zero, and make no primal in the same equation as a tangent."""
+    """Use `jax.linearize`, which drops constant tangents and keeps primals and tangents apart."""
     results, push, aux = jax.linearize(fn, *primals, has_aux=True)
     return results, push(*tangents), aux
 
@@ -78,24 +81,24 @@ def jvp_at_once(jaxpr: Jaxpr, active: Sequence[bool], method: Method) -> Jvp:
     """Have JAX differentiate the whole of `jaxpr` with respect to its `active` inputs."""
     pairs = zip(jaxpr.in_avals, active, strict=True)
     types = tuple(aval.to_tangent_aval() if is_active else None for aval, is_active in pairs)
-    return _traced_jvp(partial(replay, jaxpr), jaxpr.in_avals, types, method)
+    return _trace_jvp(partial(replay, jaxpr), jaxpr.in_avals, types, method)
 
 
 def jvp_by_equation(jaxpr: Jaxpr, active: Sequence[bool], method: Method) -> Jvp:
-    """Give what `jvp_at_once` gives, more quickly."""
+    """Return what `jvp_at_once` returns, but trace each kind of equation only once."""
     given = {var: Var(var.aval.to_tangent_aval()) for var in keep(jaxpr.invars, active)}
     tangents: dict[Var, Atom] = dict(given)
     values: dict[Var, Atom] = {}
     joint = Inliner()
     for eqn in jaxpr.eqns:
         operands = variables(eqn.invars)
-        moving = [tangents[var] for var in operands if var in tangents]
-        if not moving:
+        incoming = [tangents[var] for var in operands if var in tangents]
+        if not incoming:
             joint.copy(eqn, values)
             continue
         types = tuple(tangents[var].aval if var in tangents else None for var in operands)
         rule, source = _rule_for(eqn, types, method)
-        inputs = [*substitute(operands, values), *moving]
+        inputs = [*substitute(operands, values), *incoming]
         results = joint.append_traced(rule.jaxpr, rule.consts, inputs, source)
         count = len(eqn.outvars)
         values.update(zip(eqn.outvars, results[:count], strict=True))
@@ -117,46 +120,46 @@ class _Kind:
 def _rule_for(eqn: JaxprEqn, types: TangentTypes, method: Method) -> tuple[Jvp, SourceInfo]:
     """Find the JVP of one equation, and the source line for the copies of its equations."""
     if eqn.effects or any(True for _ in jaxprs_in_params(eqn.params)):
-        return _traced_rule(eqn, types, method), new_source_info()  # a body has lines of its own
+        return _trace_rule(eqn, types, method), new_source_info()  # a body has lines of its own
     operands = tuple(x.aval if isinstance(x, Var) else literal_identity(x) for x in eqn.invars)
     signature = eqn.primitive, operands, frozenset(eqn.params.items()), eqn.ctx
-    return _shared_rule(_Kind(signature, eqn), types, method), eqn.source_info
+    return _cached_rule(_Kind(signature, eqn), types, method), eqn.source_info
 
 
 @util.cache()
-def _shared_rule(kind: _Kind, types: TangentTypes, method: Method) -> Jvp:
+def _cached_rule(kind: _Kind, types: TangentTypes, method: Method) -> Jvp:
     unnamed = SourceInfo(kind.eqn.source_info.traceback, new_source_info().name_stack)
-    return _traced_rule(kind.eqn.replace(source_info=unnamed), types, method)
+    return _trace_rule(kind.eqn.replace(source_info=unnamed), types, method)
 
 
-def _traced_rule(eqn: JaxprEqn, types: TangentTypes, method: Method) -> Jvp:
+def _trace_rule(eqn: JaxprEqn, types: TangentTypes, method: Method) -> Jvp:
     is_variable = [isinstance(atom, Var) for atom in eqn.invars]
     literals = [atom.val for atom in eqn.invars if not isinstance(atom, Var)]
 
     def apply(*operands: Any) -> list[Any]:
         return bind(eqn, *interleave(is_variable, operands, literals))
 
-    return _traced_jvp(apply, [var.aval for var in variables(eqn.invars)], types, method)
+    return _trace_jvp(apply, [var.aval for var in variables(eqn.invars)], types, method)
 
 
-def _traced_jvp(
+def _trace_jvp(
     fn: Callable[..., list[Any]], avals: Sequence[Any], types: TangentTypes, method: Method
 ) -> Jvp:
-    moving = [aval is not None for aval in types]
+    active = [aval is not None for aval in types]
     nonzero: list[bool] = []
 
     def joint(primals: list[Any], tangents: list[Any]) -> list[Any]:
-        def of_moving(*values: Any) -> tuple[list[Any], list[Any]]:
-            results = fn(*interleave(moving, values, keep(primals, invert(moving))))
+        def of_active(*values: Any) -> tuple[list[Any], list[Any]]:
+            results = fn(*interleave(active, values, keep(primals, invert(active))))
             nonzero.extend(map(_carries_a_tangent, results))
             return keep(results, nonzero), results
 
-        _, pushed, results = method(of_moving, keep(primals, moving), tangents)
+        _, pushed, results = method(of_active, keep(primals, active), tangents)
         return [*results, *pushed]
 
-    return Jvp(*trace(joint, [list(avals), keep(types, moving)]), nonzero)
+    return Jvp(*trace(joint, [list(avals), keep(types, active)]), nonzero)
 
 
 def _carries_a_tangent(value: Any) -> bool:
-    """JAX hands out a plain value where the tangent is a symbolic zero."""
+    """Tell whether `value` has a tangent. Where that is a symbolic zero, it is no tracer."""
     return isinstance(value, ad.JVPTracer | ad.LinearizeTracer) and has_tangent(jax.typeof(value))

@@ -17,7 +17,7 @@ _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 
 
 def user_location(eqn: JaxprEqn) -> Location | None:
-    """The innermost frame outside JAX and fusedsl at the time when `eqn` was traced.
+    """Return the innermost frame outside JAX and fusedsl at the time when `eqn` was traced.
 
     One in an installed library, such as Flax, gives way to its caller. JAX records only the frames
     within the traced function, so `fuse(jnp.tanh)` has none.
@@ -29,7 +29,7 @@ def user_location(eqn: JaxprEqn) -> Location | None:
 
 
 def caller_location() -> Location | None:
-    """The innermost frame outside JAX and fusedsl on the current Python stack."""
+    """Return the innermost frame outside JAX and fusedsl on the current Python stack."""
     stack = ((frame.f_code.co_filename, line) for frame, line in walk_stack(inspect.currentframe()))
     return next((location for location in stack if is_user_file(location[0])), None)
 

@@ -26,22 +26,20 @@ def lowered_jaxpr(eqn: JaxprEqn) -> Any | None:
     name = builtin_name(eqn)
     function = _lowered_function(eqn.primitive) if not name or name in _JAXS_OWN else None
     if function is None and name == "random_gamma" and not is_on_mesh(eqn.outvars[0].aval):
-        function = _gamma
+        function = _draw_gamma
     if function is None:
         return None
     try:
         with source_of(eqn), eqn.ctx.manager:
             traced = jax.make_jaxpr(partial(function, **eqn.params))(*(x.aval for x in eqn.invars))
-    except (
-        Exception
-    ):  # JAX will meet it too, and report it, unless it needs what only JAX has there
+    except Exception:  # JAX's own lowering will report it, or has the context that we lack
         return None
     is_alike = list(map(_type, traced.out_avals)) == [_type(var.aval) for var in eqn.outvars]
     return traced if is_alike and set(traced.effects) <= set(eqn.effects) else None
 
 
 def _lowered_function(primitive: Primitive) -> Callable[..., Any] | None:
-    """The rule for all platforms is right on each, but a native one for this platform is faster."""
+    """Return the function behind `lower_fun`, unless this platform has a native lowering."""
     platform = jax.default_backend().replace("gpu", "cuda")
     general = mlir._lowerings.get(primitive)
     special = mlir._platform_specific_lowerings[platform].get(primitive, general)
@@ -53,8 +51,8 @@ def _lowered_function(primitive: Primitive) -> Callable[..., Any] | None:
     return inspect.getclosurevars(general.rule).nonlocals["fun"]  # type: ignore[no-any-return, union-attr]
 
 
-def _gamma(key: Any, shape: Any, *, log_space: bool, out_sharding: None) -> Any:
-    """From JAX 0.12 on, the rule builds its function only once it has seen the shardings."""
+def _draw_gamma(key: Any, shape: Any, *, log_space: bool, out_sharding: None) -> Any:
+    """Do what the lowering of `random_gamma` does, which from JAX 0.12 on hides its function."""
     draw = inspect.unwrap(jax.random.gamma).__globals__["_gamma_impl_local"]
     return draw(key, shape, log_space=log_space, use_vmap=True)
 

@@ -20,7 +20,7 @@ from fusedsl_primitives.sites import (
     allow_export,
     count_devices,
     off_mesh,
-    retyped,
+    retype,
     site_of,
     without_mesh,
 )
@@ -48,7 +48,7 @@ def _compile(
     def run(site: Site, *operands: Any) -> list[Any]:
         operands = (*consts, *operands)
         with without_mesh():
-            plain = retyped(operands, [off_mesh(jax.typeof(x)) for x in operands])
+            plain = retype(operands, [off_mesh(jax.typeof(x)) for x in operands])
             program: Callable[..., Sequence[Any]] = partial(compiler.run, flat, site)
             if site.meets_partitioner:
                 program = partial(run_in_safe_forms, count_devices(ctx), program)
@@ -56,7 +56,7 @@ def _compile(
                 traced = jax.make_jaxpr(program)(*plain)
                 allow_export(traced.jaxpr, "fusedsl_")
                 program = jaxpr_as_fun(traced)
-            return retyped(run_between_fences(program, *plain), jaxpr.out_avals)
+            return retype(run_between_fences(program, *plain), jaxpr.out_avals)
 
     rules = {name: mlir.lower_fun(partial(run, site)) for name, site in sites.items()}
     dtypes = {str(getattr(x.aval, "dtype", "")) for e in flat.eqns for x in (*e.invars, *e.outvars)}

@@ -40,7 +40,7 @@ class Keeper(Protocol):
 
 
 def is_for_one_cpu(ctx: mlir.LoweringRuleContext) -> bool:
-    """Tell whether a module is all that lowering makes. Elsewhere it also registers things."""
+    """Tell whether lowering is for one CPU, where it makes a module and registers nothing."""
     module, axes = ctx.module_context, ctx.module_context.axis_context
     is_alone = isinstance(axes, sharding_impls.ShardingContext) and axes.num_devices == 1
     is_plain = not module.lowering_parameters.for_export and not ctx.dim_var_values
@@ -55,9 +55,9 @@ def lower_or_recall(
         return rule(ctx, *args)
     operands = [*ctx.const_lowering.values(), *args]
     if (bytecode := keeper.recall(key)) is None:
-        keeper.keep(key, module := _lowered_apart(ctx, operands, rule))
+        keeper.keep(key, module := _lower_apart(ctx, operands, rule))
         bytecode = module.bytecode
-    return _inlined(ctx.module_context, bytecode, operands)
+    return _inline_module(ctx.module_context, bytecode, operands)
 
 
 def _key_of(ctx: mlir.LoweringRuleContext, facts: Any) -> str | None:
@@ -76,7 +76,7 @@ def _key_of(ctx: mlir.LoweringRuleContext, facts: Any) -> str | None:
     )
 
 
-def _lowered_apart(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], rule: Rule) -> Module:
+def _lower_apart(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], rule: Rule) -> Module:
     apart, types = _empty_like(ctx.module_context), [operand.type for operand in operands]
     main: Any = func.FuncOp("main", ir.FunctionType.get(types, []), ip=apart.ip)
     apart.symbol_table.insert(main)
@@ -120,7 +120,9 @@ def _targets_in(module: ir.Module) -> list[str]:
     return sorted(targets)
 
 
-def _inlined(outer: mlir.ModuleContext, bytecode: bytes, operands: Sequence[Any]) -> Sequence[Any]:
+def _inline_module(
+    outer: mlir.ModuleContext, bytecode: bytes, operands: Sequence[Any]
+) -> Sequence[Any]:
     module = ir.Module.parse(bytecode, outer.context)
     name = mlir.merge_mlir_modules(outer.module, "fusion", module, dst_symtab=outer.symbol_table)
     main = outer.symbol_table[name]

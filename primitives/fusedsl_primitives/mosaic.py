@@ -40,7 +40,7 @@ def assembly(text: str, constraints: str) -> Instruction:
 
 
 def library(name: str) -> Instruction:
-    """An operation of MLIR's math dialect, which becomes a function of NVIDIA's libdevice."""
+    """Return an operation of MLIR's math dialect, which becomes a call of NVIDIA's libdevice."""
     return getattr(math, name)
 
 
@@ -59,7 +59,7 @@ def elementwise(instruction: Instruction, operands: Sequence[jax.Array], layout:
 
 
 def map_in_place(instruction: Instruction, ref: Any, transforms: tuple[Any, ...]) -> None:
-    """Applies `instruction` to each element of `ref`, which lies in shared memory by `transforms`.
+    """Apply `instruction` to each element of `ref`, which lies in shared memory by `transforms`.
 
     Threads take vectors in the order of their addresses, so no swizzle can cause a bank conflict.
     """
@@ -86,7 +86,7 @@ def load(ref: Any, layout: Any) -> jax.Array:
 
 
 def store(ref: Any, block: jax.Array, is_swizzled: bool) -> None:
-    """From JAX 0.12 on, plain assignment refuses a tile that fills no whole cache line."""
+    """Store a tile. From JAX 0.12 on, plain assignment refuses one that fills no cache line."""
     if hasattr(primitives, "store"):
         primitives.store(ref, block, optimized=is_swizzled)
     else:
@@ -96,7 +96,7 @@ def store(ref: Any, block: jax.Array, is_swizzled: bool) -> None:
 def copy_out_by_tensor_map(
     source: Any, array: Any, starts: Sequence[jax.Array], extents: Sequence[int]
 ) -> None:
-    """Starts a copy from shared memory into a box of `array`, which stops at each axis's edge.
+    """Start a TMA copy from shared memory into a box of `array`, which stops at each axis's edge.
 
     For a contiguous box `copy_smem_to_gmem` emits a flat copy, which stops only at the array's
     end, and it has no option against that. `source` lacks the box's sides of length one.
@@ -114,9 +114,9 @@ def copy_out_by_tensor_map(
 
 
 def multiply(total: jax.Array, left: Factor, right: Factor, interpreted: bool) -> jax.Array:
-    """`total + left @ right` by wgmma, which has finished reading when this returns.
+    """Return `total + left @ right` by wgmma, which has finished reading when this returns.
 
-    The interpreter sees no races in a wgmma, so there the factors are read in the plain way too.
+    The interpreter sees no races in a wgmma, so there the operands are read in the plain way too.
     Before JAX 0.12 it cannot start one from a value at all.
     """
     if interpreted:
@@ -128,7 +128,7 @@ def multiply(total: jax.Array, left: Factor, right: Factor, interpreted: bool) -
 
 
 def interpret(call: Callable[..., Any], results: Any, *operands: jax.Array) -> Any:
-    """`call(parameters, *operands)` in the interpreter, which looks for races as it goes.
+    """Run `call(parameters, *operands)` in the interpreter, which looks for races as it goes.
 
     The interpreter has ordered effects, and a lowering rule cannot add any: hence the callback.
     """

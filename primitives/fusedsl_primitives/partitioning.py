@@ -71,11 +71,13 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: Partitionable) -> An
     module.add_keepalive(pending)
     types = [mlir.aval_to_ir_type(module, aval) for aval in ctx.avals_out]
     op = mlir.custom_call(_TARGET, result_types=types, operands=args, backend_config=key)
-    op.attributes["sdy.sharding_rule"] = _rule(call, [arg.type for arg in args], types)
+    op.attributes["sdy.sharding_rule"] = _sharding_rule(call, [arg.type for arg in args], types)
     return op.results
 
 
-def _rule(call: Partitionable, operand_types: list[ir.Type], result_types: list[ir.Type]) -> Any:
+def _sharding_rule(
+    call: Partitionable, operand_types: list[ir.Type], result_types: list[ir.Type]
+) -> Any:
     unique = count()
 
     def mapping(factors: Factors) -> sdy.ArrayMapping:

@@ -38,18 +38,21 @@ T = TypeVar("T")
 
 
 class Compiler(Protocol):
-    """What a fusion is handed to make its decisions. It must be hashable."""
+    """The object that makes a fusion's decisions. It must be hashable."""
 
     @property
     def name(self) -> str:
-        """The user's function, with a suffix for each transformation since."""
+        """Return the user's function's name, with a suffix for each transformation since."""
 
     def derived(self, step: str, instead_of: str = "") -> Self:
-        """The same compiler, for the fusion that `step` makes. It may replace the last step."""
+        """Return the compiler for the fusion that `step` makes. It may replace the last step."""
+
+    def in_body_of(self, eqn: JaxprEqn) -> Self:
+        """Return the same compiler, for a body of this loop, branch or call."""
 
     @property
     def is_strict(self) -> bool:
-        """Whether every operation must be in a kernel."""
+        """Tell whether every operation must be in a kernel."""
 
     def made_strict(self) -> Self:
         """Return the same compiler, set to leave no operation to XLA."""
@@ -67,16 +70,16 @@ class Compiler(Protocol):
         """
 
     def exchange_sums(self, joint: Jaxpr, is_tangent: Sequence[bool]) -> Jaxpr:
-        """The same JVP, in a form whose transpose is cheaper."""
+        """Return the same JVP, in a form whose transpose is cheaper."""
 
     def choose_saved(self, forward: Jaxpr, needed: Sequence[Var]) -> Sequence[Var]:
-        """The variables of `forward` to keep, from which `needed` will be computed again."""
+        """Choose the residuals of `forward`, from which `needed` will be rematerialized."""
 
     def save_less(self, flat: Jaxpr) -> Jaxpr:
         """Return the same function, whose loops and branches save less for later ones."""
 
     def left_to_xla(self, jaxpr: Jaxpr) -> Collection[int]:
-        """The positions of the equations that could have kernels and will get none."""
+        """Return the positions of the equations that could have kernels and will get none."""
 
     def leave_to_jax(self, eqn: JaxprEqn) -> None:
         """Raise unless `eqn`, which takes a Ref, may run outside any fusion."""
@@ -118,22 +121,22 @@ def call_fused(traced: Any, compiler: Compiler, *args: Any) -> list[Any]:
 
 
 def _bind_with_bodies(compiler: Compiler, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
-    """Bodies are fused this early so that what a loop saves for its gradient is chosen too."""
+    """Bind a fusion, with its bodies fused early so that a loop's residuals are chosen too."""
     return bind_fusion(compiler, _with_fused_bodies(jaxpr, compiler), operands)
 
 
 def _with_fused_bodies(jaxpr: Jaxpr, compiler: Compiler) -> Jaxpr:
-    def fused(eqn: JaxprEqn, body: Jaxpr, role: str) -> Jaxpr:
+    def fuse_body(eqn: JaxprEqn, body: Jaxpr, role: str) -> Jaxpr:
         inner = compiler.made_strict() if is_strict(eqn) else compiler
         inner = compiler.without_kernels() if offloads_its_body(eqn) else inner
-        return _as_one_fusion(body, inner.derived(role))
+        return _as_one_fusion(body, inner.derived(role).in_body_of(eqn))
 
-    return jaxpr.replace(eqns=[map_bodies(eqn, partial(fused, eqn)) for eqn in jaxpr.eqns])
+    return jaxpr.replace(eqns=[map_bodies(eqn, partial(fuse_body, eqn)) for eqn in jaxpr.eqns])
 
 
 @weakref_lru_cache
 def _as_one_fusion(body: Jaxpr, compiler: Compiler) -> Jaxpr:
-    """What `body` only passes on stays outside, where JAX's rules for loops can see it."""
+    """Make `body` a call of one fusion. What it only forwards stays where JAX's rules see it."""
     inputs = [*body.constvars, *body.invars]
     flat, consts = inline(
         assemble(inputs, body.eqns, body.outvars, body.debug_info), outer=compiler
@@ -175,7 +178,7 @@ def bind_fusion(compiler: Compiler, jaxpr: Jaxpr, operands: Sequence[Any]) -> li
 
 @weakref_lru_cache
 def jaxpr_to_compile(jaxpr: Jaxpr, compiler: Compiler) -> tuple[Jaxpr, list[Any]]:
-    """What a fusion's compiler is given, and the constants that go before the operands."""
+    """Return the flat jaxpr that the compiler gets, and the constants before its operands."""
     flat, consts = flatten_to_operands(jaxpr, compiler)
     # Transformations split a body's fusion, and custom rules bring loops of their own.
     return _with_fused_bodies(compiler.save_less(merge_rematerialized(flat)), compiler), consts
@@ -205,7 +208,7 @@ def _drop_unused(used_outputs: list[bool], *rest: Any) -> tuple[list[bool], Jaxp
 
 
 def _checkify(*args: Any, jaxpr: Jaxpr, compiler: Compiler) -> Any:
-    """`checkify` is for debugging, so it sees every operation and none is fused."""
+    """Let `checkify`, which is for debugging, see every operation. Nothing is fused."""
     first_operand = len(args) - len(jaxpr.invars)
     *context, error, enabled = args[:first_operand]  # JAX 0.10 passes no context
     arguments = [*context, close(jaxpr), enabled, error, *args[first_operand:]]
@@ -213,7 +216,7 @@ def _checkify(*args: Any, jaxpr: Jaxpr, compiler: Compiler) -> Any:
 
 
 def _taylor_series(primals: Any, series: Any, *, jaxpr: Jaxpr, compiler: Compiler) -> Any:
-    """Nothing is fused, unless `jet` itself is called in a fused function."""
+    """Apply `jet` to each operation. Nothing is fused, unless `jet` is inside the fusion."""
     return jet.jet(partial(replay, jaxpr), primals, series, factorial_scaled=False)
 
 

@@ -14,7 +14,7 @@ from fusedsl_primitives.sites import Site, is_on_mesh, site_on
 
 
 def is_elementwise(primitive: Primitive) -> bool:
-    """Whether JAX batches `primitive` by its generic rules, as it does each new elementwise one.
+    """Tell whether JAX batches `primitive` by its generic rules for elementwise operations.
 
     A few have rules of their own (`select_n`, `convert_element_type`) and are not recognised.
     """
@@ -24,14 +24,14 @@ def is_elementwise(primitive: Primitive) -> bool:
 
 
 def is_any_order(reduction_order: Any) -> bool:
-    """Whether a reduction or a product may be regrouped. From JAX 0.12 on, one can forbid that."""
+    """Tell whether a reduction or a matmul may be regrouped, which JAX 0.12 can forbid."""
     if isinstance(reduction_order, Enum):
         return reduction_order.name == "unordered"
     return reduction_order is None or type(reduction_order).__name__ == "Unordered"
 
 
 def expected_site(jaxpr: Jaxpr) -> Site:
-    """Where a fusion will be lowered, as far as its types tell."""
+    """Predict where a fusion will be lowered, as far as its types tell."""
     avals: list[Any] = jaxpr.in_avals
     meshes = {aval.sharding.mesh for aval in avals if is_on_mesh(aval)}
     mesh = max(meshes, key=lambda mesh: (len(mesh.manual_axes), mesh.size), default=None)
@@ -41,7 +41,7 @@ def expected_site(jaxpr: Jaxpr) -> Site:
 
 
 def _default_platform() -> str:
-    """The platform that `jax.jit` compiles for, as lowering names it: "cuda", not "gpu"."""
+    """Return the platform that `jax.jit` compiles for, by lowering's name: "cuda", not "gpu"."""
     device = jax.default_device.value  # a device, a platform's name or None
     return xla_bridge.canonicalize_platform(
         getattr(device, "platform", device) or jax.default_backend()

@@ -57,7 +57,10 @@ def call_without_refs(call: Call, leave: Leave, jaxpr: Jaxpr, operands: Sequence
 
 
 def _hands_a_ref_to_a_rule(jaxpr: Jaxpr) -> bool:
-    """A backward rule may write to it, long after the call. JAX drops such a rule with the Ref."""
+    """Tell whether a `custom_vjp` takes a Ref.
+
+    Its backward rule may write to the Ref long after the call, and discharging would drop the rule.
+    """
     return any(
         (builtin_name(eqn) == "custom_vjp_call" and _touches_a_ref(eqn))
         or any(map(_hands_a_ref_to_a_rule, jaxprs_in_params(eqn.params)))
@@ -68,7 +71,7 @@ def _hands_a_ref_to_a_rule(jaxpr: Jaxpr) -> bool:
 def _call_between_refs(
     call: Call, leave: Leave, jaxpr: Jaxpr, operands: Sequence[Any]
 ) -> list[Any]:
-    """JAX runs the equations on Refs, and `call` each stretch of others."""
+    """Let JAX run the equations on Refs, and hand each stretch of the others to `call`."""
     values = dict(zip(jaxpr.invars, operands, strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Any]:

@@ -16,20 +16,20 @@ class Replacement(NamedTuple):
 
 
 def with_replaced(jaxpr: Jaxpr, replacements: Mapping[int, Replacement]) -> Jaxpr:
-    """The keys are positions of equations. The inputs stay, and dead code goes."""
+    """Return `jaxpr` with the equations at these positions replaced, and no dead code."""
     inliner = Inliner()
     renamed: dict[Var, Atom] = {}
-    for place, eqn in enumerate(jaxpr.eqns):
-        if place not in replacements:
+    for position, eqn in enumerate(jaxpr.eqns):
+        if position not in replacements:
             inliner.copy(eqn, renamed)
             continue
-        reads, function = replacements[place]
-        body = _traced(function, list(dict.fromkeys(reads)))
+        reads, function = replacements[position]
+        body = _trace_on(function, list(dict.fromkeys(reads)))
         results = inliner.append(body, substitute(dict.fromkeys(reads), renamed), eqn.source_info)
         renamed.update(zip(eqn.outvars, results, strict=True))
     return inliner.finish(jaxpr.invars, substitute(jaxpr.outvars, renamed), jaxpr.debug_info)[0]
 
 
-def _traced(function: Callable[[Mapping[Var, Any]], Sequence[Any]], reads: list[Var]) -> Jaxpr:
+def _trace_on(function: Callable[[Mapping[Var, Any]], Sequence[Any]], reads: list[Var]) -> Jaxpr:
     avals = [var.aval for var in reads]
     return trace(lambda *values: function(dict(zip(reads, values, strict=True))), avals)[0]

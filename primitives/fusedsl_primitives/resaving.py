@@ -1,7 +1,7 @@
-"""Chooses again what a loop or a branch saves for a later one, as for a gradient inside a fusion.
+"""Choosing new residuals between two loops or branches, as for a gradient inside a fusion.
 
-JAX has differentiated that before any fusion saw it, and has saved every value that the backward
-pass reads. Here the two bodies are joined and split anew, where the compiler would have split them:
+JAX has differentiated those before any fusion saw them, and has saved every value that the backward
+pass reads. Here the two bodies are joined and split again by the min-cut, to rematerialize more:
 
     es, hs = scan(lambda h, x: exp(x) * h, saving exp(x) and h)
     scan(lambda g, e, h: g * e * h, over es and hs)
@@ -33,11 +33,13 @@ from fusedsl_primitives.jaxprs import (
 from fusedsl_primitives.primitive import Compiler, without_fusion
 from fusedsl_primitives.settings import plain_settings
 from fusedsl_primitives.sinking import sink_masks
-from fusedsl_primitives.splitting import Halves, split_in_order
+from fusedsl_primitives.splitting import SplitJaxpr, split_in_order
 from fusedsl_primitives.tracing import trace
 from fusedsl_primitives.unrolling import carries_of, scan_like
 
 Pair = tuple[JaxprEqn, JaxprEqn]
+
+_CONSTANT, _CARRY, _SLICED = range(3)  # the kinds of a scan's operands, in their order
 
 
 class _Links(NamedTuple):
@@ -63,22 +65,27 @@ class _Resaver:
     def rewrite(self, jaxpr: Jaxpr) -> list[JaxprEqn]:
         """Return the equations, each at its old position."""
         eqns = sink_masks(jaxpr, self.compiler)
-        places = [n for n, eqn in enumerate(eqns) if _is_candidate(eqn)]
-        for late in places:
-            for early in (n for n in reversed(places) if n < late):
-                if not _run_in_step(eqns[early], eqns[late]):
+        positions = [n for n, eqn in enumerate(eqns) if _is_candidate(eqn)]
+        for late in positions:
+            for early in (n for n in reversed(positions) if n < late):
+                if not _are_paired(eqns[early], eqns[late]):
                     continue
                 others = (x for n, eqn in enumerate(eqns) if n != late for x in eqn.invars)
                 needed = set(variables([*others, *jaxpr.outvars]))
-                resave = self._scans if eqns[late].primitive.name == "scan" else self._branches
+                resave = (
+                    self._resave_scans
+                    if eqns[late].primitive.name == "scan"
+                    else self._resave_branches
+                )
                 if (pair := resave(eqns[early], eqns[late], needed)) is not None:
                     eqns[early], eqns[late] = pair
         return eqns
 
-    def _scans(self, first: JaxprEqn, second: JaxprEqn, needed: set[Var]) -> Pair | None:
+    def _resave_scans(self, first: JaxprEqn, second: JaxprEqn, needed: set[Var]) -> Pair | None:
         carried, later = carries_of(first), carries_of(second)
         ends = [*first.invars, *first.outvars]
-        count, changing = len(first.invars), range(len(first.invars), len(ends))[: len(carried)]
+        count = len(first.invars)
+        changing = range(count, count + len(carried))  # the final carries, among `ends`
         fixed = {id(x): n for n, x in enumerate(ends[: carried.start])}
         sliced = {id(x): n for n, x in enumerate(ends) if n >= carried.stop and n not in changing}
         sources = {
@@ -87,7 +94,9 @@ class _Resaver:
             if n not in later and id(x) in (table := fixed if n < later.start else sliced)
         }
         kept = [n for n, x in enumerate(first.outvars) if n < len(carried) or x in needed]
-        halves = self._split(first.params["jaxpr"], second.params["jaxpr"], _Links(sources, kept))
+        halves = self._join_and_split(
+            first.params["jaxpr"], second.params["jaxpr"], _Links(sources, kept)
+        )
 
         # By the positions of `halves`: what the second scan can get from outside the first.
         outside = [*first.invars, *(first.outvars[n] for n in kept)]
@@ -98,45 +107,46 @@ class _Resaver:
             if n in carried or n in changing or n >= len(outside)
         }
         results = [*(first.outvars[n] for n in kept), *stacked.values()]
-        if _total(results) >= _total(first.outvars):
+        if _total_bytes(results) >= _total_bytes(first.outvars):
             return None
         outputs = [*inside[count : len(outside)], *(inside[n] for n in stacked)]
         early = _with_ends(halves.early, halves.early.invars, outputs)
 
         # Each input of the late half, with its operand: a constant, a carry or a sliced array.
         own = [n for n in range(len(second.invars)) if n not in sources]
-        kinds = [0 if n < carried.start else 2 for n in halves.saved_positions]
-        kinds += [(n >= later.start) + (n >= later.stop) for n in own]
+        kinds = [_CONSTANT if n < carried.start else _SLICED for n in halves.saved_positions]
+        kinds += [_CARRY if n in later else _CONSTANT if n < later.start else _SLICED for n in own]
         operands = [stacked[n] if n in stacked else outside[n] for n in halves.saved_positions]
         operands += [second.invars[n] for n in own]
         order = sorted(range(len(kinds)), key=kinds.__getitem__)
         late = _with_ends(halves.late, [halves.late.invars[n] for n in order], halves.late.outvars)
-        carries = range(kinds.count(0), kinds.count(0) + len(later))
+        carries = range(kinds.count(_CONSTANT), kinds.count(_CONSTANT) + len(later))
         return (
             scan_like(first, early, first.invars, carried, results),
             scan_like(second, late, [operands[n] for n in order], carries, second.outvars),
         )
 
-    def _branches(self, first: JaxprEqn, second: JaxprEqn, needed: set[Var]) -> Pair | None:
+    def _resave_branches(self, first: JaxprEqn, second: JaxprEqn, needed: set[Var]) -> Pair | None:
         ends = {id(x): n for n, x in enumerate([*first.invars[1:], *first.outvars])}
         given = second.invars[1:]
         sources = {n: ends[id(x)] for n, x in enumerate(given) if id(x) in ends}
         links = _Links(sources, [n for n, x in enumerate(first.outvars) if x in needed])
         bodies = zip(first.params["branches"], second.params["branches"], strict=True)
-        splits = [self._split(early, late, links) for early, late in bodies]
+        splits = [self._join_and_split(early, late, links) for early, late in bodies]
 
         outside = [*first.invars[1:], *(first.outvars[n] for n in links.kept)]
         slots: dict[Any, list[Var]] = defaultdict(list)  # by type, since only one branch runs
-        saved = [_placed(halves, outside, slots) for halves in splits]
+        saved = [_assign_slots(halves, outside, slots) for halves in splits]
         extra = [var for alike in slots.values() for var in alike]
         results = [*(first.outvars[n] for n in links.kept), *extra]
-        if _total(results) >= _total(first.outvars):
+        if _total_bytes(results) >= _total_bytes(first.outvars):
             return None
         passed = list(dict.fromkeys(x for own in saved for x in variables(own)))
         early = [
-            _filling(*each, len(links.kept), extra) for each in zip(splits, saved, strict=True)
+            _with_slot_outputs(*each, len(links.kept), extra)
+            for each in zip(splits, saved, strict=True)
         ]
-        late = [_taking(*each, passed) for each in zip(splits, saved, strict=True)]
+        late = [_with_slot_inputs(*each, passed) for each in zip(splits, saved, strict=True)]
         operands = [
             second.invars[0],
             *passed,
@@ -147,7 +157,7 @@ class _Resaver:
             second.replace(invars=operands, params=_with_branches(second, late)),
         )
 
-    def _split(self, earlier: Any, later: Any, links: _Links) -> Halves:
+    def _join_and_split(self, earlier: Any, later: Any, links: _Links) -> SplitJaxpr:
         first, second = (without_fusion(body, self.compiler) for body in (earlier, later))
         ends = [*first.invars, *first.outvars]
         own = {n: Var(x.aval) for n, x in enumerate(second.invars) if n not in links.sources}
@@ -161,8 +171,8 @@ class _Resaver:
 
         made, results = joint.outvars[: len(first.outvars)], joint.outvars[len(first.outvars) :]
         last = set(variables(made))
-        places = (n for n, eqn in enumerate(joint.eqns) if not last.isdisjoint(eqn.outvars))
-        boundary, kept = 1 + max(places, default=-1), [made[n] for n in links.kept]
+        positions = (n for n, eqn in enumerate(joint.eqns) if not last.isdisjoint(eqn.outvars))
+        boundary, kept = 1 + max(positions, default=-1), [made[n] for n in links.kept]
         eqns = self.rewrite(_with_ends(joint, joint.invars, [*kept, *results]))  # nested loops
         count = len(first.invars)
         early = assemble(joint.invars[:count], eqns[:boundary], kept, first.debug_info)
@@ -175,7 +185,7 @@ def _is_candidate(eqn: JaxprEqn) -> bool:
     return is_plain and builtin_name(eqn) in ("cond", "scan")
 
 
-def _run_in_step(first: JaxprEqn, second: JaxprEqn) -> bool:
+def _are_paired(first: JaxprEqn, second: JaxprEqn) -> bool:
     """Tell whether `second` reads results of `first`, with as many steps or in the same branch."""
     if first.primitive is not second.primitive:
         return False
@@ -187,7 +197,7 @@ def _run_in_step(first: JaxprEqn, second: JaxprEqn) -> bool:
     return is_alike and reads and first.invars[0] is second.invars[0]
 
 
-def _total(values: Sequence[Any]) -> int:
+def _total_bytes(values: Sequence[Any]) -> int:
     return sum(bytes_of(value.aval) for value in values if not isinstance(value, DropVar))
 
 
@@ -195,7 +205,9 @@ def _with_ends(jaxpr: Jaxpr, inputs: Sequence[Var], outputs: Sequence[Atom]) -> 
     return assemble(inputs, jaxpr.eqns, outputs, jaxpr.debug_info)
 
 
-def _placed(halves: Halves, outside: Sequence[Atom], slots: dict[Any, list[Var]]) -> list[Atom]:
+def _assign_slots(
+    halves: SplitJaxpr, outside: Sequence[Atom], slots: dict[Any, list[Var]]
+) -> list[Atom]:
     """Return where each saved value is outside its branch. New ones take or add `slots`."""
     inside, taken = [*halves.early.invars, *halves.early.outvars], Counter[Any]()
 
@@ -209,7 +221,9 @@ def _placed(halves: Halves, outside: Sequence[Atom], slots: dict[Any, list[Var]]
     return [outside[n] if n < len(outside) else slot_for(inside[n].aval) for n in positions]
 
 
-def _filling(halves: Halves, saved: Sequence[Atom], kept: int, slots: Sequence[Var]) -> Jaxpr:
+def _with_slot_outputs(
+    halves: SplitJaxpr, saved: Sequence[Atom], kept: int, slots: Sequence[Var]
+) -> Jaxpr:
     """Return the early half with a result for each slot: a saved value, or else zeros."""
     early, inliner = halves.early, Inliner()
     inside = [*early.invars, *early.outvars]
@@ -225,7 +239,7 @@ def _filling(halves: Halves, saved: Sequence[Atom], kept: int, slots: Sequence[V
     return assemble(early.invars, [*early.eqns, *inliner.eqns], outputs, early.debug_info)
 
 
-def _taking(halves: Halves, saved: Sequence[Atom], passed: Sequence[Var]) -> Jaxpr:
+def _with_slot_inputs(halves: SplitJaxpr, saved: Sequence[Atom], passed: Sequence[Var]) -> Jaxpr:
     """Return the late half as a function of what any branch has saved, and of its own inputs."""
     late, inliner = halves.late, Inliner(calls=())
     inputs = {var: Var(var.aval) for var in passed}

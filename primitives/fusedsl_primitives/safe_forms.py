@@ -19,7 +19,7 @@ from jax.extend.core import JaxprEqn, Var
 from fusedsl_primitives.builtin import builtin_name
 from fusedsl_primitives.inlining import inline
 from fusedsl_primitives.jaxprs import bind, replay, source_of
-from fusedsl_primitives.sites import bind_on_mesh, is_partial_sum, off_mesh, retyped
+from fusedsl_primitives.sites import bind_on_mesh, is_partial_sum, off_mesh, retype
 
 _XLA_SCATTERS_PADDING = jax.__version_info__ < (0, 12, 1)
 # The update that changes nothing, from the least and the greatest value of its type.
@@ -44,32 +44,32 @@ def run_in_safe_forms(
         if rule is None or any(is_partial_sum(atom.aval) for atom in eqn.invars):
             return bind(eqn, *operands)
         # On a mesh, JAX would refuse an array in between whose shards are uneven.
-        plain = retyped(operands, [off_mesh(atom.aval) for atom in eqn.invars])
+        plain = retype(operands, [off_mesh(atom.aval) for atom in eqn.invars])
         with source_of(eqn):
-            return retyped([rule(eqn, *plain)], [eqn.outvars[0].aval])
+            return retype([rule(eqn, *plain)], [eqn.outvars[0].aval])
 
     return replay(jaxpr, *consts, *operands, apply=bind_safely)
 
 
 def _pad_in_steps(eqn: JaxprEqn, x: Any, fill: Any) -> Any:
-    """Spread, extend and crop in turn.
+    """Pad the interior, then the edges, and then crop.
 
-    XLA misplaces elements if one pad both spreads and extends. If one crops, it may hand the
+    XLA misplaces elements if one pad has interior and edges. If one crops, it may hand the
     cropped array to the other readers of `x`.
 
     pad(x, before=1, after=-2, between=1)  ->  pad(pad(x, between=1), before=1)[:-2]
     """
     widths = eqn.params["padding_config"]
-    if not any(_cropped(before) or _cropped(after) or step for before, after, step in widths):
+    if not any(_crop_of(before) or _crop_of(after) or step for before, after, step in widths):
         return _bind_retyped(eqn, x, fill)
     if any(step for _, _, step in widths):
         x = lax.pad(x, fill, [(0, 0, step) for _, _, step in widths])
-    x = lax.pad(x, fill, [(a + _cropped(a), b + _cropped(b), 0) for a, b, _ in widths])
-    stops = [n - _cropped(after) for n, (_, after, _) in zip(x.shape, widths, strict=True)]
-    return lax.slice(x, [_cropped(before) for before, _, _ in widths], stops)
+    x = lax.pad(x, fill, [(a + _crop_of(a), b + _crop_of(b), 0) for a, b, _ in widths])
+    stops = [n - _crop_of(after) for n, (_, after, _) in zip(x.shape, widths, strict=True)]
+    return lax.slice(x, [_crop_of(before) for before, _, _ in widths], stops)
 
 
-def _cropped(width: Any) -> int:
+def _crop_of(width: Any) -> int:
     """Return how many elements `width` takes away. A symbolic one is left as it is."""
     return max(-int(width), 0) if isinstance(width, Integral) else 0
 
@@ -97,11 +97,11 @@ def _with_clamped_starts(eqn: JaxprEqn, x: Any, *rest: Any) -> Any:
     boxes, starts = rest[: len(rest) - x.ndim], rest[len(rest) - x.ndim :]
     sizes = boxes[0].shape if boxes else eqn.params["slice_sizes"]
     axes = zip(starts, x.shape, sizes, strict=True)
-    return _bind_retyped(eqn, x, *boxes, *(_clamped(i, n - size) for i, n, size in axes))
+    return _bind_retyped(eqn, x, *boxes, *(_clamp_start(i, n - size) for i, n, size in axes))
 
 
-def _clamped(start: Any, last: Any) -> Any:
-    start = _widened(jnp.asarray(start))
+def _clamp_start(start: Any, last: Any) -> Any:
+    start = _widen_index(jnp.asarray(start))
     if isinstance(last, Integral):
         last = min(int(last), jnp.iinfo(start.dtype).max)
     return lax.clamp(jnp.zeros_like(start), start, jnp.asarray(last, start.dtype))
@@ -112,7 +112,7 @@ def _with_wide_indices(eqn: JaxprEqn, x: Any, indices: Any, *updates: Any) -> An
 
     gather(x, i)  ->  gather(x, int32(i))
     """
-    return _bind_retyped(eqn, x, _widened(indices), *updates)
+    return _bind_retyped(eqn, x, _widen_index(indices), *updates)
 
 
 def _with_even_updates(devices: int, eqn: JaxprEqn, x: Any, indices: Any, updates: Any) -> Any:
@@ -135,10 +135,10 @@ def _with_even_updates(devices: int, eqn: JaxprEqn, x: Any, indices: Any, update
         widths = [(0, -len(rows) % devices, 0), *[(0, 0, 0)] * (rows.ndim - 1)]
         return lax.pad(rows, np.array(fill).astype(rows.dtype), widths)
 
-    places = [axis for axis in range(updates.ndim) if axis not in numbers.update_window_dims]
+    scattered = [axis for axis in range(updates.ndim) if axis not in numbers.update_window_dims]
     identity = _IDENTITIES[eqn.primitive.name](*_extremes(updates.dtype))
-    indices = as_even_rows(_widened(indices), range(indices.ndim - 1), 0)
-    updates = as_even_rows(updates, places, identity)
+    indices = as_even_rows(_widen_index(indices), range(indices.ndim - 1), 0)
+    updates = as_even_rows(updates, scattered, identity)
     numbers = numbers._replace(
         update_window_dims=tuple(range(1 + len(paired), updates.ndim)),
         scatter_indices_batching_dims=tuple(range(1, 1 + len(paired))),
@@ -160,7 +160,7 @@ def _bind_retyped(eqn: JaxprEqn, *operands: Any) -> Any:
     return bind_on_mesh(eqn.replace(invars=invars), *operands)[0]
 
 
-def _widened(index: Any) -> Any:
+def _widen_index(index: Any) -> Any:
     return index.astype(jnp.int32) if index.dtype.itemsize < 4 else index
 
 

@@ -10,6 +10,6 @@ from fusedsl_primitives import stand_ins
 
 @contextmanager
 def plain_settings(x64: bool) -> Iterator[None]:
-    """In which jax.numpy refuses no promotion and adds no checks. `x64` turns 64-bit types on."""
+    """Let jax.numpy refuse no promotion and add no checks. `x64` turns 64-bit types on."""
     with stand_ins.plain_settings(x64), error_checking_behavior(all="ignore"):
         yield

@@ -1,6 +1,6 @@
-"""Moves masks and fills into the loops that read them, where kernels need never store them.
+"""Sinking masks and fills into the loops that read them, so that they are never materialized.
 
-To differentiate a scan, JAX lifts what no step changes out of it, such as attention's mask:
+To differentiate a scan, JAX hoists loop invariants out of it, such as attention's mask:
 
     mask = iota >= iota.T
     scan(lambda x: where(mask, x, 0))    ->    scan(lambda x: where(iota >= iota.T, x, 0))
@@ -24,7 +24,7 @@ from fusedsl_primitives.queries import is_elementwise
 from fusedsl_primitives.unrolling import carries_of, scan_like
 
 LEAST_ELEMENTS = 2**16  # A smaller array stays in cache.
-LEAST_GROWTH = 16  # from each array that it is made of
+LEAST_GROWTH = 16  # how many times larger it must be than each array that it is made from
 MOST_EQUATIONS = 32
 
 _EXACT = frozenset({"broadcast_in_dim", "iota", "reshape", "select_n", "squeeze", "transpose"})
@@ -35,21 +35,25 @@ _EXACT_AND_CHEAP_ON_INTEGERS = frozenset(
 
 def sink_masks(jaxpr: Jaxpr, compiler: Compiler) -> list[JaxprEqn]:
     """Return the equations of `jaxpr`, each at its old position. Some may now be dead."""
-    makers = {eqn.outvars[0]: n for n, eqn in enumerate(jaxpr.eqns) if _is_exact(eqn)}
+    producers = {eqn.outvars[0]: n for n, eqn in enumerate(jaxpr.eqns) if _is_exact(eqn)}
 
-    def rewritten(eqn: JaxprEqn) -> JaxprEqn:
+    def sink_into(eqn: JaxprEqn) -> JaxprEqn:
         if builtin_name(eqn) != "scan" or eqn.effects:
             return eqn
         constants = enumerate(eqn.invars[: carries_of(eqn).start])
-        recipes = {n: found for n, x in constants if (found := _recipe(x, jaxpr.eqns, makers))}
+        recipes = {
+            n: found
+            for n, x in constants
+            if (found := _defining_equations(x, jaxpr.eqns, producers))
+        }
         if not recipes:
             return eqn
         body = without_fusion(eqn.params["jaxpr"], compiler)
-        moved = {n: found for n, found in recipes.items() if _is_read_in_step(body, n)}
-        eqns = [jaxpr.eqns[place] for place in sorted(set().union(*moved.values()))]
+        moved = {n: found for n, found in recipes.items() if _is_read_elementwise(body, n)}
+        eqns = [jaxpr.eqns[position] for position in sorted(set().union(*moved.values()))]
         return _with_prologue(eqn, body, eqns) if eqns else eqn
 
-    return list(map(rewritten, jaxpr.eqns))
+    return list(map(sink_into, jaxpr.eqns))
 
 
 def _is_exact(eqn: JaxprEqn) -> bool:
@@ -62,24 +66,26 @@ def _elements(atom: Any) -> int:
     return math.prod(atom.aval.shape) if bytes_of(atom.aval) else 0
 
 
-def _recipe(array: Atom, eqns: Sequence[JaxprEqn], makers: Mapping[Var, int]) -> set[int]:
+def _defining_equations(
+    array: Atom, eqns: Sequence[JaxprEqn], producers: Mapping[Var, int]
+) -> set[int]:
     """Find the few equations that make a large `array` from much smaller ones, or none."""
     size, found, pending = _elements(array), set[int](), [array]
     while pending and size >= LEAST_ELEMENTS:
         value = pending.pop()
         if not isinstance(value, Var):
             continue
-        if value in makers and makers[value] not in found:
-            found.add(makers[value])
-            pending += eqns[makers[value]].invars
-        is_large_source = value not in makers and _elements(value) * LEAST_GROWTH > size
+        if value in producers and producers[value] not in found:
+            found.add(producers[value])
+            pending += eqns[producers[value]].invars
+        is_large_source = value not in producers and _elements(value) * LEAST_GROWTH > size
         if is_large_source or len(found) > MOST_EQUATIONS:
             return set()
     return found
 
 
-def _is_read_in_step(body: Jaxpr, position: int) -> bool:
-    """Tell whether only elementwise operations read an input. A product would need it stored."""
+def _is_read_elementwise(body: Jaxpr, position: int) -> bool:
+    """Tell whether only elementwise operations read an input. A matmul would need it stored."""
     array = body.invars[position]
     readers = [eqn for eqn in body.eqns if array in variables(eqn.invars)]
     return array not in variables(body.outvars) and all(

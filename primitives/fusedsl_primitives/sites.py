@@ -80,7 +80,7 @@ def count_devices(ctx: mlir.LoweringRuleContext) -> int:
 
 
 def _is_inside_combiner(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether this is the function on scalars that an operation applies. A kernel aborts XLA there.
+    """Tell whether this is the combiner of a reduction or scatter, where a kernel aborts XLA.
 
     A rule is lowered into a function of its own, so only Python's stack tells who will call it.
     """
@@ -125,12 +125,12 @@ def is_on_mesh(aval: Any) -> bool:
 
 
 def is_partial_sum(aval: Any) -> bool:
-    """Whether each device holds a term of the value, or the cotangent of such a value."""
+    """Tell whether each device holds a term of the value, or it is such a value's cotangent."""
     return is_on_mesh(aval) and bool(aval.sharding.spec.unreduced or aval.sharding.spec.reduced)
 
 
 def is_offloaded(eqn: JaxprEqn) -> bool:
-    """Whether its arrays, or by JAX 0.10's `compute_on` its work, are kept off the device."""
+    """Tell whether its arrays, or by JAX 0.10's `compute_on` its work, are off the device."""
     spaces = {getattr(atom.aval, "memory_space", None) for atom in (*eqn.invars, *eqn.outvars)}
     where = getattr(eqn.ctx, "compute_type", None)
     return jax.memory.Space.Host in spaces or where not in (None, "device")
@@ -152,16 +152,16 @@ def without_mesh() -> Iterator[None]:
 
 
 def bind_on_mesh(eqn: JaxprEqn, *args: Any) -> list[Any]:
-    """Like `bind`, for arguments and results whose types name no mesh."""
+    """Bind as `bind` does, for arguments and results whose types name no mesh."""
     avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     if not any(map(is_on_mesh, avals)):
         return bind(eqn, *args)
     with config._check_vma(any(aval.mat.varying for aval in filter(is_on_mesh, avals))):
-        results = bind(eqn, *retyped(args, avals[: len(args)]))
-    return retyped(results, [off_mesh(jax.typeof(result)) for result in results])
+        results = bind(eqn, *retype(args, avals[: len(args)]))
+    return retype(results, [off_mesh(jax.typeof(result)) for result in results])
 
 
-def retyped(values: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
+def retype(values: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
     pairs = zip(values, avals, strict=True)
     return [
         _retype_p.bind(x, aval=aval) if is_on_mesh(aval) or is_on_mesh(jax.typeof(x)) else x

@@ -1,4 +1,4 @@
-"""Keeps XLA from merging a dynamic slice with the dynamic slice that it is taken from.
+"""Keeping XLA from merging a dynamic slice with the dynamic slice that it is taken from.
 
 Before JAX 0.12.1, XLA adds the two starts without clamping either as it should, on any platform
 (https://github.com/openxla/xla/issues/49121). A start out of range then reads other elements. XLA
@@ -45,7 +45,7 @@ def slices_at_risk(jaxpr: Jaxpr) -> set[Var]:
 
 
 def _becomes_dynamic_slice(eqn: JaxprEqn) -> bool:
-    """Whether XLA may read the first operand of `eqn` through one dynamic slice."""
+    """Tell whether XLA may read the first operand of `eqn` through one dynamic slice."""
     name = builtin_name(eqn)
     if is_offloaded(eqn):  # XLA must see such a slice, to move only that from the host
         return False
@@ -55,6 +55,6 @@ def _becomes_dynamic_slice(eqn: JaxprEqn) -> bool:
 
 
 def _fits(part: Var, whole: Var) -> bool:
-    """Whether `part` may have no more elements than `whole`, as any array of symbolic size may."""
+    """Tell whether `part` may be no larger than `whole`, as any array of symbolic size may."""
     sizes = [getattr(var.aval, "size", 0) for var in (part, whole)]
     return not all(isinstance(size, int) for size in sizes) or sizes[0] <= sizes[1]

@@ -1,7 +1,12 @@
-"""Splitting a jaxpr into what can run now and what must wait for its late inputs.
+"""Partial evaluation: splitting a jaxpr into what can run now and what must wait for late inputs.
 
 For a derivative the late inputs are the tangents. The compiler chooses which early values are
-saved for the late half, which recomputes the others.
+saved as residuals, and the late part rematerializes the others. Here it has chosen to save `x`:
+
+    e = exp(x);  y = sin(e);  dy = dx * e * cos(e)
+    ->
+    early(x):      e = exp(x);  return sin(e)
+    late(x, dx):   e = exp(x);  return dx * e * cos(e)
 """
 
 from collections.abc import Mapping, Sequence, Sized
@@ -28,32 +33,32 @@ from fusedsl_primitives.jaxprs import (
     variables,
 )
 from fusedsl_primitives.primitive import Compiler, bind_fusion
-from fusedsl_primitives.repeats import BY_CHOICE, mark_repeated
+from fusedsl_primitives.repeats import BY_CHOICE, mark_rematerialized
 
 
 @dataclass(frozen=True)
-class Halves:
-    early: Jaxpr  # early inputs -> early outputs, then saved values that are neither
-    late: Jaxpr  # saved values, then late inputs -> late outputs
+class SplitJaxpr:
+    early: Jaxpr  # early inputs -> early outputs, then the residuals that are neither
+    late: Jaxpr  # residuals, then late inputs -> late outputs
     is_late_output: list[bool]
     saved_positions: list[int]  # among the inputs of `early` followed by its outputs
 
     def run_early(self, compiler: Compiler, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """The early outputs and the saved values."""
+        """Run the early part, and return its outputs and the residuals."""
         results = bind_fusion(compiler, self.early, inputs)
         available = [*inputs, *results]
         saved = [available[position] for position in self.saved_positions]
         return results[: self.is_late_output.count(False)], saved
 
 
-def split(whole: Jaxpr, is_late_input: Sequence[bool], compiler: Compiler) -> Halves:
+def split(whole: Jaxpr, is_late_input: Sequence[bool], compiler: Compiler) -> SplitJaxpr:
     late_values = dependents(whole, is_late_input)
     is_late = [reads_any(eqn, late_values) for eqn in whole.eqns]
     return _split(whole, is_late_input, is_late, dependent_outputs(whole, is_late_input), compiler)
 
 
-def split_in_order(first: Jaxpr, second: Jaxpr, compiler: Compiler) -> Halves:
-    """Like `split`, but all of `second` is late. It may read any variable of `first`."""
+def split_in_order(first: Jaxpr, second: Jaxpr, compiler: Compiler) -> SplitJaxpr:
+    """Split so that all of `second` is late. It may read any variable of `first`."""
     whole = assemble(
         [*first.invars, *second.invars],
         [*first.eqns, *second.eqns],
@@ -74,7 +79,7 @@ def _split(
     is_late_eqn: Sequence[bool],
     is_late_output: list[bool],
     compiler: Compiler,
-) -> Halves:
+) -> SplitJaxpr:
     early_eqns, late_eqns = keep(whole.eqns, invert(is_late_eqn)), keep(whole.eqns, is_late_eqn)
     late_values = {*keep(whole.invars, is_late_input), *(x for e in late_eqns for x in e.outvars)}
     originals = find_duplicates(early_eqns)
@@ -103,13 +108,13 @@ def _split(
         *_with_recomputation(late_eqns, late_outputs, early_eqns, set(saved), originals),
         whole.debug_info,
     )
-    early, late = mark_repeated(early, late, BY_CHOICE, originals=originals)
+    early, late = mark_rematerialized(early, late, BY_CHOICE, originals=originals)
     positions = {atom: i for i, atom in enumerate([*inputs, *outputs]) if isinstance(atom, Var)}
-    return Halves(early, late, is_late_output, [positions[var] for var in saved])
+    return SplitJaxpr(early, late, is_late_output, [positions[var] for var in saved])
 
 
-def split_as_jax_does(whole: Jaxpr, is_late_input: Sequence[bool]) -> tuple[Halves, list[Any]]:
-    """Give halves that recompute nothing, and the constants that go before the early inputs."""
+def split_as_jax_does(whole: Jaxpr, is_late_input: Sequence[bool]) -> tuple[SplitJaxpr, list[Any]]:
+    """Split with no rematerialization. Also return constants for before the early inputs."""
     *closed, is_late_output, saved = pe.partial_eval_jaxpr_nounits(
         close(whole), tuple(is_late_input), False
     )
@@ -119,7 +124,7 @@ def split_as_jax_does(whole: Jaxpr, is_late_input: Sequence[bool]) -> tuple[Halv
     early = assemble([*passed, *early.invars], early.eqns, early.outvars, early.debug_info)
     end = len(early.invars) + len(early.outvars)
     positions = [*range(len(passed)), *range(end - len(saved), end)]
-    return Halves(early, late, list(is_late_output), positions), [*late_consts, *early_consts]
+    return SplitJaxpr(early, late, list(is_late_output), positions), [*late_consts, *early_consts]
 
 
 def _with_recomputation(

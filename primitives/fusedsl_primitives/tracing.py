@@ -20,7 +20,7 @@ _INLINE_WHEN_TRACING = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
 def trace(fn: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
-    """`fn` as a jaxpr with plain calls inlined, and what it closes over: its leading inputs."""
+    """Return `fn` as a jaxpr with plain calls inlined, and the constants that lead its inputs."""
     return inline(jax.make_jaxpr(fn)(*avals))
 
 
@@ -30,7 +30,7 @@ def cached_by_jaxpr(fn: Function) -> Function:
 
 
 def transparent_jit(fn: Callable[..., Any], jit: Any = jax.jit, **options: Any) -> Any:
-    """`jit` for its caches and its fast dispatch. It leaves no call in an outer trace."""
+    """Apply `jit` for its caches and fast dispatch, but leave no call in an outer trace."""
     return jit(fn, **options | {"inline": _INLINE_WHEN_TRACING})
 
 

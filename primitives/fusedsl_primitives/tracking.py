@@ -37,15 +37,15 @@ class FusedCall:
 
 
 def fused_calls(jaxpr: Any) -> list[FusedCall]:
-    """Those that `jax.jit` would lower, at any depth, without their dead outputs."""
+    """List the fusions that `jax.jit` would lower, at any depth, without their dead outputs."""
     calls: list[FusedCall] = []
-    _walk(_live(jaxpr), [], calls)
+    _collect_calls(_without_dead_code(jaxpr), [], calls)
     return calls
 
 
 def expected_overwrites(jaxpr: Any) -> Mapping[Jaxpr, Overwrites]:
     """Predict what each of the `fused_calls` may overwrite, by its `jaxpr` parameter."""
-    return overwrites_if_called(_live(jaxpr))
+    return overwrites_if_called(_without_dead_code(jaxpr))
 
 
 def with_donation(traced: Any) -> Any:
@@ -56,13 +56,18 @@ def with_donation(traced: Any) -> Any:
     return jax.make_jaxpr(call)(*traced.jaxpr.in_avals)
 
 
-def _live(jaxpr: Any) -> Jaxpr:
+def _without_dead_code(jaxpr: Any) -> Jaxpr:
     """Drop dead code. JAX caches the result, so the fusions in it are the same ones each time."""
     return pe.dce_jaxpr(open_jaxpr(jaxpr)[0], True, instantiate=True)[0]
 
 
-def _walk(jaxpr: Jaxpr, given: Sequence[Origin | None], calls: list[FusedCall]) -> list[Any]:
-    """The origins of its results. A call, a loop or a branch passes its last operands in."""
+def _collect_calls(
+    jaxpr: Jaxpr, given: Sequence[Origin | None], calls: list[FusedCall]
+) -> list[Any]:
+    """Add the fusions in `jaxpr` to `calls`, and return the origins of its results.
+
+    `given` has the origins of its last inputs, which a call, a loop or a branch passes in.
+    """
     known = dict(zip(reversed(jaxpr.invars), reversed(given), strict=False))
 
     def origins(atoms: Sequence[Any]) -> list[Origin | None]:
@@ -73,13 +78,17 @@ def _walk(jaxpr: Jaxpr, given: Sequence[Origin | None], calls: list[FusedCall]) 
         if eqn.primitive is fusion_p:
             calls.append(call := FusedCall(eqn, operands))
             flat = jaxpr_to_compile(eqn.params["jaxpr"], eqn.params["compiler"])[0]
-            inner = _walk(flat, [x if x and x.is_direct else None for x in operands], calls)
+            inner = _collect_calls(
+                flat, [x if x and x.is_direct else None for x in operands], calls
+            )
             results = [x if x and x.is_direct else Origin(call, n) for n, x in enumerate(inner)]
             known.update(zip(eqn.outvars, results, strict=True))
             continue
         if source := next(filter(None, operands), None):
             known.update(dict.fromkeys(eqn.outvars, source._replace(is_direct=False)))
-        for body in () if offloads_its_body(eqn) else jaxprs_in_params(eqn.params):
-            if len(results := _walk(body, operands, calls)) == len(eqn.outvars):
+        if offloads_its_body(eqn):
+            continue
+        for body in jaxprs_in_params(eqn.params):
+            if len(results := _collect_calls(body, operands, calls)) == len(eqn.outvars):
                 known.update(zip(eqn.outvars, results, strict=True))
     return origins(jaxpr.outvars)

@@ -20,7 +20,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Jaxpr, compiler: Co
     operands, structure = jax.tree.flatten((keep(args, invert(linear)), list(cotangents)))
     # A cotangent may be weakly typed where its primal is not, and the reverse.
     avals = tuple(map(jax.typeof, operands))
-    transposed, consts, results = _transposed(jaxpr, linear, structure, avals)
+    transposed, consts, results = _transpose_jaxpr(jaxpr, linear, structure, avals)
     backward = compiler.derived("backward", instead_of="tangent")
     pulled, logs = results.unflatten(bind_derived(backward, transposed, [*consts, *operands]))
     for accumulator, cotangent in zip(keep(args, linear), pulled, strict=True):
@@ -29,7 +29,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Jaxpr, compiler: Co
 
 
 @weakref_lru_cache
-def _transposed(
+def _transpose_jaxpr(
     jaxpr: Jaxpr, linear: tuple[bool, ...], structure: Any, avals: tuple[Any, ...]
 ) -> tuple[Jaxpr, list[Any], Any]:
     """Trace the backward pass, and give its constants and the tree of its cotangents and logs.

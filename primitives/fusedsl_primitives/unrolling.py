@@ -1,8 +1,8 @@
 """The parts of a loop, and loops that take two steps in each iteration."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ from fusedsl_primitives.settings import plain_settings
 from fusedsl_primitives.sites import is_on_mesh, without_mesh
 
 _BODY = {"scan": "jaxpr", "while": "body_jaxpr"}
+_USUAL_TRIPS = 100  # a guess, for a loop whose length is not known
 
 
 def loop_body(eqn: JaxprEqn) -> Jaxpr | None:
@@ -31,6 +32,32 @@ def carries_of(eqn: JaxprEqn) -> range:
     # Versions of JAX count these differently. What a scan slices or stacks has one more axis.
     end = len(eqn.invars) - _count_stacked(eqn.invars, body.invars)
     return range(end - len(eqn.outvars) + _count_stacked(eqn.outvars, body.outvars), end)
+
+
+class Loop(NamedTuple):
+    """What the body of a loop should know of it, to choose between kernels and XLA."""
+
+    trips: int = _USUAL_TRIPS  # of all the loops around it together
+    sliced: tuple[Hashable, ...] = ()  # the `type_key` of each operand that a scan slices
+    stacked: tuple[Hashable, ...] = ()  # the same for each result that it stacks
+
+
+def loop_around_bodies(eqn: JaxprEqn, outer: Loop | None) -> Loop | None:
+    """Describe the loops around the bodies of `eqn`, which itself runs inside `outer`."""
+    outer_trips, name = outer.trips if outer else 1, builtin_name(eqn)
+    if (body := loop_body(eqn)) is None:
+        return outer and Loop(outer_trips)
+    if name == "while" or not isinstance(eqn.params["length"], int):
+        return Loop(outer_trips * _USUAL_TRIPS)
+    carries = carries_of(eqn)
+    sliced, stacked = body.invars[carries.stop :], body.outvars[len(carries) :]
+    types = (tuple(type_key(x.aval) for x in atoms) for atoms in (sliced, stacked))
+    return Loop(outer_trips * eqn.params["length"], *types)
+
+
+def type_key(aval: Any) -> Hashable:
+    """Return what two values have in common if they take equally long to copy."""
+    return str(getattr(aval, "shape", None)), str(getattr(aval, "dtype", None))
 
 
 def _count_stacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
@@ -71,15 +98,15 @@ def _scan_parameters(fixed: int, carried: int, sliced: int, stacked: int) -> dic
 
 
 def two_steps_at_a_time(loop: JaxprEqn) -> JaxprEqn:
-    """An equivalent of `loop`, or `loop` itself where there is none."""
+    """Return `loop` unrolled by two, or `loop` itself where that is not possible."""
     if loop.primitive.name == "while":
-        return _doubled_while(loop)
+        return _unroll_while(loop)
     is_rolled = loop.params["unroll"] == 1 and loop.params["length"] > 1
     return loop.replace(params={**loop.params, "unroll": 2}) if is_rolled else loop
 
 
-def _doubled_while(loop: JaxprEqn) -> JaxprEqn:
-    """The second step runs only if the condition still holds."""
+def _unroll_while(loop: JaxprEqn) -> JaxprEqn:
+    """Unroll a while loop by two. The second step runs only if the condition still holds."""
     condition, body = loop.params["cond_jaxpr"], loop.params["body_jaxpr"]
     tested, fixed = loop.params["cond_nconsts"], loop.params["body_nconsts"]
     avals = [*condition.in_avals[:tested], *body.in_avals]

@@ -46,7 +46,7 @@ def main() -> int:
 
 
 def older_processors() -> list[str]:
-    """Those that get other code than this one: without AVX-512, and without FMA too."""
+    """Return the processors that get other code than this one: without AVX-512, or FMA too."""
     lacks = {"x86-64-v3": "avx512f", "x86-64": "fma"}
     features = host().features
     return [name for name in lacks if lacks[name] in features and OLDER_CPUS[name] <= features]

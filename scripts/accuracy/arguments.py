@@ -9,8 +9,8 @@ import mpmath as mp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fusedsl.backends import angles
 from fusedsl.ir.dtypes import F64, HALVES, DType
+from fusedsl.kernel.math import angles
 
 RANDOM_VALUES = 1 << 20
 NEIGHBOURS = 8  # on each side of an edge
@@ -59,7 +59,7 @@ def every_half(dtype: DType) -> np.ndarray:
 
 
 def edges(dtype: DType) -> np.ndarray:
-    """Special values, thresholds, branch points and the boundaries of argument reductions."""
+    """Return special values, thresholds, branch points and the boundaries of range reductions."""
     info = jnp.finfo(dtype)
     powers = 2.0 ** np.arange(info.minexp - info.nmant, info.maxexp)
     halves = np.arange(1, 3 * info.maxexp + 1) / 2
@@ -79,7 +79,7 @@ def edges(dtype: DType) -> np.ndarray:
 
 
 def _nearest_to_right_angles(dtype: DType) -> list[float]:
-    """For each last place, the float that is closest to a multiple of pi / 2."""
+    """Return, for each exponent, the float that is closest to a multiple of pi / 2."""
     info = jnp.finfo(dtype)
     precision = info.maxexp + 3 * info.nmant
     with mp.workprec(precision + 8):
@@ -92,7 +92,7 @@ def _nearest_to_right_angles(dtype: DType) -> list[float]:
 
 
 def few_arguments(dtype: DType, arity: int) -> np.ndarray:
-    """A row for each parameter: every half, or the edges. Each meets one partner on either side."""
+    """Return a row for each parameter, of all 16-bit values or the edges, with one partner each."""
     values = every_half(dtype) if dtype in HALVES else edges(dtype)
     if arity == 1:
         return values[None]
@@ -103,7 +103,7 @@ def few_arguments(dtype: DType, arity: int) -> np.ndarray:
 
 
 def many_arguments(dtype: DType, arity: int) -> np.ndarray:
-    """Those and more. Here every half meets every partner."""
+    """Return `few_arguments` and many more. Here every 16-bit value meets every partner."""
     rng, few = np.random.default_rng(1), few_arguments(dtype, arity)
     if arity == 2:
         values = every_half(dtype) if dtype in HALVES else rng.choice(edges(dtype), 1 << 12)
@@ -117,14 +117,14 @@ def many_arguments(dtype: DType, arity: int) -> np.ndarray:
 
 
 def near(point: Sequence[float]) -> np.ndarray:
-    """Random float64 arguments within 2% of `point`."""
+    """Return random float64 arguments within 2% of `point`."""
     factors = np.random.default_rng(3).uniform(0.98, 1.02, (len(point), RANDOM_VALUES // 8))
     with np.errstate(over="ignore"):
         return np.array(point)[:, None] * factors
 
 
 def _partners(dtype: DType) -> np.ndarray:
-    """Special values, two subnormals, a signalling NaN and ten random values."""
+    """Return special values, two subnormals, a signalling NaN and ten random values."""
     tiny = float(jnp.finfo(dtype).tiny)
     signalling = (_rounded([np.inf], dtype).view(f"u{dtype.itemsize}") + 1).view(dtype)
     drawn = random_floats(np.random.default_rng(2), dtype, 10)
@@ -138,7 +138,7 @@ def _grid(firsts: np.ndarray, seconds: np.ndarray) -> np.ndarray:
 
 
 def _random_pairs(rng: np.random.Generator, dtype: DType, size: int) -> np.ndarray:
-    """Unrelated, of like size, nearly multiples, and with powers all over the range of the type."""
+    """Draw pairs that are unrelated, of like size, nearly multiples, or have a finite power."""
     info, x = jnp.finfo(dtype), random_floats(rng, dtype, size)
     wide = x.astype(F64)
     with np.errstate(all="ignore"):

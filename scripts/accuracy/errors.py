@@ -9,13 +9,13 @@ PROMISED_ULP = 4
 
 
 def allowed_ulp(dtype: DType) -> float:
-    """Halves round a float32 result, whose error is a small part of their own last place."""
+    """Return the promised bound. 16-bit floats round a float32 result, which is much finer."""
     share = float(jnp.finfo(F32).eps) / float(jnp.finfo(dtype).eps)
     return 0.5 + PROMISED_ULP * share if dtype in HALVES else PROMISED_ULP
 
 
 def least_unflushed(dtype: DType) -> float:
-    """The subnormals of float16 are normal in the float32 that computes with them."""
+    """Return the least size that may not flush. Float16's subnormals are normal in float32."""
     return float(jnp.finfo(widened(dtype)).tiny)
 
 
@@ -30,7 +30,7 @@ def flushed(x: np.ndarray) -> np.ndarray:
 
 
 def same_bits(actual: np.ndarray, expected: np.ndarray, signed_nans: bool = False) -> np.ndarray:
-    """Apart from the payload of a NaN, and a subnormal's flushing to zero."""
+    """Compare bits, apart from the payload of a NaN and a subnormal's flushing to zero."""
     unsigned = f"u{actual.itemsize}"
     same = actual.view(unsigned) == expected.view(unsigned)
     if actual.dtype not in FLOATS or same.all():
@@ -44,7 +44,7 @@ def same_bits(actual: np.ndarray, expected: np.ndarray, signed_nans: bool = Fals
 
 
 def ulps(actual: np.ndarray, true: np.ndarray) -> np.ndarray:
-    """The error in last places of the true value. A wrong sign or special value is infinite.
+    """Return the error in ulp of the true value. A wrong sign or special value is infinite.
 
     An overflow stands for any number past the largest, and a zero for any that may flush.
     """

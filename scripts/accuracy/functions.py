@@ -26,7 +26,7 @@ class Function(NamedTuple):
 
     @property
     def is_elementary(self) -> bool:
-        """The others are exact: they must give the bits that JAX gives."""
+        """Tell whether it may be a few ulp off. The others must give the bits that JAX gives."""
         return self.name in REFERENCES
 
     def allowed_error(self, dtype: DType) -> float:
@@ -34,7 +34,7 @@ class Function(NamedTuple):
 
     @np.errstate(invalid="ignore")
     def errors(self, arguments: Arrays, results: Arrays) -> np.ndarray:
-        """A row for each of `results`. Each subnormal argument may count as zero."""
+        """Return a row of errors for each result. Each subnormal argument may count as zero."""
         if self.is_elementary:
             errors = self._ulps(arguments, results)
             tiny = np.any([may_flush(x) for x in arguments], axis=0)
@@ -60,7 +60,7 @@ class Function(NamedTuple):
 
 
 def _readings(arguments: Arrays) -> Iterator[Arrays]:
-    """Each argument as it is, or flushed."""
+    """Yield each way to read the arguments, in which each is as it is, or flushed."""
     return itertools.product(*((x, flushed(x)) for x in arguments))
 
 

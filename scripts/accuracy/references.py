@@ -16,11 +16,11 @@ _C_MATH = ctypes.CDLL(ctypes.util.find_library("m"))
 
 
 class _LongDouble(ctypes.c_longdouble):
-    """A subclass, since ctypes would round a plain one to a Python float."""
+    """A long double that ctypes leaves alone. It would round a plain one to a Python float."""
 
 
 def _error_function(name: str) -> Reference:
-    """SciPy's has no long double, so that comes from the C library. It takes float64 values."""
+    """Return SciPy's function, with the C library's for float64 values in long double."""
     wide = ctypes.CFUNCTYPE(_LongDouble, ctypes.c_longdouble)((f"{name}l", _C_MATH))
 
     def function(x: np.ndarray) -> np.ndarray:
@@ -35,7 +35,7 @@ _erf, _erfc = _error_function("erf"), _error_function("erfc")
 
 
 def _erf_inv(x: np.ndarray) -> np.ndarray:
-    """SciPy's, and one step of Newton's method."""
+    """Refine SciPy's result by one step of Newton's method."""
     size = abs(x)
     root = special.erfinv(size.astype(F64)).astype(x.dtype)
     small, large = size < 0.5, (size >= 0.5) & (size < 1)
@@ -47,7 +47,7 @@ def _erf_inv(x: np.ndarray) -> np.ndarray:
 
 
 def _power(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """glibc's long double one is wrong for the exponent -2^63, so zero and infinity avoid it."""
+    """Return x ** y. Zero and infinity avoid glibc's powl, which is wrong for y = -2^63."""
     is_ordinary = np.isfinite(x) & (x != 0)
     return np.where(is_ordinary, np.power(x, y), np.power(x.astype(F64), y.astype(F64)))
 
@@ -83,7 +83,7 @@ REFERENCES: dict[str, Reference] = {
 
 
 def true_values(name: str, arguments: Sequence[np.ndarray]) -> np.ndarray:
-    """In long double for float64, and otherwise in float64."""
+    """Return the values in long double for float64, and otherwise in float64."""
     wide = np.longdouble if arguments[0].dtype == F64 else F64
     with np.errstate(all="ignore"):
         # The sum quiets a signalling NaN, which C's pow treats apart and JAX's does not.

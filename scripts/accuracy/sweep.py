@@ -38,7 +38,7 @@ class Worst(NamedTuple):
 
 
 def sweep(names: Sequence[str], older: str | None) -> list[Worst]:
-    """For an older processor, or for this one and the GPU back ends."""
+    """Return the worst errors for an older processor, or for this one and the GPU back ends."""
     if older:
         os.environ["FUSEDSL_CPU"] = older
     jax.config.update("jax_enable_x64", True)
@@ -69,7 +69,7 @@ def _sweep_alike(functions: Sequence[Function], dtype: DType, with_gpu: bool) ->
 
 
 def mosaic_takes(function: Function, dtype: DType) -> bool:
-    """Strictly, and as a kernel of its own. Otherwise the kernel goes to Triton."""
+    """Tell whether Mosaic GPU runs the function itself, and does not hand it to Triton."""
     result = jax.eval_shape(function.jax, *[jax.ShapeDtypeStruct((), dtype)] * function.arity)
     return {dtype, result.dtype} <= {BF16, F16, F32} and function.name != "rem"
 
@@ -77,7 +77,7 @@ def mosaic_takes(function: Function, dtype: DType) -> bool:
 def worst_errors(
     functions: Sequence[Function], arguments: np.ndarray, backends: Sequence[str]
 ) -> list[Worst]:
-    """For each function and back end. `arguments` has a row for each of their parameters."""
+    """Return each function's worst on each back end. `arguments` has a row for each parameter."""
     kernels = [_fused(functions, backend) for backend in backends]
     found: dict[tuple[str, str], Worst] = {}
     for chunk in _chunks(arguments):
@@ -90,13 +90,13 @@ def worst_errors(
 
 
 def _chunks(arguments: np.ndarray) -> Iterator[list[np.ndarray]]:
-    """Of one length, so that they share their kernels. The last starts over."""
+    """Yield chunks of one length, so that they share their kernels. The last wraps around."""
     for start in range(0, arguments.shape[1], _CHUNK):
         yield list(arguments.take(np.arange(start, start + _CHUNK), 1, mode="wrap"))
 
 
 def _fused(functions: Sequence[Function], backend: str) -> Callable[..., list[np.ndarray]]:
-    """On a GPU if there is one that the back end can use, and otherwise in its interpreter."""
+    """Compile for a GPU if the back end can use one, and otherwise for its interpreter."""
     capability = float(getattr(jax.devices()[0], "compute_capability", 0))
     interpret = {"cpu": False, "triton": not capability, "mosaic": capability < 9}[backend]
     device = jax.devices("cpu" if backend == "cpu" else None)[0]

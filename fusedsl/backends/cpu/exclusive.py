@@ -1,4 +1,4 @@
-"""Using LLVM one thread at a time, and never stopping half way.
+"""Lets one thread at a time use LLVM, and puts off Ctrl-C until it has finished.
 
 llvmlite takes its own lock and frees its objects in Python code. An exception in the wrong place
 leaves that lock held or frees an object twice, and one in a finalizer is lost.
@@ -21,12 +21,12 @@ os.register_at_fork(
 
 @contextmanager
 def exclusive() -> Iterator[None]:
-    with _interrupt_put_off(), _lock:
+    with _defer_interrupt(), _lock:
         yield
 
 
 @contextmanager
-def _interrupt_put_off() -> Iterator[None]:
+def _defer_interrupt() -> Iterator[None]:
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield  # nothing here can be interrupted

@@ -20,17 +20,10 @@ _V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
 # and LLVM aborts the process on a name that it does not know.
 OLDER_CPUS = {
     "x86-64": _V1,
-    "x86-64-v2": _V2,
-    "nehalem": _V2,
+    **dict.fromkeys(["x86-64-v2", "nehalem"], _V2),
     "sandybridge": _AVX,
-    "x86-64-v3": _V3,
-    "haswell": _V3,
-    "broadwell": _V3,
-    "skylake": _V3,
-    "znver2": _V3,
-    "znver3": _V3,
-    "x86-64-v4": _V4,
-    "skylake-avx512": _V4,
+    **dict.fromkeys(["x86-64-v3", "haswell", "broadwell", "skylake", "znver2", "znver3"], _V3),
+    **dict.fromkeys(["x86-64-v4", "skylake-avx512"], _V4),
 }
 
 # glibc's numbers for these sysconf names, which Python does not list.
@@ -65,7 +58,7 @@ class Host:
 @functools.cache
 @exclusive()
 def host() -> Host:
-    """This machine, or the older processor that the environment variable FUSEDSL_CPU names."""
+    """Describe this machine, or the older processor that the variable FUSEDSL_CPU names."""
     triple, cpu_name = llvm.get_process_triple(), llvm.get_host_cpu_name()
     features = frozenset(name for name, enabled in detected_features().items() if enabled)
     if triple.startswith(("aarch64", "arm64")):  # all have these, and not every system says so
@@ -73,19 +66,14 @@ def host() -> Host:
     xla_rounds_once = not features.isdisjoint({"avx512fp16", "neon"})
     if older := os.environ.get("FUSEDSL_CPU"):
         cpu_name, features = older, _features_of_older_cpu(older, features)
-    return Host(
-        triple=triple,
-        cpu_name=cpu_name,
-        features=features,
-        cores=_usable_cores(),
-        l1_bytes=_cache_bytes(_SC_LEVEL1_DCACHE_SIZE) or 32 << 10,
-        l2_bytes=_cache_bytes(_SC_LEVEL2_CACHE_SIZE) or 512 << 10,
-        xla_rounds_once=xla_rounds_once,
-    )
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    l1_bytes = _cache_bytes(_SC_LEVEL1_DCACHE_SIZE) or 32 << 10
+    l2_bytes = _cache_bytes(_SC_LEVEL2_CACHE_SIZE) or 512 << 10
+    return Host(triple, cpu_name, features, cores, l1_bytes, l2_bytes, xla_rounds_once)
 
 
 def detected_features() -> dict[str, bool]:
-    """Every feature that LLVM looks for on this machine, and whether it found it."""
+    """Return every feature that LLVM looks for on this machine, and whether it found it."""
     try:
         return dict(llvm.get_host_cpu_features())
     except RuntimeError:  # On some systems LLVM knows the processor by name only.
@@ -103,14 +91,8 @@ def _features_of_older_cpu(name: str, available: frozenset[str]) -> frozenset[st
     return OLDER_CPUS[name]
 
 
-def _usable_cores() -> int:
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def _cache_bytes(sysconf_name: int) -> int:
-    """The size that the C library reports, or 0."""
+    """Return the size that the C library reports, or 0."""
     try:
         return max(os.sysconf(sysconf_name), 0) if sys.platform == "linux" else 0
     except OSError:

@@ -15,12 +15,12 @@ _TITLES = {"triton": "Triton", "mosaic": "Mosaic GPU"}
 
 @functools.cache
 def has_triton() -> bool:
-    """Tells whether this JAX still has Pallas's Triton back end."""
+    """Tell whether this JAX still has Pallas's Triton back end."""
     return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 
 
 def why_unserved(backend: str, card: Card) -> Refusal | None:
-    """Returns the reason why `backend` cannot compile for `card`, or None if it can."""
+    """Return the reason why `backend` cannot compile for `card`, or None if it can."""
     if (capability := card.capability) is None:
         return Refusal(f"there is no back end for the {card.name}", "run on a CPU or NVIDIA's GPUs")
     if capability >= (least := _LEAST_CAPABILITY[backend]):

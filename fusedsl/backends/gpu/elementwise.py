@@ -1,32 +1,50 @@
-"""The table of elementwise operations for both GPU back ends, on values in a Pallas kernel."""
+"""The elementwise operations that a GPU has natively, on values in a Pallas kernel.
+
+Both GPU back ends use this table, and expand any other operation by kernel/math.
+"""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
-from fusedsl.backends.gpu import arithmetic, elementary, floats, interpreted, mended
+from fusedsl.backends.gpu import arithmetic, interpreted
+from fusedsl.backends.gpu.ptx import ptx
 from fusedsl.ir.dtypes import FLOATS, DType, widened
+from fusedsl.kernel.math.exact import long_remainder
+from fusedsl.kernel.math.expansions import expand
+from fusedsl.kernel.math.lanes import Feature, Lanes
 from fusedsl_primitives import plain_settings
 
-Rule = Callable[[Sequence[jax.Array], DType, bool], jax.Array]
+Rule = Callable[[Sequence[jax.Array], DType, bool], jax.Array]  # the flag is for the interpreter
 Function = Callable[..., jax.Array]
+
+# The functions that Pallas takes from NVIDIA's libdevice, and that are accurate enough there.
+LIBDEVICE = ["rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "tan", "atan2"]
+LIBDEVICE += ["sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh"]
 
 
 def apply(
     operation: str, operands: Sequence[jax.Array], dtype: DType, interpret: bool
 ) -> jax.Array:
     """Trace `operation` on operands of one shape. `dtype` is the result's."""
-    return RULES[operation]([floats.staged(x) for x in operands], dtype, interpret)
+    operands = [arithmetic.stage(x) for x in operands]
+    if operation in RULES:
+        return RULES[operation](operands, dtype, interpret)
+    return expand(operation, [_Tile(x, interpret) for x in operands]).raw
 
 
 @functools.lru_cache(maxsize=4096)
 def trace_for_device(
     operation: str, operands: tuple[DType, ...], result: DType, shape: tuple[int, ...]
 ) -> Any:
-    """Returns a rule's closed jaxpr, in which a back end has to replace each `ptx_p`.
+    """Return a rule's closed jaxpr, in which a back end has to replace each `ptx_p`.
 
     The types alone decide whether it is traced with 64 bits, so the caller's mode cannot matter.
     """
@@ -36,38 +54,49 @@ def trace_for_device(
         return jax.make_jaxpr(lambda *xs: apply(operation, xs, result, interpret=False))(*types)
 
 
+@dataclass(frozen=True)
+class _Tile(Lanes):
+    """A Pallas value as an expansion sees it."""
+
+    interpret: bool
+
+    def constant(self, value: float) -> jax.Array:
+        return lax.full_like(self.raw, value)
+
+    def apply(self, operation: str, operands: Sequence[jax.Array], dtype: DType) -> jax.Array:
+        return apply(operation, operands, dtype, self.interpret)
+
+    def has(self, feature: Feature) -> bool:
+        return not self.interpret and feature in ("exact_fma", "subnormals")
+
+    def look_up(self, name: str, table: Sequence[int]) -> Lanes:
+        entries = jnp.stack([lax.full((), x, self.dtype) for x in table])  # Pallas takes no table
+        return self.wrap(entries[self.raw])
+
+    def count_down(self, step: Callable[..., tuple[Lanes, Lanes]], state: Lanes) -> Lanes:
+        def on_arrays(carries: list[jax.Array]) -> list[jax.Array]:
+            return [x.raw for x in step(*map(self.wrap, carries))]
+
+        carries = lax.while_loop(lambda xs: xs[0].max() > 0, on_arrays, [self.raw, state.raw])
+        return self.wrap(carries[1])
+
+
 def _direct(function: Function) -> Rule:
-    """A function that works on every type as it is."""
+    """Make the rule of a function that works on every type as it is."""
     return lambda operands, dtype, interpret: function(*operands)
 
 
 def _exact(function: Function) -> Rule:
-    """A function that halves compute in float32, and whose result needs no rounding."""
+    """Make the rule of a function that 16-bit floats compute in float32, with no rounding."""
     return lambda operands, dtype, interpret: function(*_widen(operands)).astype(dtype)
 
 
-def _rounded(function: Function) -> Rule:
-    """A function that halves compute in float32 and round."""
-    return _either(function, function)
-
-
-def _either(on_device: Function, in_interpreter: Function) -> Rule:
-    return _rounded_by_mode(
-        lambda *xs, interpret: (in_interpreter if interpret else on_device)(*xs)
-    )
-
-
-def _on_plain_operands(function: Function) -> Rule:
-    """A function that XLA:CPU gets wrong for subnormals or signalling NaNs."""
-    return _either(function, lambda *xs: function(*map(mended.plain, xs)))
-
-
-def _rounded_by_mode(function: Function) -> Rule:
-    """A rounded function that is told whether it is being interpreted."""
+def _rounded(on_device: Function, in_interpreter: Function) -> Rule:
+    """Make the rule of a function that 16-bit floats compute in float32, and round."""
 
     def rule(operands: Sequence[jax.Array], dtype: DType, interpret: bool) -> jax.Array:
-        result = function(*_widen(operands), interpret=interpret).astype(dtype)
-        return floats.pinned(result) if interpret and dtype in FLOATS else result
+        result = (in_interpreter if interpret else on_device)(*_widen(operands)).astype(dtype)
+        return arithmetic.block_xla_rewrites(result) if interpret and dtype in FLOATS else result
 
     return rule
 
@@ -76,27 +105,49 @@ def _widen(operands: Sequence[jax.Array]) -> list[jax.Array]:
     return [x.astype(widened(x.dtype)) for x in operands]
 
 
+def _from_libdevice(name: str) -> Rule:
+    def in_interpreter(*operands: jax.Array) -> jax.Array:
+        if function := interpreted.xla_function(name, operands[0].dtype):
+            return function(*operands)
+        return expand(name, [_Tile(x, interpret=True) for x in operands]).raw
+
+    return _rounded(getattr(lax, name), in_interpreter)
+
+
+def _divide(operands: Sequence[jax.Array], dtype: DType, interpret: bool) -> jax.Array:
+    if dtype not in FLOATS:
+        return arithmetic.integer_divide(*operands)
+    return _rounded(partial(ptx, "div.rn"), interpreted.divide)(operands, dtype, interpret)
+
+
+def _remainder(operands: Sequence[jax.Array], dtype: DType, interpret: bool) -> jax.Array:
+    if dtype not in FLOATS:
+        return arithmetic.integer_remainder(*operands)
+    # A tile cannot branch around the long division, so the shortcut before it would only add work.
+    return long_remainder(*(_Tile(x, interpret) for x in _widen(operands))).raw.astype(dtype)
+
+
+def _fma(operands: Sequence[jax.Array], dtype: DType, interpret: bool) -> jax.Array:
+    x, y, z = operands
+    return x * y + z if interpret else ptx("fma.rn", x, y, z)
+
+
 RULES: dict[str, Rule] = {
     "convert": lambda xs, dtype, interpret: arithmetic.convert(xs[0], dtype, interpret),
-    "bitcast": lambda xs, dtype, interpret: floats.bitcast(xs[0], dtype),
+    "bitcast": lambda xs, dtype, interpret: arithmetic.bitcast(xs[0], dtype),
     "select": _direct(lax.select),
     "neg": _direct(arithmetic.negate),
     "abs": _direct(arithmetic.absolute),
     "sign": _exact(arithmetic.sign),
-    "add": _either(lax.add, interpreted.add),
-    "sub": _either(lax.sub, interpreted.sub),
-    "mul": _either(lax.mul, interpreted.mul),
+    "add": _rounded(lax.add, interpreted.add),
+    "sub": _rounded(lax.sub, interpreted.sub),
+    "mul": _rounded(lax.mul, interpreted.mul),
     "mulhi": _direct(arithmetic.multiply_high),
-    "div": _rounded_by_mode(arithmetic.divide),
-    "rem": _exact(arithmetic.remainder),
+    "div": _divide,  # Pallas's own is approximate
+    "rem": _remainder,
     "max": _exact(arithmetic.maximum),
     "min": _exact(arithmetic.minimum),
-    "eq": _exact(lax.eq),
-    "ne": _exact(lax.ne),
-    "lt": _exact(lax.lt),
-    "le": _exact(lax.le),
-    "gt": _exact(lax.gt),
-    "ge": _exact(lax.ge),
+    **{name: _exact(getattr(lax, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "not": _direct(arithmetic.invert),
     "and": _direct(lax.bitwise_and),
     "or": _direct(lax.bitwise_or),
@@ -104,39 +155,12 @@ RULES: dict[str, Rule] = {
     "shift_left": _direct(arithmetic.shift_left),
     "shift_right_logical": _direct(arithmetic.shift_right_logical),
     "shift_right_arithmetic": _direct(arithmetic.shift_right_arithmetic),
-    "population_count": _direct(arithmetic.population_count),
-    "clz": _direct(arithmetic.count_leading_zeros),
-    "is_finite": _exact(arithmetic.is_finite),
+    "is_finite": _exact(lambda x: abs(x) < math.inf),
     "floor": _exact(lax.floor),
     "ceil": _exact(lax.ceil),
-    "round_even": _exact(arithmetic.round_even),
-    "round_away": _exact(arithmetic.round_away),
-    "nextafter": _direct(arithmetic.next_after),
-    "sqrt": _rounded_by_mode(floats.sqrt),
-    "rsqrt": _on_plain_operands(lax.rsqrt),
-    "cbrt": _on_plain_operands(lax.cbrt),
-    "exp": _either(lax.exp, interpreted.exp),
-    "exp2": _either(lax.exp2, interpreted.exp2),
-    "expm1": _either(lax.expm1, interpreted.expm1),
-    "log": _on_plain_operands(lax.log),
-    "log2": _rounded_by_mode(elementary.log2),
-    "log1p": _either(lax.log1p, interpreted.log1p),
-    "pow": _either(lax.pow, mended.power),
-    "logistic": _rounded_by_mode(elementary.logistic),
-    "tanh": _either(lax.tanh, interpreted.tanh),
-    "sinh": _either(lax.sinh, interpreted.sinh),
-    "cosh": _either(lax.cosh, interpreted.cosh),
-    "asinh": _rounded(lax.asinh),
-    "acosh": _rounded(lax.acosh),
-    "atanh": _either(lax.atanh, interpreted.atanh),
-    "sin": _either(lax.sin, mended.sin),
-    "cos": _either(lax.cos, mended.cos),
-    "tan": _either(lax.tan, mended.tan),
-    "asin": _either(lax.asin, interpreted.asin),
-    "acos": _rounded(lax.acos),
-    "atan": _either(lax.atan, mended.atan),
-    "atan2": _on_plain_operands(lax.atan2),
-    "erf": _rounded_by_mode(elementary.erf),
-    "erfc": _rounded_by_mode(elementary.erfc),
-    "erf_inv": _rounded_by_mode(elementary.erf_inv),
+    "sqrt": _rounded(partial(ptx, "sqrt.rn"), lax.sqrt),  # libdevice's is approximate
+    **{name: _from_libdevice(name) for name in LIBDEVICE},
+    # Only expansions emit these.
+    "fma": _fma,
+    "general_pow": _rounded(lax.pow, interpreted.power),
 }

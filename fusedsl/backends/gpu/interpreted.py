@@ -1,53 +1,71 @@
-"""The interpreter's stand-ins for the device's sums and elementary functions.
+"""The interpreter's stand-ins for the device's arithmetic.
 
-Left alone it would use XLA:CPU's functions, which are more than 4 ulp off in some version of JAX.
+The interpreter runs under XLA:CPU, which rewrites arithmetic, and some of whose elementary
+functions are more than 4 ulp off in some version of JAX. Those are expanded by kernel/math.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fusedsl.backends import polynomials
-from fusedsl.backends.gpu.floats import bitcast, multiply_add, pinned, times_sign
-from fusedsl.backends.gpu.series import (
-    at_most,
-    expm1_near_zero,
-    nearest_exponent,
-    polynomial,
-    power_of_two,
-)
-from fusedsl.backends.polynomials import LOG_2, LOG_2_PIECES
-from fusedsl.ir.dtypes import FLOATS, SIGNED, DType
+from fusedsl.backends.gpu.arithmetic import bitcast
+from fusedsl.ir.dtypes import F64, FLOATS, SIGNED, DType
+
+_ACCURATE = ("rsqrt", "cbrt", "log", "asinh", "acosh", "acos", "atan2")
+_ACCURATE_IN_FLOAT32 = ("sin", "cos", "tan")  # glibc loses 17 bits at some large float64 angles
+
+
+def xla_function(name: str, dtype: DType) -> Callable[..., jax.Array] | None:
+    """Return XLA:CPU's elementary function, or None if it would break the promise."""
+    if name in _ACCURATE or (name in _ACCURATE_IN_FLOAT32 and dtype != F64):
+        return lambda *operands: getattr(lax, name)(*map(_for_libm, operands))
+    return None
+
+
+def _for_libm(x: jax.Array) -> jax.Array:
+    """Flush a subnormal, which the C library expects to compute with, and make any NaN quiet."""
+    return lax.select(abs(x) >= jnp.finfo(x.dtype).tiny, x, x * 0.0)
+
+
+def power(x: jax.Array, y: jax.Array) -> jax.Array:
+    """Return x ** y, hiding any constant operand, for which XLA would choose another formula."""
+    x, y = _for_libm(x), _for_libm(y)
+    # A NaN of the other operand is passed on, but not where it would spoil `1 ** y` or `x ** 0`.
+    return lax.pow(lax.select((y == y) | (x == 1), x, y), lax.select((x == x) | (y == 0), y, x))
+
+
+def divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    return x / jnp.where(x == x, y, math.nan)  # a divisor that depends on x has no reciprocal
 
 
 def add(x: jax.Array, y: jax.Array) -> jax.Array:
-    return lax.add(*_entangled(x, y))
+    return lax.add(*_hide_constants(x, y))
 
 
 def sub(x: jax.Array, y: jax.Array) -> jax.Array:
-    return lax.sub(*_entangled(x, y))
+    return lax.sub(*_hide_constants(x, y))
 
 
 def mul(x: jax.Array, y: jax.Array) -> jax.Array:
-    """Multiplies integers as unsigned ones, since XLA holds that no square wraps below zero."""
+    """Multiply integers as unsigned ones, since XLA holds that no square wraps below zero."""
     if x.dtype not in SIGNED:
         return lax.mul(x, y)
     unsigned = jnp.dtype(f"u{x.dtype}")
     return bitcast(lax.mul(bitcast(x, unsigned), bitcast(y, unsigned)), x.dtype)
 
 
-def _entangled(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Neither is a constant to XLA, which drops the addition of a zero whatever its sign."""
+def _hide_constants(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Make each operand depend on the other, since XLA drops the addition of either zero."""
     if x.dtype not in FLOATS:
         return x, y
     return lax.select(y == y, x, y), lax.select(x == x, y, x)
 
 
 def contract(factors: Sequence[jax.Array], summed: Sequence[int], dtype: DType) -> jax.Array:
-    """Term by term. XLA:CPU's order depends on the tile's shape, which differs between kernels.
+    """Return a matmul summed term by term, since XLA:CPU's order depends on the tile's shape.
 
     Two sums take turns, since one chain of roundings would be less exact than XLA:CPU's.
     """
@@ -56,82 +74,7 @@ def contract(factors: Sequence[jax.Array], summed: Sequence[int], dtype: DType) 
     )
 
     def add_term(k: jax.Array, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        return sums[1], multiply_add(left[k][:, None], right[k], sums[0], interpret=True)
+        return sums[1], left[k][:, None] * right[k] + sums[0]
 
     zeros = jnp.zeros((left.shape[1], right.shape[1]), dtype)
     return lax.add(*lax.fori_loop(0, len(left), add_term, (zeros, zeros)))
-
-
-def exp(x: jax.Array) -> jax.Array:
-    n, rest = _reduce(x)
-    return _scale(1 + rest, n)
-
-
-def exp2(x: jax.Array) -> jax.Array:
-    x = _clamp(x, 1.0)
-    n = lax.floor(x + 0.5)
-    return _scale(1 + expm1_near_zero(pinned((x - n) * LOG_2), interpret=True), n)
-
-
-def expm1(x: jax.Array) -> jax.Array:
-    n, rest = _reduce(x)
-    power = power_of_two(n)
-    moderate = jnp.where(n == 0, times_sign(abs(rest), x), power * rest + (power - 1))
-    return lax.select(abs(n) < 64, moderate, _scale(1 + rest, n) - 1)
-
-
-def tanh(x: jax.Array) -> jax.Array:
-    u = pinned(expm1(2 * at_most(abs(x), 20.0)))
-    return times_sign(u / (u + 2), x)
-
-
-def sinh(x: jax.Array) -> jax.Array:
-    size = abs(x)
-    near_zero = size + size * (size * size * polynomial(polynomials.SINH, x * x, interpret=True))
-    half = _half_exp(size)
-    return times_sign(lax.select(size < 1, near_zero, half - 0.25 / half), x)
-
-
-def cosh(x: jax.Array) -> jax.Array:
-    half = _half_exp(abs(x))
-    return half + 0.25 / half
-
-
-def log1p(x: jax.Array) -> jax.Array:
-    u = pinned(1 + x)
-    lost = (x - (u - 1)) / u  # NaN where the logarithm is infinite
-    return lax.select(u == 1, x, lax.log(u) + jnp.where(lost > -1, lost, 0.0))
-
-
-def atanh(x: jax.Array) -> jax.Array:
-    size = abs(x)
-    return times_sign(0.5 * log1p(2 * size / (1 - size)), x)
-
-
-def asin(x: jax.Array) -> jax.Array:
-    return lax.select(abs(x) < math.sqrt(jnp.finfo(x.dtype).eps), x, lax.asin(x))
-
-
-def _half_exp(x: jax.Array) -> jax.Array:
-    n, rest = _reduce(x)
-    return _scale(1 + rest, n - 1)
-
-
-def _clamp(x: jax.Array, doubling: float) -> jax.Array:
-    """Limit `x` to where the result has long been 0 or infinite, but n is still small."""
-    limit = 1.5 * jnp.finfo(x.dtype).maxexp * doubling
-    return lax.clamp(jnp.full_like(x, -limit), x, jnp.full_like(x, limit))
-
-
-def _reduce(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """exp(x) = 2^n (1 + rest)"""
-    x = _clamp(x, LOG_2)
-    n = nearest_exponent(x)
-    high, low = LOG_2_PIECES[x.dtype]
-    return n, expm1_near_zero((x - n * high) - n * low, interpret=True)
-
-
-def _scale(x: jax.Array, n: jax.Array) -> jax.Array:
-    """x * 2^n, also where 2^n is not representable."""
-    half = lax.floor(n * 0.5)
-    return x * power_of_two(half) * power_of_two(n - half)

@@ -15,7 +15,7 @@ ptx_p.def_abstract_eval(lambda first, *_, text, constraints: first)
 
 
 def ptx(instruction: str, *operands: jax.Array) -> jax.Array:
-    """Applies an instruction such as "div.rn" to floats of one shape and type."""
+    """Apply an instruction such as "div.rn" to floats of one shape and type."""
     dtype, count = operands[0].dtype, len(operands) + 1
     registers = ", ".join(f"${number}" for number in range(count))
     text = f"{instruction}.f{8 * dtype.itemsize} {registers};"

@@ -1,4 +1,4 @@
-"""Applies the GPU's elementwise rules inside a Mosaic GPU kernel, one primitive at a time.
+"""The GPU's elementwise rules inside a Mosaic GPU kernel, replayed one primitive at a time.
 
 So the two back ends compute the same bits, which matters when they share a program. Mosaic's own
 arithmetic on floats would fuse products into sums, and it lacks most elementary functions.
@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from fusedsl.backends.gpu.elementwise import trace_for_device
+from fusedsl.backends.gpu.elementwise import LIBDEVICE, RULES, trace_for_device
 from fusedsl.backends.gpu.ptx import ptx_p
 from fusedsl.ir.dtypes import F32, FLOATS, DType
+from fusedsl.kernel.math.expansions import EXPANSIONS
 from fusedsl_primitives import bind, flatten, mosaic, replay
 
 # Primitives to which Mosaic gives JAX's meaning.
@@ -22,21 +23,21 @@ _ON_ANY = {"select_n", "bitcast_convert_type", "eq", "ne", "lt", "le", "gt", "ge
 _ON_BITS = {"add", "sub", "mul", "neg", "and", "or", "xor", "not", "shift_left"}
 _ON_BITS |= {"shift_right_logical", "shift_right_arithmetic"}
 
-_SAME_NAME = ["floor", "ceil", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p", "atan2"]
-_SAME_NAME += [a + f + h for a in ("", "a") for f in ("sin", "cos", "tan") for h in ("", "h")]
 _ON_FLOAT32: dict[str, mosaic.Instruction] = {
-    **{name: mosaic.library(name) for name in _SAME_NAME},
+    **{name: mosaic.library(name) for name in ("floor", "ceil", *LIBDEVICE)},
     **{
         name: mosaic.assembly(f"{name}.rn.f32 $0, $1, $2;", "=f,f,f")
         for name in ("add", "sub", "mul")
     },
     "abs": mosaic.library("absf"),
-    "neg": mosaic.assembly("neg.f32 $0, $1;", "=f,f"),
     "pow": mosaic.library("powf"),
 }
 
 
 def supports(operation: str, operands: tuple[DType, ...], result: DType) -> bool:
+    """Tell whether the operation has a rule, all of whose primitives Mosaic GPU can run."""
+    if operation not in RULES and operation not in EXPANSIONS:
+        return False
     equations = _rule(operation, operands, result).eqns
     return all(_instruction(eqn) is not None or _is_native(eqn) for eqn in equations)
 
@@ -48,7 +49,7 @@ def apply(
     layout: Any,
     fill: Callable[[jax.Array], jax.Array],
 ) -> jax.Array:
-    """`fill` makes a tile of a scalar."""
+    """Trace `operation` on operands of one layout. `fill` makes a tile of a scalar."""
     rule = _rule(operation, tuple(x.dtype for x in operands), dtype)
 
     def on_tiles(eqn: JaxprEqn, *given: Any) -> list[jax.Array]:

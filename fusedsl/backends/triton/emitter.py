@@ -1,6 +1,4 @@
-"""From a Kernel to a Pallas kernel for Triton. A tile is a block, and every access is masked."""
-
-from __future__ import annotations
+"""Translates a kernel to Pallas for Triton. A tile is a block, and every access is masked."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,11 +9,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from fusedsl.backends.gpu import interpreted
-from fusedsl.backends.gpu.floats import bitcast
+from fusedsl.backends.gpu.arithmetic import bitcast
 from fusedsl.backends.gpu.folds import fold_axis
-from fusedsl.backends.pallas import Emitter, index_type, resized
-from fusedsl.backends.triton.elementwise import apply, sealed
-from fusedsl.backends.triton.legalizing import TritonKernel
+from fusedsl.backends.gpu.pallas import Emitter, index_type, resized
+from fusedsl.backends.triton.elementwise import apply, block_triton_rewrites
+from fusedsl.backends.triton.passes.launch import TritonKernel
 from fusedsl.ir.dtypes import I64, U64, DType
 from fusedsl.ir.nodes import Literal
 from fusedsl.kernel import nodes
@@ -40,11 +38,8 @@ def launch(
         name=name,
     )
     given = zip(operands, kernel.inputs, strict=True)
-    results = zip(
-        call(*(resized(x.reshape(-1), (_length(b),)) for x, b in given)),
-        kernel.outputs,
-        strict=True,
-    )
+    arrays = [resized(x.reshape(-1), (_length(buffer),)) for x, buffer in given]
+    results = zip(call(*arrays), kernel.outputs, strict=True)
     return [resized(flat, (b.size,)).reshape(b.shape) for flat, b in results]
 
 
@@ -54,20 +49,27 @@ def _needs_x64(kernel: TritonKernel) -> bool:
 
 
 def _length(buffer: Buffer) -> int:
-    """Pallas narrows offsets to 32 signed bits unless an array has more than 2^32 bytes."""
+    """Return the length to pass: Pallas narrows offsets to int32 unless it has over 2^32 bytes."""
     return 2**32 + 1 if buffer.size > 2**31 and buffer.nbytes <= 2**32 else buffer.size
+
+
+def _finished_matmuls(kernel: TritonKernel) -> set[Value]:
+    """Find matmuls of one K tile. Triton would start their sums from whatever is added later."""
+    computes = (s for s in nodes.walk(kernel.body) if isinstance(s, nodes.Compute))
+    sums = (compute for compute in computes if compute.operation == "add")
+    return {s for s in sums if set(map(type, s.operands)) == {nodes.Contract, nodes.Constant}}
 
 
 class _TritonEmitter(Emitter):
     def __init__(self, kernel: TritonKernel, refs: Sequence[Any], interpret: bool) -> None:
         super().__init__(kernel, pl.program_id(0))
-        self.interpret, self.sealed = interpret, kernel.sealed
+        self.interpret, self.sealed = interpret, _finished_matmuls(kernel)
         self.refs = dict(zip([*kernel.inputs, *kernel.outputs], refs, strict=True))
 
     def statement(self, statement: Statement) -> None:
         super().statement(statement)
         if isinstance(statement, Value) and statement in self.sealed and not self.interpret:
-            self.values[statement] = sealed(self.values[statement])
+            self.values[statement] = block_triton_rewrites(self.values[statement])
 
     def constant(self, literal: Literal) -> jax.Array:
         if literal.dtype == U64:  # Pallas cannot lower an integer of 2^63 or more
@@ -83,24 +85,26 @@ class _TritonEmitter(Emitter):
         return fold_axis(operation, block, axis, self.interpret)
 
     def contract(
-        self, product: nodes.Contract, factors: Sequence[jax.Array], summed: Sequence[int]
+        self, matmul: nodes.Contract, operands: Sequence[jax.Array], summed: Sequence[int]
     ) -> jax.Array:
         if self.interpret:
-            return interpreted.contract(factors, summed, product.dtype)
-        return super().contract(product, factors, summed)
+            return interpreted.contract(operands, summed, matmul.dtype)
+        return super().contract(matmul, operands, summed)
 
     def load(self, load: nodes.Load) -> jax.Array:
-        offsets, mask = self._addressed(load)
+        offsets, mask = self._offsets_and_mask(load)
         other = None if mask is None else jnp.zeros(offsets.shape, load.dtype)
         return plt.load(self.refs[load.buffer].at[offsets], mask=mask, other=other)
 
     def store(self, store: nodes.Store, block: jax.Array) -> None:
-        offsets, mask = self._addressed(store)
+        offsets, mask = self._offsets_and_mask(store)
         if mask is not None and self.interpret:
             # The interpreter writes old values back in masked lanes, over what other lanes store.
             offsets = jnp.where(mask, offsets, store.buffer.size)
         plt.store(self.refs[store.buffer].at[offsets], block, mask=mask)
 
-    def _addressed(self, access: nodes.Load | nodes.Store) -> tuple[jax.Array, jax.Array | None]:
-        mask = self.holds(access.predicate, access.tile) if access.predicate.margins else None
+    def _offsets_and_mask(
+        self, access: nodes.Load | nodes.Store
+    ) -> tuple[jax.Array, jax.Array | None]:
+        mask = self.holds(access.predicate, access.tile) if access.predicate.constraints else None
         return self.index(access.offset, access.tile), mask

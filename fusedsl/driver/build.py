@@ -1,0 +1,161 @@
+"""The way into the compiler: chooses a back end, sets up a job, and builds its kernels."""
+
+from collections.abc import Callable
+from contextvars import copy_context
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Jaxpr
+
+import fusedsl_primitives as primitives
+from fusedsl import compiler
+from fusedsl.backends.base import Backend
+from fusedsl.backends.registry import choose_backend
+from fusedsl.driver.recovery.boundaries import Recovery
+from fusedsl.errors import FusionError, Refusal
+from fusedsl.frontend.importer import ImportedJaxpr, has_known_shapes, import_whole
+from fusedsl.ir.fusion import Fusion
+from fusedsl.placement.choose import Setting
+from fusedsl.program.calls import KernelCall
+from fusedsl.program.job import Job
+from fusedsl.program.overwriting import run_after_caller
+from fusedsl.program.program import Program
+from fusedsl.support import switches
+from fusedsl.support.options import Options
+from fusedsl_primitives import Loop, Site
+
+_AUTOMATIC = "scheduled automatically: the Fusion's own schedule is only for a plain call of it"
+_FAILED_TO_BUILD: set[tuple[str, str]] = set()  # fusions' names, with their platforms
+
+
+@dataclass(frozen=True, eq=False)
+class UserFusion:
+    """A Fusion with a schedule or aliases, for one call's shapes, as the primitive carries it."""
+
+    fusion: Fusion
+    name: str  # of the primitive's fusion, until a transformation renames that
+
+    def fusion_for(self, jaxpr: Jaxpr, name: str) -> Fusion | None:
+        """Return a copy to compile, or None if `jaxpr` is transformed or has lost results."""
+        ends = ((jaxpr.invars, self.fusion.inputs), (jaxpr.outvars, self.fusion.outputs))
+        if name != self.name or any(len(atoms) != len(tensors) for atoms, tensors in ends):
+            return None
+        fusion = self.fusion.copy()
+        fusion.name = name
+        if any(x.size == 0 for expr in fusion.exprs() for x in (*expr.inputs, *expr.outputs)):
+            fusion.schedule = []  # only the passes know what to do with empty arrays
+        return fusion
+
+
+class Request(NamedTuple):
+    """All that a compilation depends on, beside its jaxpr."""
+
+    name: str
+    options: Options
+    site: Site
+    loop: Loop | None
+    user_fusion: UserFusion | None
+
+
+def program_for(jaxpr: Jaxpr, request: Request) -> Program:
+    """Return the program as it would run. Its kernels are built only if some have failed to."""
+    return _compile(jaxpr, request, (request.name, request.site.platform) in _FAILED_TO_BUILD)
+
+
+def build(jaxpr: Jaxpr, request: Request) -> Callable[..., list[Any]]:
+    """Return the program as a JAX function, with its kernels built."""
+    name, options, site, *_ = request
+    program = program_for(jaxpr, request)
+    if not options.strict and not _can_build(program):
+        _FAILED_TO_BUILD.add((name, site.platform))
+        program = program_for(jaxpr, request)
+    if switches.is_on(switches.CHECK) and program.kernel_calls and not site.is_exported:
+        from fusedsl.checking.runtime_check import with_runtime_check
+
+        left = () if options.strict else range(len(jaxpr.eqns))
+        source = None if options.passes else jaxpr
+        return with_runtime_check(program, source, left, on_gpu=site.platform != "cpu")
+    waiting = [pair.operand for pair in site.overwrites if pair.waits]
+    return partial(run_after_caller, program, waiting) if waiting else program
+
+
+def study(jaxpr: Jaxpr, options: Options, loop: Loop | None) -> ImportedJaxpr | None:
+    """Import and place a jaxpr while it is traced, for the device that it will likely run on.
+
+    Return None if it will get no kernels. Another device would only make some choices slower.
+    """
+    platform = {"cpu": "cpu", "triton": "cuda", "mosaic": "cuda"}.get(options.backend or "")
+    try:
+        backend = choose_backend(options, platform or jax.default_backend())
+    except FusionError:  # a mistake of the user's, which is for the compiler to raise
+        return None
+    if isinstance(backend, Refusal) or not has_known_shapes(jaxpr):
+        return None
+    return copy_context().run(Setting(backend.target, options.strict, loop).study, jaxpr)
+
+
+def _can_build(program: Program) -> bool:
+    """Build the final kernels. To build each as it is made would also build those replaced."""
+    distinct = {call.run: call for call in program.calls if isinstance(call, KernelCall)}
+    try:
+        for call in distinct.values():
+            call.members[0].backend.build(call.run, call.inputs)
+    except Exception:  # it will be met again, inside the boundary that it belongs to
+        return False
+    return True
+
+
+@primitives.cached_by_jaxpr
+def _compile(jaxpr: Jaxpr, request: Request, builds_at_once: bool) -> Program:
+    name, options, site, loop, user = request
+    strict_lines = set(map(primitives.user_location, filter(primitives.is_strict, jaxpr.eqns)))
+    strict = options.strict or (options.backend != "xla" and bool(strict_lines))
+    backend = _backend_for(options, site, strict)
+    if isinstance(backend, Refusal):
+        refusal = replace(backend, is_forbidden=strict)
+        return _check_strictness(import_whole(jaxpr, name, refusal), options)
+    job = Job(
+        name,
+        backend,
+        options,
+        site,
+        # Of a loop outside the fused function, only its carry shows.
+        loop=loop or (Loop() if any(pair.is_carry for pair in site.overwrites) else None),
+        user_fusion=user.fusion_for(jaxpr, name) if user and not site.is_partitioned else None,
+        is_strict=strict,
+        needs_bitwise_match=any(map(primitives.is_rematerialized, jaxpr.eqns)),
+        # The kernels of shards are made while XLA compiles, when it is too late to begin again.
+        builds_at_once=builds_at_once or (site.is_partitioned and not options.strict),
+        recover=Recovery(strict_lines),
+    )
+    if options.autotune:
+        from fusedsl.tuning.autotune import fastest_variant
+
+        job = replace(job, choose_variant=fastest_variant)
+    # In a context of its own, so that no interrupt can leave a FusionGuard active.
+    program = _check_strictness(copy_context().run(compiler.compile_jaxpr, jaxpr, job), options)
+    if user and user.fusion.schedule and job.user_fusion is None:
+        for call in program.fusion.container.of(KernelCall):
+            call.report = replace(call.report, note=call.report.note or _AUTOMATIC)
+    return program
+
+
+def _backend_for(options: Options, site: Site, strict: bool) -> Backend | Refusal:
+    backend = choose_backend(options, site.platform, site.card)
+    if isinstance(backend, Refusal):
+        return backend
+    if site.is_exported and not strict:
+        return Refusal("what is exported should load anywhere", "strict=True exports the kernels")
+    return backend if site.obstacle is None else Refusal(*site.obstacle)
+
+
+def _check_strictness(fusion: Fusion, options: Options) -> Program:
+    """Return a Fusion of calls as a program, or raise if it leaves to XLA what it must not."""
+    program = Program(fusion)
+    for fallback, call in zip(program.fallbacks, program.xla_calls, strict=True):
+        if options.strict or call.refusal.is_forbidden:
+            part = "" if options.strict else "a function inside "
+            raise fallback.under_strict(part + fusion.name)
+    return program

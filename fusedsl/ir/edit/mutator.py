@@ -1,0 +1,222 @@
+"""Visitors call one method for each kind of node, and mutators so change a Fusion in place.
+
+Statements never change: those that read a new value are rebuilt.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fusedsl.errors import FusionError
+from fusedsl.ir.edit.attributes import read_by, substitute, vals_in, with_counterparts
+from fusedsl.ir.extent import Scalar, combine, formulas_behind, kind_of, may_match
+from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, Val, exprs_behind, located_at
+from fusedsl.ir.tensor import TensorView, define
+
+
+class Visitor:
+    """Calls `visit_<Class>`, for a node's class or the nearest base that has one, or ignores it."""
+
+    def visit(self, node: Any, *arguments: Any) -> Any:
+        for kind in type(node).__mro__:
+            if handler := getattr(self, f"visit_{kind.__name__}", None):
+                return handler(node, *arguments)
+        return self.unhandled(node)
+
+    def unhandled(self, node: Any) -> Any:
+        return None
+
+
+class StrictVisitor(Visitor):
+    """A Visitor that must have a handler for every node that it meets."""
+
+    def unhandled(self, node: Any) -> Any:
+        raise FusionError(f"{type(self).__name__} has no visit_{type(node).__name__} for {node}")
+
+
+class Mutator(Visitor):
+    """A pass: call it on a Fusion.
+
+    It visits the expressions that the outputs need, producers first, each with its operands already
+    replaced. A handler returns what replaces the results, or None to keep them.
+    """
+
+    original: Expr  # the expression being visited, as it was before its operands were replaced
+
+    def register(self, old: Val, new: Any) -> None:
+        """Let whatever reads `old` read `new` instead, bar what `new` is computed from."""
+        _check_replacement(old, new)
+        self._registered[old] = new
+
+    def mutated(self, val: Any) -> Any:
+        """Return what has replaced `val` in the present or the last call, or else `val`."""
+        return self._mutation.current(val) if hasattr(self, "_mutation") else val
+
+    def __call__(self, fusion: Fusion) -> Fusion:
+        if not isinstance(fusion, Fusion):
+            raise FusionError(f"{type(self).__name__} takes a Fusion, not {type(fusion).__name__}")
+        mark = fusion.mark()
+        self._mutation = _Mutation(fusion, self, self._registered)
+        try:
+            with FusionGuard(fusion):
+                self._mutation.run()
+        except BaseException:
+            fusion.rollback(mark)
+            del self._mutation
+            raise
+        finally:
+            self._registered.clear()
+        return fusion
+
+    @property
+    def _registered(self) -> dict[Any, Any]:
+        """Return the pending replacements. A subclass need not call `super().__init__`."""
+        return vars(self).setdefault("_replacements", {})
+
+
+class StrictMutator(Mutator, StrictVisitor):
+    """A Mutator that must have a handler for every expression that it meets."""
+
+
+def _check_replacement(old: Any, new: Any) -> None:
+    if isinstance(old, TensorView) and isinstance(new, TensorView):
+        if old.dtype != new.dtype or not may_match(old.shape, new.shape):
+            raise FusionError(f"{new.signature} cannot replace {old.signature}: the types differ")
+    elif not isinstance(old, Scalar) or kind_of(new) is not old.kind:
+        raise FusionError(f"{_kind(new)} cannot replace {_kind(old)}: the kinds differ")
+    for val in vals_in((old, new)):
+        old.fusion.check_owns(val, "register")
+
+
+def _kind(val: Any) -> str:
+    kind = f"{val.kind.__name__} scalar" if isinstance(val, Scalar) else type(val).__name__
+    return f"the {kind} {val!r}"
+
+
+class _Mutation:
+    def __init__(self, fusion: Fusion, visitor: Mutator, registered: dict[Any, Any]) -> None:
+        self.fusion, self.visitor, self.pending = fusion, visitor, registered
+        self.replaced: dict[Any, Any] = {}  # by registration
+        self.rebuilt: dict[Any, Any] = {}  # on new operands, or by a handler
+        self.visited: dict[Expr, Expr] = {}  # in order, each with its rebuilt form
+        self.changes_scalars = False
+        self.settled: set[Scalar] = set()  # formulas that have been rebuilt, or need not be
+
+    def run(self) -> None:
+        fusion = self.fusion
+        for val in list(self.pending):
+            fusion.check_owns(val, "register")
+        self.changes_scalars = any(isinstance(val, Scalar) for val in self.pending)
+        fusion.inputs = [self._retype_input(tensor) for tensor in fusion.inputs]
+        self._visit(fusion.exprs())
+        fusion.outputs = [self._replacement(tensor) for tensor in fusion.outputs]
+        fusion.effects = [self.visited[expr] for expr in fusion.effects]
+        if self.replaced or self.rebuilt:
+            self._tidy()
+
+    def current(self, val: Any) -> Any:
+        return self.replaced.get(val, self.rebuilt.get(val, val))
+
+    def _replacement(self, val: Any) -> Any:
+        """Return what stands for `val` now, after applying a registration that is pending."""
+        if isinstance(val, Scalar):
+            for scalar in formulas_behind(val, self.settled):  # so that no recursion goes deep
+                self._resolve(scalar)
+                self.settled.add(scalar)
+        else:
+            self._resolve(val)
+        return self.current(val)
+
+    def _resolve(self, val: Any) -> None:
+        if val in self.pending:
+            new = self.pending.pop(val)
+            if isinstance(new, TensorView) and new.definition is not None:
+                self._visit(exprs_behind([new.definition]))
+            self.replaced[val] = self.rebuilt.get(new, new)
+        elif isinstance(val, Scalar) and val.formula and val not in self.replaced:
+            formula = substitute(val.formula, self._replacement)
+            if formula != val.formula:
+                self.replaced[val] = combine(*formula)
+
+    def _retype_input(self, tensor: TensorView) -> TensorView:
+        type_ = substitute(tensor.type, self._replacement) if self.changes_scalars else tensor.type
+        if type_ != tensor.type:
+            self.rebuilt[tensor] = TensorView(self.fusion, type_)
+        return self.rebuilt.get(tensor, tensor)
+
+    def _visit(self, exprs: Iterable[Expr]) -> None:
+        for old in exprs:
+            if old in self.visited:
+                continue
+            read: Sequence[Val] = read_by(old) if self.changes_scalars else old.inputs
+            changes = [self._replacement(val) is not val for val in read]
+            if old not in self.visited:  # a replacement may have been computed from it
+                with located_at(old.location):
+                    self._handle(old, self._rebuild(old) if any(changes) else old)
+
+    def _rebuild(self, old: Expr) -> Expr:
+        if self.changes_scalars:
+            expr = with_counterparts(old, self._replacement)
+        else:
+            expr = replace(old, inputs=tuple(map(self._replacement, old.inputs)))
+        define(expr)
+        return expr
+
+    def _handle(self, old: Expr, expr: Expr) -> None:
+        self.visited[old], start = expr, self.fusion.container.end
+        self.visitor.original = old
+        answer = self.visitor.visit(expr)
+        if not self.settled.isdisjoint(self.pending):
+            self.settled.clear()
+        results = expr.outputs if answer is None else _check_results(expr, answer)
+        if expr is not old:  # the handler knows only the rebuilt results, and may register those
+            results = [self.pending.pop(tensor, tensor) for tensor in results]
+        made = self.fusion.container.since(start)
+        self.visited.update({new: new for new in [expr, *made] if isinstance(new, Expr)})
+        pairs = zip(old.outputs, results, strict=True)
+        self.rebuilt.update({before: after for before, after in pairs if after is not before})
+
+    def _tidy(self) -> None:
+        """Drop what is no longer needed, and put the rest in the order in which it was visited."""
+        fusion, placed = self.fusion, set[TensorView]()
+        if fusion.schedule:
+            fusion.set_schedule([])
+        needed = dict.fromkeys(fusion.exprs())
+        for last in [*(expr for expr in self.visited.values() if expr in needed), *needed]:
+            if last in needed:
+                for expr in exprs_behind([last], placed):
+                    for statement in (expr, *expr.outputs):
+                        fusion.container.put_last(statement)
+                    placed.update(expr.outputs)
+                    del needed[expr]
+        kept = placed | set(fusion.inputs)
+        self._carry_assumptions(kept)
+        for statement in list(fusion.container):
+            if isinstance(statement, TensorView) and statement not in kept:
+                fusion.container.remove(statement)
+                if statement.definition in fusion:
+                    fusion.container.remove(statement.definition)  # type: ignore[arg-type]
+
+    def _carry_assumptions(self, kept: set[TensorView]) -> None:
+        """Keep the assumptions about inputs and scalars, and drop those about rebuilt tensors."""
+
+        def counterpart(val: Any) -> Any:
+            if isinstance(val, Scalar):
+                return self._replacement(val)
+            return self.rebuilt.get(val, val) if val.definition is None else val
+
+        moved = substitute(tuple(self.fusion.assumptions), counterpart)
+        self.fusion.assumptions = [
+            assumption
+            for assumption in moved
+            if all(x in kept for x in assumption.values if isinstance(x, TensorView))
+        ]
+
+
+def _check_results(expr: Expr, answer: Any) -> Sequence[TensorView]:
+    results = answer if isinstance(answer, list | tuple) else [answer]
+    if len(results) != len(expr.outputs):
+        raise FusionError(f"{len(results)} values cannot replace the results of {expr}")
+    for old, new in zip(expr.outputs, results, strict=True):
+        _check_replacement(old, new)
+    return results

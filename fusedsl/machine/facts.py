@@ -1,0 +1,219 @@
+"""The facts about a machine that schedules are made from, and times are estimated from.
+
+A `Target` is a flat record, so `dataclasses.replace(target, fast_memory=1024)` describes another
+machine. The autotuner, the tests and the fuzzer all get other schedules that way.
+
+A CPU's speeds were measured on two AMD Zen 4 cores, with the programs of
+`python -m benchmarks.model`. Other CPUs get the same figures, scaled by their lanes and
+cores: a choice compares two estimates, so ratios matter and the scale hardly does.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import NamedTuple
+
+import numpy as np
+
+LINE_BYTES = 64  # in a cache line of a CPU
+PAGE_BYTES = 4096  # a CPU's hardware prefetcher stops at the end of a page
+WARPGROUP = 128  # threads of a GPU, which multiply matrices together
+
+
+class Memory(NamedTuple):
+    """One level of the memory hierarchy."""
+
+    name: str
+    capacity: float  # bytes, for all processors together
+    bytes_per_second: float  # that one processor reads and writes
+
+
+class Speeds(NamedTuple):
+    """Rates are those of one processor."""
+
+    memories: tuple[Memory, ...]  # the fastest first; the last holds everything
+    operations_per_second: float  # on 32-bit elements, in the units of `Operation.cost`
+    multiply_adds_per_second: float  # in a large float32 matmul
+    launch_seconds: float  # to start a kernel
+    wake_seconds: float  # more, to spread it over the processors
+    half_matmul_gain: float  # that its own instructions for matmuls of 16-bit floats give
+
+
+# By a feature of the CPU. The first is XLA's on 2048 x 1024 x 1024, and the second a guess.
+HALF_MATMUL_GAINS = {"avx512bf16": 2.1, "amx-bf16": 4}
+
+
+def cpu_speeds(cores: int, lanes: int, l2_bytes: int, half_matmul_gain: float) -> Speeds:
+    return Speeds(
+        memories=(
+            Memory("L2", l2_bytes * cores, 120e9),  # `x * a + y` in a loop, on 400 kB
+            Memory("L3", 32 << 20, 50e9),  # the same on 12 MB
+            Memory("main memory", math.inf, 16e9),  # the same on 200 MB
+        ),
+        operations_per_second=4e9 * lanes,  # chains of arithmetic, `exp` and `tanh`, in cache
+        multiply_adds_per_second=3.2e9 * lanes,  # 2048 x 1024 x 1024
+        launch_seconds=110e-9,  # a loop of kernels on 64 elements
+        wake_seconds=3e-6,
+        half_matmul_gain=half_matmul_gain,
+    )
+
+
+# From NVIDIA's data sheet for the H100 SXM, divided among its 132 SMs. No card has checked them.
+H100_SPEEDS = Speeds(
+    memories=(Memory("L2", 50 << 20, 40e9), Memory("main memory", math.inf, 25e9)),
+    operations_per_second=250e9,
+    multiply_adds_per_second=1900e9,  # in TF32
+    launch_seconds=3e-6,  # a guess
+    wake_seconds=0,
+    half_matmul_gain=2,
+)
+
+
+class Execution(Enum):
+    """How one program of a kernel does its work."""
+
+    # One thread runs loops over tiles of a few vectors, and keeps other values in buffers.
+    VECTOR_LOOPS = "loops over vectors"
+    # Many threads hold one large tile in their registers, and keep values nowhere else.
+    BLOCK_TILES = "one block tile a program"
+
+    def __repr__(self) -> str:  # as Python, for the scripts that reproduce an error
+        return str(self)
+
+
+@dataclass(frozen=True)
+class MatrixUnit:
+    """An instruction that multiplies an M-by-K matrix by a K-by-N one."""
+
+    operand_dtypes: tuple[str, ...]
+    m: int
+    n: int  # the least; it may take multiples
+    k: int
+    rounds_operands: bool = False  # to fewer bits than their type has
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    execution: Execution
+    processors: int  # cores or SMs
+    lanes: int  # 32-bit elements that one instruction works on
+    speeds: Speeds
+
+    # Memories, as one program sees them.
+    registers: int  # in 32-bit elements
+    l1_bytes: int
+    fast_memory: int  # bytes in the largest cache of one processor: a core's L2, or an SM's L1
+    line_bytes: int  # in a cache line
+    access_bytes: int  # the most that one thread loads or stores in one instruction
+
+    # The sizes at which the machine works well. They were set by hand, and for the GPU with no
+    # device to time them on.
+    tile_elements: int  # in a tile of the best size
+    largest_tile: int  # in elements
+    program_bytes: int  # the least work that is worth a program of its own
+    launch_bytes: int  # below this much work, a kernel's time is mostly that of starting it
+    # Each serial loop of a reduction has its own accumulator, whose error grows with its length.
+    longest_chain: int
+    busy_share: float = 1.0  # of the processors, enough to keep the memory busy
+
+    # What only some machines have.
+    shared_memory: int = 0  # bytes that a program should spend on the operands of matmuls
+    matrix_units: tuple[MatrixUnit, ...] = ()
+    warpgroups: int = 0  # how many may share the tile of a matmul
+    accumulator_bytes: int = 0  # of each warpgroup's registers, for the results of matmuls
+    streaming_bytes: int | None = None  # from this much traffic on, stores should skip the cache
+    ahead_bytes: int = 0  # how far ahead of their use inputs are prefetched
+
+    @property
+    def has_scratch(self) -> bool:
+        """Whether a program can keep values in a buffer of its own, and read them at any index.
+
+        Shared memory does not count, since only a back end's passes can address it.
+        """
+        return self.execution is Execution.VECTOR_LOOPS
+
+    @property
+    def matrix_m(self) -> int:
+        """The rows of a result that the matrix units compute at a time."""
+        return max((unit.m for unit in self.matrix_units), default=1)
+
+    @property
+    def matrix_k(self) -> int:
+        """The least K that all the matrix units take."""
+        return max((unit.k for unit in self.matrix_units), default=1)
+
+    def has_matrix_unit_for(self, dtype: np.dtype, precision: str) -> bool:
+        """Tell whether a matrix unit may multiply operands of `dtype` at JAX's `precision`."""
+        may_round = precision != "highest"
+        usable = (unit for unit in self.matrix_units if may_round or not unit.rounds_operands)
+        return any(dtype.name in unit.operand_dtypes for unit in usable)
+
+
+def cpu_target(
+    cores: int,
+    vector_bytes: int,
+    l2_bytes: int,
+    l1_bytes: int = 32 << 10,
+    half_matmul_gain: float = 1,
+) -> Target:
+    """Describe a CPU. It multiplies matrices with its vector FMA, so it lists no matrix unit."""
+    lanes = vector_bytes // 4
+    return Target(
+        name="cpu",
+        execution=Execution.VECTOR_LOOPS,
+        processors=cores,
+        lanes=lanes,
+        speeds=cpu_speeds(cores, lanes, l2_bytes, half_matmul_gain),
+        registers=(16 if vector_bytes == 32 else 32) * lanes,  # AVX2 has 16, AVX-512 and NEON 32
+        l1_bytes=l1_bytes,
+        fast_memory=l2_bytes,
+        line_bytes=LINE_BYTES,
+        access_bytes=vector_bytes,
+        tile_elements=4 * lanes,
+        largest_tile=64 * lanes,
+        program_bytes=256 << 10,
+        launch_bytes=512 << 10,
+        longest_chain=16,
+        streaming_bytes=16 << 20,
+        ahead_bytes=PAGE_BYTES,
+    )
+
+
+# An H100. Other NVIDIA cards since the A100 differ mostly in the number of SMs.
+GPU = Target(
+    name="the GPU",
+    execution=Execution.BLOCK_TILES,
+    processors=132,
+    lanes=32,
+    speeds=H100_SPEEDS,
+    registers=48 << 10,  # of an SM's 64K; the others hold addresses and temporaries
+    l1_bytes=128 << 10,  # half of the 256 KiB that it shares with shared memory
+    fast_memory=128 << 10,
+    line_bytes=128,
+    access_bytes=16,
+    tile_elements=2048,
+    largest_tile=32768,
+    program_bytes=32 << 10,
+    launch_bytes=4 << 20,
+    longest_chain=32,
+    busy_share=3 / 4,
+    shared_memory=96 << 10,  # any card has room for one such program, and an H100 for two
+    matrix_units=(  # the tensor cores, as `wgmma` drives them
+        MatrixUnit(("bfloat16", "float16"), m=64, n=8, k=16),
+        MatrixUnit(("float32",), m=64, n=8, k=8, rounds_operands=True),  # to TF32's 11 bits
+    ),
+    warpgroups=2,
+    accumulator_bytes=160 * 4 * WARPGROUP,  # 160 of a thread's 255 registers
+)
+
+
+def with_one_warpgroup(gpu: Target) -> Target:
+    """Describe `gpu` to programs of one warpgroup, which have no more threads for a larger tile."""
+    return replace(
+        gpu,
+        tile_elements=min(gpu.tile_elements, 8 * WARPGROUP),
+        largest_tile=min(gpu.largest_tile, 64 * WARPGROUP),
+        registers=min(gpu.registers, 128 * WARPGROUP),
+        warpgroups=1,
+    )

@@ -1,0 +1,172 @@
+"""The two sides that can run an equation, each with its terms for the model of time.
+
+Terms count operations on an element, as `Operation.cost` does. Those of a CPU are fitted to
+`python -m benchmarks.model`, on two AMD Zen 4 cores with jax 0.10.2 and 0.12.2. Those of a GPU are
+guesses, which no card has checked.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fusedsl.analysis.axis_map import axis_map, long_axes
+from fusedsl.ir.dtypes import HALVES
+from fusedsl.ir.fusion import Expr
+from fusedsl.ir.nodes import ElementwiseOp, FullOp, ReductionOp, ViewOp
+from fusedsl.ir.operations import OPERATIONS
+from fusedsl.machine.cost import Work
+from fusedsl.machine.facts import Execution, Target
+from fusedsl.placement.graph import Kind, Node
+from fusedsl_primitives import XLA_CPU
+
+# An operation on fewer elements takes as long as on so many: each waits for the one before.
+_LEAST_ELEMENTS = 40
+_WIDEST_IN_L1 = 256  # N, beyond which a kernel's tile of results passes through a slower cache
+
+
+@dataclass(frozen=True)
+class Side:
+    launch_seconds: float
+    per_buffer: float = 0  # seconds more, for each operand and result of a launch
+    arithmetic: float = 1  # times `Operation.cost`
+    # By the label of an expression: operations for each element, in place of the above.
+    operations: Mapping[str, float] = field(default_factory=dict)
+    random_slowdown: float = 1
+    expands_powers: bool = True  # with a constant exponent, into multiplications and roots
+    per_term: float = 1  # of a reduction
+    per_row: float = 0  # of a reduction along the last axis
+    least_vector_reduction: float = 0  # terms; fewer are plain loops, with nothing to do for a row
+    far_transpose: float = 0  # more for each element of a transpose that outgrows the fast memory
+
+    matmul_efficiency: float = 1  # of the machine's multiply-adds
+    half_matmul_gain: float = 1  # on 16-bit floats
+    least_n: int = 1  # N is padded to a multiple of this
+    packing: tuple[float, ...] = (0, 0, 0)  # for each element of the two operands and the result
+    far_packing: float = 0  # more, for a right operand in float32 that outgrows the fast memory
+    per_matrix: float = 0  # of a batch
+    largest_in_a_lane: int = 0  # M, N and K, up to which each lane can take a matrix of a batch
+    splits_k: bool = True
+
+    # These are XLA's alone.
+    widens_halves: bool = False  # a matmul without a gain works on copies in float32
+    whole_loop_bytes: float = 0  # a step, up to which a whole loop is one serial function
+    copies_for_updates: int = 0  # passes over the array, for each scatter
+
+
+_KERNEL_MOVES = {"transpose": 6, "pad": 3, "concatenate": 2, "gather": 3, "update": 3, "flip": 1}
+_XLA_MOVES = {"transpose": 25, "pad": 20, "concatenate": 10, "gather": 8, "flip": 2}
+_XLA_SLOW_FUNCTIONS = {"exp": 35, "log": 36, "log1p": 60, "expm1": 60, "logistic": 45, "sin": 90}
+_XLA_SLOW_FUNCTIONS |= {"cos": 90, "tan": 150, "erf_inv": 160, "pow": 450, "atan2": 700}
+_XLA_SLOW_FUNCTIONS |= {"rem": 950, "cbrt": 1000, "tanh": 24, "erf": 26, "argmax": 280}
+
+
+def kernel_side(target: Target) -> Side:
+    launch = target.speeds.launch_seconds
+    if target.execution is Execution.BLOCK_TILES:
+        return Side(launch, matmul_efficiency=0.7, half_matmul_gain=target.speeds.half_matmul_gain)
+    return Side(
+        launch,
+        per_buffer=10e-9,
+        operations=_KERNEL_MOVES | {"argmax": 12},
+        per_term=2,
+        per_row=20,
+        least_n=target.lanes,
+        packing=(8, 20, 8),
+        far_packing=15,
+        per_matrix=300,
+        largest_in_a_lane=4,
+    )
+
+
+def xla_side(target: Target) -> Side:
+    """Describe the code that the installed version of XLA makes for `target`."""
+    speeds = target.speeds
+    if target.execution is Execution.BLOCK_TILES:
+        return Side(
+            speeds.launch_seconds,
+            least_vector_reduction=math.inf,
+            half_matmul_gain=speeds.half_matmul_gain,
+        )
+    return Side(
+        launch_seconds=50e-9,
+        arithmetic=1.3,
+        operations=_XLA_MOVES | _XLA_SLOW_FUNCTIONS | {"argmin": 280},
+        random_slowdown=5,  # its rounds are a loop through memory
+        expands_powers=XLA_CPU.expands_powers,
+        per_term=10,
+        per_row=200,
+        far_transpose=250,
+        matmul_efficiency=0.92,
+        half_matmul_gain=speeds.half_matmul_gain if XLA_CPU.multiplies_halves else 1,
+        least_n=4,
+        packing=(2, 35, 0),
+        per_matrix=300,
+        splits_k=False,
+        widens_halves=True,
+        least_vector_reduction=4096,  # for which it calls a library, that reads from memory
+        whole_loop_bytes=XLA_CPU.whole_loop_bytes,
+        copies_for_updates=XLA_CPU.copies_for_updates,
+    )
+
+
+def count_arithmetic(node: Node, side: Side, target: Target) -> Work:
+    if node.kind is Kind.MATMUL and node.matrices:
+        return _matmul_work(node, side, target)
+    slowdown = side.random_slowdown if node.is_random else 1
+    return Work(operations=slowdown * sum(_count_operations(x, side, target) for x in node.exprs))
+
+
+def _count_operations(expr: Expr, side: Side, target: Target) -> float:
+    each: float = 0
+    match expr:
+        case ElementwiseOp(operation=name):
+            is_expanded = name == "pow" and side.expands_powers and _has_constant_exponent(expr)
+            name = "sqrt" if is_expanded else name
+            each = side.operations.get(name, side.arithmetic * OPERATIONS[name].cost)
+        case ReductionOp(inputs=(terms, *_), axes=axes):
+            has_rows = terms.ndim - 1 in axes and terms.size >= side.least_vector_reduction
+            finishing = has_rows * expr.output.size * side.per_row
+            return terms.size * side.operations.get(expr.label, side.per_term) + finishing
+        case ViewOp() if expr.label != "transpose":
+            each = side.operations.get(expr.label, 0)
+        case ViewOp() if not _keeps_rows(expr):
+            is_far = expr.output.nbytes > target.fast_memory
+            each = side.operations.get("transpose", 0) + is_far * side.far_transpose
+    return each * max(expr.output.size, _LEAST_ELEMENTS) if each else 0
+
+
+def _has_constant_exponent(power: Expr) -> bool:
+    source = power.inputs[1].definition
+    while source is not None and source.label == "broadcast":
+        source = source.inputs[0].definition
+    return isinstance(source, FullOp)
+
+
+def _keeps_rows(transpose: Expr) -> bool:
+    """Tell whether a transpose leaves the last axis where it is, and so moves whole rows."""
+    [axes] = axis_map(transpose)
+    before, after = (long_axes(x.shape) for x in (transpose.inputs[0], transpose.output))
+    return not before or axes.get(before[-1]) == after[-1]
+
+
+def _matmul_work(node: Node, side: Side, target: Target) -> Work:
+    assert node.matrices is not None
+    batch, m, n, k = node.matrices
+    elements = batch * (m * k + k * n + m * n)
+    is_half = any(getattr(var.aval, "dtype", None) in HALVES for var in node.operands)
+    gain = side.half_matmul_gain if is_half and node.matrices.reuses_both else 1
+    widening = 2 * 4 * elements if is_half and side.widens_halves and gain == 1 else 0
+    if not node.matrices.reuses_both:  # a vector on one side, so it is a plain reduction
+        programs = math.inf if side.splits_k or batch > 1 else 1
+        return Work(widening, batch * m * n * k * side.per_term, programs=programs)
+    if batch >= target.lanes and max(m, n, k) <= side.largest_in_a_lane:
+        return Work(operations=2 * batch * m * n * k + 5 * elements)  # the 5 are for shuffles
+    left, right, result = side.packing
+    is_far = not is_half and 4 * k * n > target.fast_memory / 2  # it is read across its rows
+    right += is_far * side.far_packing
+    result *= 3 if n > _WIDEST_IN_L1 and not node.is_never_stored else 1
+    packing = batch * (left * m * k + right * k * n + result * m * n + side.per_matrix)
+    padded = math.ceil(n / side.least_n) * side.least_n
+    multiply_adds = batch * m * padded * k / side.matmul_efficiency
+    programs = math.inf if side.splits_k else max(batch * m * n / 2048, 1)  # results for each
+    return Work(widening, packing / gain, multiply_adds / gain, programs)

@@ -1,0 +1,101 @@
+"""Work along contiguous rows, each kept in fast memory between its reductions and so read once.
+
+Reductions down the columns ride along: a program sums its own rows, and a second kernel its sums.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import takewhile
+
+from fusedsl.analysis.body import Body
+from fusedsl.errors import Refusal
+from fusedsl.machine.facts import Execution, Target
+from fusedsl.schedule import sizing
+from fusedsl.schedule.tiling import Apart, Tile, Tiling, power_of_two_above
+from fusedsl.segment.axes import Axis, stride_in, touched_bytes
+from fusedsl.segment.segment import Segment
+
+# One core gets more from main memory with several streams. For float32[49152, 576] times a vector
+# on Zen 4, 4 streams took 8 to 17% less time than 1, and 8 were no faster than 4.
+STREAMS = 4
+LIGHT_BODY = 4  # operations; a guess at what hides behind the loads
+
+
+def schedule(segment: Segment, target: Target) -> Tiling | Refusal:
+    rows = list(takewhile(lambda axis: axis in segment.independent, segment.axes[:-1]))
+    along = segment.axes[len(rows) :]
+    if any(axis in segment.independent and axis not in segment.reduced for axis in along):
+        return Refusal("its independent work lies side by side in memory, not row after row")
+    choose_tiles = _vector_tiles if target.execution is Execution.VECTOR_LOOPS else _block_tiles
+    tiles = choose_tiles(segment, target, rows)
+    spans = sizing.cut_into_programs(segment, target, tiles[segment.stages[0]], {})
+    tiling = Tiling(_name(segment, rows), tiles, spans, rows)
+    if len(segment.stages) > 1 and _reads_down_columns(tiling, segment, target):
+        return Refusal("it would read much of its data down the columns, a lane at a time")
+    return sizing.checked(tiling, segment, target)
+
+
+def _reads_down_columns(tiling: Tiling, segment: Segment, target: Target) -> bool:
+    """Tell whether much traffic is gathered that separate kernels could read in whole vectors.
+
+    In `(x @ up) @ down` for one row x, the hidden axis is contiguous in `up` but not in `down`.
+    """
+    if target.execution is Execution.BLOCK_TILES or segment.bytes_moved <= target.fast_memory:
+        return False
+    strided = (x for x in segment.transfers if tiling.lane_stride(x) > target.lanes)
+    avoidable = (x for x in strided if any(stride_in(x, axis) == 1 for axis in segment.axes))
+    return sum(map(touched_bytes, avoidable)) > segment.bytes_moved / 3
+
+
+def _name(segment: Segment, rows: Sequence[Axis]) -> str:
+    if not segment.revisited:
+        return "inner_reduction" if segment.reduced else "rows"
+    has_columns = any(
+        not reduced.isdisjoint(rows) and segment.kept_by(stage)
+        for stage, reduced in segment.reduced_by.items()
+    )
+    return "inner_outer_normalization" if has_columns else "normalization"
+
+
+def _vector_tiles(segment: Segment, target: Target, rows: Sequence[Axis]) -> dict[Body, Tile]:
+    """Lay vectors along a row. A light sum over main memory reads several distant rows at once."""
+    tiles = sizing.vectors(segment, target, rows)
+    stage = segment.stages[0]
+    is_light_sum = len(tiles) == 1 and stage.reduction and stage.operations <= LIGHT_BODY
+    if not is_light_sum or segment.bytes_moved < (target.streaming_bytes or math.inf) or not rows:
+        return tiles
+    has_many_rows = rows[-1].extent >= STREAMS * sizing.programs_for(segment.cost, target)
+    if not has_many_rows or rows[-1] in tiles[stage] or rows[-1] in segment.reduced:
+        return tiles
+    one_vector = {axis: sizes[-1:] for axis, sizes in tiles[stage].items()}
+    return {stage: one_vector | {rows[-1]: (Apart(STREAMS),)}}
+
+
+def _block_tiles(segment: Segment, target: Target, rows: Sequence[Axis]) -> dict[Body, Tile]:
+    """Give a tile a whole row if that fits and is needed again, and several if they are short."""
+    live = _count_live_rows(segment, rows)
+    limit = min(target.largest_tile, target.registers // live) if live else target.tile_elements
+    # A row that is read twice has one program to itself, which needs more loads in flight.
+    states = [len(s.reduction.monoid.identity) for s in segment.stages if s.reduction]
+    step = target.tile_elements * (2 if segment.revisited and max(states) == 1 else 1)
+    tiles = {}
+    for stage in segment.stages:
+        along = [axis for axis in segment.axes_of(stage) if axis not in rows]
+        whole: Tile = {axis: (power_of_two_above(axis.extent),) for axis in along}
+        tiles[stage] = whole if sizing.elements(whole) <= limit else sizing.block(along, step)
+    return sizing.complete_block_tiles(tiles, segment, rows, target)
+
+
+def _count_live_rows(segment: Segment, rows: Sequence[Axis]) -> int:
+    """Count the values as long as a row that outlive a pass: those read again, and column sums."""
+    along = [axis for axis in segment.axes if axis not in rows]
+    passes = defaultdict(set)
+    for access in segment.sub_axes.accesses:
+        if any(stride_in(access, axis) for axis in along):
+            passes[access.tensor].add(segment.sweeps[access.body])
+    count = sum(len(own) > 1 for own in passes.values())
+    for stage in segment.stages:
+        if stage.reduction and not set(segment.kept_by(stage)).isdisjoint(along):
+            count += len(stage.reduction.monoid.identity)
+    return count

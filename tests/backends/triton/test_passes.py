@@ -1,0 +1,142 @@
+"""What is done for Triton alone: aligned sweeps, whole vectors, loading ahead, program order."""
+
+from dataclasses import replace
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from fusedsl import fuse
+from fusedsl.backends import registry
+from fusedsl.backends.triton.backend import TritonBackend
+from fusedsl.backends.triton.passes import pipelining
+from fusedsl.backends.triton.passes.align_rows import align_rows
+from fusedsl.backends.triton.passes.launch import choose_launch
+from fusedsl.kernel import nodes
+from tests.helpers.checking import needs_triton, random, shaped
+from tests.helpers.kernels import lowered_kernels, statements
+
+pytestmark = needs_triton
+
+
+def legalized(kernel):
+    return TritonBackend(registry.GPU).run_passes(kernel, "kernel")
+
+
+def roomy(kernel):
+    """Let the passes rewrite it, however many registers it takes."""
+    return replace(choose_launch(kernel, registry.GPU), may_grow=True)
+
+
+def lowered(fn, *args):
+    return lowered_kernels(fuse(lambda *xs: fn(*xs), interpret=True, strict=True), *args)
+
+
+def in_tiles(x):
+    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % 256)]).reshape(len(x), -1, 256)
+
+
+def centred(x):
+    return x - x.sum(1, keepdims=True)
+
+
+def weighted(x):
+    return (x * jnp.arange(x.shape[1], dtype=x.dtype)).sum(1)
+
+
+# A function, its argument's shape and type, and whether the rows are swept from aligned addresses.
+ODD_ROWS = {
+    "several to a tile": (lambda x: x.sum(1), (203, 27), "int32", True),
+    "bytes": (lambda x: x.max(1), (203, 101), "int8", True),
+    "looped": (lambda x: x.argmax(1), (13, 1301), "int16", True),
+    "looped in chains": (lambda x: x.sum(1), (9, 9001), "int32", True),
+    "read twice and written": (centred, (9, 2051), "int32", True),
+    "with their positions": (weighted, (51, 201), "int32", True),
+    "under a triangle": (lambda x: jnp.triu(x, 3).sum(1), (51, 201), "int32", True),
+    "too short to write": (centred, (51, 201), "int32", False),
+    "with no idle lanes": (lambda x: x.sum(1), (51, 255), "int32", False),
+    "beside another row": (lambda x: (x * x[0]).sum(1), (51, 201), "int32", False),
+    "summed by column too": (lambda x: (x.sum(1), x.sum(0)), (51, 201), "int32", False),
+    "summed by tile": (lambda x: in_tiles(x).sum(2), (13, 1301), "int32", False),
+    "reduced in two steps": (lambda x: in_tiles(x).max(2).sum(1), (13, 1301), "int32", False),
+}
+
+
+@pytest.mark.sweep(
+    "several to a tile", "bytes", "looped", "under a triangle", "reduced in two steps"
+)
+@pytest.mark.parametrize(("fn", "shape", "dtype", "rotates"), ODD_ROWS.values(), ids=ODD_ROWS)
+def test_rows_of_odd_length(triton, small_machine, fn, shape, dtype, rotates):
+    kernels = lowered(fn, shaped(shape, dtype))
+    assert (
+        any(
+            align_rows(k, replace(registry.GPU, fast_memory=0)) is not k
+            for k in map(roomy, kernels)
+        )
+        == rotates
+    )
+    triton.check_exact(fn, random(shape, dtype))
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape"),
+    [(lambda x: x + 1, (131, 67)), (lambda x: x.max(), (20_011,))],
+    ids=["elementwise", "in a loop"],
+)
+def test_an_array_that_ends_inside_a_vector(triton, small_machine, fn, shape):
+    kernel = lowered(fn, shaped(shape, "int32"))[0]
+    assert statements(legalized(kernel), nodes.IfInRange)
+    triton.check_exact(fn, random(shape, "int32"))
+
+
+@pytest.mark.parametrize(("width", "is_ahead"), [(1024, True), (8192, False)])
+def test_a_loop_loads_ahead_if_it_has_the_registers(width, is_ahead):
+    def rows_and_columns(x, y):
+        z = centred(x) * y
+        return z, z.sum(0), (z * x).sum(0)
+
+    kernel = lowered(rows_and_columns, *[shaped((8192, width))] * 2)[0]
+    with mock.patch.object(pipelining, "has_spare_registers", return_value=True):
+        forced = pipelining.pipeline_loads(roomy(kernel), registry.GPU)
+    loads = [len(statements(each, nodes.Load)) for each in (kernel, forced, legalized(kernel))]
+    assert loads[0] < loads[1]
+    assert loads[2] == loads[is_ahead]
+
+
+@pytest.mark.parametrize("shape", [(2048, 1024), (2045, 1024), (1024, 100_003)], ids=str)
+def test_a_looped_variance_divides_once_for_a_tile(shape):
+    kernel = lowered(lambda x: x.var(int(shape[1] > shape[0])), shaped(shape))[0]
+    innermost = statements(kernel, nodes.ForLoop)[-1]
+    divisions = [s for s in innermost.body if getattr(s, "operation", None) == "div"]
+    assert [division.tile for division in divisions] == [nodes.Tile()]
+
+
+def first_stores(kernel, count):
+    """Where each of the first programs starts to write."""
+    [store] = statements(kernel, nodes.Store)
+    origin, extents = dict.fromkeys(store.offset.leaves, 0), [v.extent for v in kernel.grid]
+    places = zip(*jnp.unravel_index(jnp.arange(count), extents), strict=True)
+    points = (dict(zip(kernel.grid, map(int, place), strict=True)) for place in places)
+    return [store.offset.evaluate(origin | point) for point in points]
+
+
+@pytest.mark.parametrize(
+    ("fn", "step"),
+    [(lambda x: x.T + 1, 64 * 32768), (lambda x: (x[2:] - x[:-2]) * x[0], 32768)],
+    ids=["transpose", "stencil"],
+)
+def test_programs_that_share_data_start_together(triton, fn, step, request):
+    [kernel] = lowered(fn, shaped((32768, 32768)))
+    starts = first_stores(kernel, 9)
+    assert starts[:8] == list(range(0, 8 * step, step))
+    assert 0 < starts[8] < step
+    request.getfixturevalue("small_machine")
+    x = random((531, 517), "int32")
+    assert len(lowered(fn, x)[0].grid) == 3
+    triton.check_exact(fn, x)
+
+
+def test_other_programs_start_in_the_order_of_memory():
+    [kernel] = lowered(lambda x: jax.nn.relu(x * x[0]), shaped((4096, 8192)))
+    assert first_stores(kernel, 9) == list(range(0, 9 * 2048, 2048))

@@ -1,0 +1,78 @@
+"""The oracle of the tests: it has the bits of `jax.disable_jit`, and float64 throughout."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from benchmarks.workloads import with_backward
+from fusedsl.checking.evaluator import Evaluator
+from tests.helpers.checking import assert_same_bits, in_float64, op_by_op, random
+from tests.helpers.hard_cases import CASES
+
+X = random((7, 33))
+SPECIAL = np.array([0, -0.0, 1e-40, -1e-38, 3e38, np.inf, -np.inf, np.nan, 0.1, -7], np.float32)
+
+
+def eagerly(fn, *args):
+    with jax.disable_jit():
+        return fn(*map(jax.device_put, args))
+
+
+@pytest.mark.parametrize(("fn", "args"), CASES)
+def test_it_has_the_bits_of_eager_jax_in_the_hard_cases(fn, args):
+    assert_same_bits(op_by_op(fn, *args), eagerly(fn, *args))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_it_has_the_bits_of_eager_jax_in_a_gradient(dtype):
+    step = with_backward(lambda x: jax.nn.gelu(jax.nn.standardize(x)) / 3)
+    args = random(X.shape, dtype, seed=1), X.astype(dtype)
+    assert_same_bits(op_by_op(step, *args), eagerly(step, *args))
+
+
+def test_it_has_the_bits_of_eager_jax_for_special_values():
+    def combine(x, y):
+        return x * y - x * y, x / y, jnp.maximum(x, y), x < y, jnp.log(x), x.astype(jnp.int8)
+
+    args = SPECIAL[:, None], SPECIAL[None]
+    assert_same_bits(op_by_op(combine, *args), eagerly(combine, *args))
+
+
+def scan(x, reverse=False):
+    return lax.scan(lambda total, row: (total * 2 + row * x[0], total), x[1], x, reverse=reverse)
+
+
+def halve_until_small(x):
+    return lax.while_loop(lambda y: y.max() > x[0] * x[0] / 9, lambda y: y * x[1], abs(x) + 1)
+
+
+CONTROL_FLOW = {
+    "scan": scan,
+    "reversed scan": lambda x: scan(x, reverse=True),
+    "scan of no steps": lambda x: lax.scan(lambda c, row: (c + row, c), x[0], x[:0]),
+    "gradient of a scan": jax.grad(lambda x: scan(x)[1][3, 4]),
+    "while": lambda x: halve_until_small(x[0].at[1].set(0.5)),
+    "batched while": jax.vmap(lambda row: halve_until_small(row.at[1].set(0.5))),
+    "switch in a scan": lambda x: lax.map(
+        lambda row: lax.switch(row.argmax() % 4, [abs, jnp.negative, jnp.floor], row), x
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CONTROL_FLOW)
+def test_it_runs_loops_and_branches(name):
+    fn, whole = CONTROL_FLOW[name], np.round(X * 4) + 0.5  # no operation on these rounds
+    jaxpr, expected = jax.make_jaxpr(fn)(whole), jax.tree.leaves(jax.jit(fn)(whole))
+    assert_same_bits(Evaluator().run(jaxpr, [whole]), expected)
+    for wide, narrow in zip(Evaluator(in_float64=True).run(jaxpr, [whole]), expected, strict=True):
+        np.testing.assert_array_equal(wide, narrow)
+
+
+def test_float64_reaches_into_loops_and_past_casts():
+    def creep(x):
+        step = lambda y: (y[0] + 1, y[1].astype(jnp.bfloat16).astype(x.dtype) + 2.0**-40)  # noqa: E731
+        return lax.while_loop(lambda y: y[0] < x * 4, step, (0, x))[1]
+
+    assert in_float64(creep, np.ones((), np.float32)) == [1 + 4 * 2.0**-40]

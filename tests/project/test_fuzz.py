@@ -1,0 +1,120 @@
+"""The parts of `python -m fuzz`. `.ci/run` runs the command itself."""
+
+from contextlib import closing
+
+import jax
+import numpy as np
+import pytest
+
+from fusedsl.backends.cpu.runtime.calls import NativeKernel
+from fusedsl.frontend.random import KEY_RULES
+from fusedsl.frontend.rules import RULES
+from fusedsl.ir import dtypes
+from fusedsl_primitives import flatten
+from fuzz import guarded, planted
+from fuzz.cases import Case, Input
+from fuzz.generator import generate
+from fuzz.judge import CRASHED, INVALID
+from fuzz.shrinking import shrink
+from fuzz.transforms import transformed
+from fuzz.workers import BrokenProcessPool, Worker
+
+# Rows of the operation table that are no primitives, and what only other modes of JAX make.
+NOT_TRACED = {"bitcast", "convert", "round_away", "round_even", "select"}
+NOT_TRACED |= {"pvary", "random_clone", "stage", "threefry2x32"}
+
+
+def equations_of(case):
+    with jax.enable_x64(case.x64):
+        try:
+            function, inputs = transformed(case.function(), case.inputs, case.transforms)
+            shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
+            return flatten(jax.make_jaxpr(function)(*shapes))[0].eqns
+        except (NotImplementedError, TypeError, ValueError):  # JAX has no such derivative
+            return []
+
+
+@pytest.mark.long("hundreds of random cases")
+def test_programs_have_every_operation_type_and_degenerate_shape():
+    eqns = [eqn for seed in range(3000) for eqn in equations_of(generate(seed))]
+    primitives = {
+        x.name for x in vars(jax.lax).values() if isinstance(x, jax.extend.core.Primitive)
+    }
+    wanted = (RULES.keys() & primitives | KEY_RULES.keys()) - NOT_TRACED
+    missing = wanted - {eqn.primitive.name for eqn in eqns}
+    assert not missing
+    results = [eqn.outvars[0].aval for eqn in eqns]
+    assert {x.dtype for x in results} >= set(dtypes.ALL)
+    assert {x.shape for x in results} >= {(), (0,), (1,), (1, 1)}
+
+
+def test_a_seed_gives_one_case_which_prints_as_python():
+    for seed in range(10):
+        assert eval(repr(generate(seed))) == generate(seed)
+    assert generate(1) != generate(2)
+
+
+def test_a_failure_shrinks_to_the_lines_that_matter():
+    case = Case(
+        [Input("v0", (257, 64), "float32", "normal"), Input("v1", (64,), "float32", "whole")],
+        ["v2 = v0 * v1", "v3 = v2.T", "v4 = lax.sin(v3)", "v5 = v4.sum(1)", "v6 = v2 + 1"],
+        ["v5", "v6"],
+        transforms=("vmap", "grad"),
+        machine={"processors": 3, "fast_memory": 1024},
+    )
+
+    def fails(case):
+        sines = (x for x in equations_of(case) if x.primitive.name in ("sin", "cos"))
+        return "processors" in case.machine and any(x.outvars[0].aval.size > 3 for x in sines)
+
+    small = shrink(case, fails)
+    assert (small.lines, small.transforms) == (["v4 = lax.sin(v3)"], ())
+    assert small.machine == {"processors": 3} and small.inputs[0].shape == (2, 2)
+
+
+@pytest.mark.parametrize("name", planted.FAULTS)
+def test_each_planted_fault_still_fits_the_source(name):
+    compile(planted.planted(planted.FAULTS[name]), name, "exec")
+
+
+@pytest.mark.long("starts and crashes several processes")
+@pytest.mark.parametrize(("is_fused", "outcome"), [(False, INVALID), (True, CRASHED)])
+def test_a_crash_counts_unless_the_plain_program_crashes_too(is_fused, outcome):
+    in_a_fusion = (
+        "any('api/staging' in x.filename for x in __import__('traceback').extract_stack())"
+    )
+    line = f"v1 = __import__('os').abort() if {in_a_fusion if is_fused else True} else v0 + 1"
+    with closing(Worker()) as worker:
+        verdict = worker.judge(Case([Input("v0", (3,), "float32", "normal")], [line], ["v1"]))
+    assert verdict.outcome == outcome
+
+
+def copy_between_guards(source, target, count=5):
+    """`count` programs each copy one element of five, from `id + source` to `id + target`."""
+    ir = f"""
+    define internal void @program(ptr %buffers, ptr %scratch, i64 %id) {{
+      %second = getelementptr ptr, ptr %buffers, i64 1
+      %x = load ptr, ptr %buffers
+      %y = load ptr, ptr %second
+      %from = getelementptr [1 x float], ptr %x, i64 %id, i64 {source}
+      %to = getelementptr [1 x float], ptr %y, i64 %id, i64 {target}
+      %value = load float, ptr %from
+      store float %value, ptr %to
+      ret void
+    }}"""
+    x = np.arange(5, dtype=np.float32)
+    kernel = NativeKernel("copy", ir, count, 0, ())
+    return guarded.launch(kernel, [x], [jax.ShapeDtypeStruct(x.shape, x.dtype)])[0].tolist()
+
+
+def test_guard_pages_pass_a_right_kernel_and_catch_an_unwritten_element():
+    assert copy_between_guards(0, 0) == [0, 1, 2, 3, 4]
+    with pytest.raises(Exception, match="not repeatable"):
+        copy_between_guards(0, 0, count=4)
+
+
+@pytest.mark.parametrize(("source", "target"), [(1, 0), (-1, 0), (0, 1)])
+@pytest.mark.long("a process for each crash")
+def test_guard_pages_turn_a_stray_access_into_a_crash(source, target):
+    with closing(Worker()) as worker, pytest.raises(BrokenProcessPool):
+        worker.call(copy_between_guards, source, target)
