@@ -14,7 +14,6 @@ from fusedsl.api import methods  # noqa: F401  (for tests that start from the im
 from fusedsl.backends import registry
 from fusedsl.backends.gpu.cards import has_triton
 from fusedsl.kernel.nodes import Load, Store
-from tests.helpers.checking import Backend, needs_interpreter
 from tests.helpers.counting import visits
 
 MOST_INTERPRETED_ACCESSES = 700  # in a test; Mosaic's interpreter compares each with all before it
@@ -33,6 +32,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # No test may pass because XLA took over after an internal error, in this process or in a child.
 os.environ["PYTHONWARNINGS"] = "error:fusedsl met an internal error"
+
+# This import starts JAX's back ends, so it follows the settings above.
+from tests.helpers.checking import Backend, needs_interpreter
 
 
 def pytest_configure(config):
