@@ -9,26 +9,24 @@ from __future__ import annotations
 
 import functools
 import gc
+import glob
 import hashlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import is_dataclass
 from pathlib import Path
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import fusedsl_primitives
 from fusedsl.errors import FusionError
 from fusedsl.support import cache, faults, switches
 from fusedsl.support.options import Options
 
-if TYPE_CHECKING:
-    from fusedsl_primitives import Module
-
-MODULES = cache.Store("fusions", "bin", most_bytes=256 << 20)
-DECISIONS = cache.Store("decisions", "bin", most_bytes=16 << 20)
+MODULES = cache.Store("fusions", most_bytes=256 << 20)
+DECISIONS = cache.Store("decisions", most_bytes=16 << 20)
 
 _FOLDERS = str(Path(__file__).parents[1]), str(Path(fusedsl_primitives.__file__).parent)
 _LIBRARIES = ("islpy", "llvmlite", "networkx", "sympy")
@@ -81,7 +79,7 @@ def recall_module(fingerprint: str) -> bytes | None:
         return None
 
 
-def keep_module(fingerprint: str, module: Module) -> None:
+def keep_module(fingerprint: str, module: fusedsl_primitives.Module) -> None:
     """Keep a module, unless it calls more than kernels: only lowering loads LAPACK, for one."""
     from fusedsl.backends.cpu.runtime.linking import TARGETS
 
@@ -103,7 +101,7 @@ def decision(question: object, decide: Callable[[], list[int]]) -> list[int]:
 
 def _read(store: cache.Store, fingerprint: str) -> bytes | None:
     key = _key_for(fingerprint)
-    return None if key is None else store.read_checked(key)
+    return None if key is None else store.read(key)
 
 
 def _write(store: cache.Store, fingerprint: str, content: bytes) -> None:
@@ -112,7 +110,7 @@ def _write(store: cache.Store, fingerprint: str, content: bytes) -> None:
     Nor write after an edit to the source: the code that ran may be neither the old nor the new.
     """
     if not faults.FAULTY and _sources() == _SOURCES and (key := _key_for(fingerprint)):
-        store.write_checked(key, content)
+        store.write(key, content)
 
 
 def _key_for(fingerprint: str) -> str | None:
@@ -142,18 +140,12 @@ def _software() -> str | None:
 
 def _sources() -> list[tuple[str, int, int]]:
     """Return the path, the size and the time of the last change of each file of the compiler."""
+    patterns = (f"{glob.escape(folder)}/**/*.py" for folder in _FOLDERS)  # none in an archive
     try:
-        return sorted(source for folder in _FOLDERS for source in _sources_in(folder))
-    except OSError:  # it is in an archive, or is being replaced
+        files = {path: os.stat(path) for x in patterns for path in glob.glob(x, recursive=True)}
+    except OSError:  # it is being replaced
         return []
-
-
-def _sources_in(folder: str) -> Iterator[tuple[str, int, int]]:
-    for entry in list(os.scandir(folder)):
-        if entry.name.endswith(".py"):
-            yield entry.path, entry.stat().st_size, entry.stat().st_mtime_ns
-        elif entry.name != "__pycache__" and entry.is_dir():
-            yield from _sources_in(entry.path)
+    return sorted((path, file.st_size, file.st_mtime_ns) for path, file in files.items())
 
 
 _SOURCES = _sources()  # as they were when the compiler was imported

@@ -50,41 +50,34 @@ def release(package: str) -> str:
 @dataclass(frozen=True)
 class Store:
     name: str
-    suffix: str
     most_bytes: int
 
     def path(self, key: str) -> Path | None:
         folder = root()
-        return folder and folder / self.name / key[0] / f"{key}.{self.suffix}"
+        return folder and folder / self.name / key[0] / f"{key}.bin"
 
     def read(self, key: str) -> bytes | None:
+        """Return what `write` was given for this very key, or None."""
         if (path := self.path(key)) is None:
             return None
         try:
             with path.open("rb") as file:
-                content = file.read() if _is_trusted(os.fstat(file.fileno())) else None
+                entry = file.read() if _is_trusted(os.fstat(file.fileno())) else b""
         except OSError:
             return None
         with contextlib.suppress(OSError):
             os.utime(path)  # so that `_trim` evicts the least recently used
-        return content
-
-    def read_checked(self, key: str) -> bytes | None:
-        """Return what `write_checked` was given for this very key, or None."""
-        entry = self.read(key) or b""
         checksum, content = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
         return content if checksum == _checksum(key, content) else None
 
-    def write_checked(self, key: str, content: bytes) -> None:
-        self.write(key, _checksum(key, content) + content)
-
     def write(self, key: str, content: bytes) -> None:
+        entry = _checksum(key, content) + content
         # An entry larger than its folder's share would drive all others out, and then go itself.
-        if (path := self.path(key)) is None or len(content) > self.most_bytes // _FOLDERS:
+        if (path := self.path(key)) is None or len(entry) > self.most_bytes // _FOLDERS:
             return
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            _write_atomically(path, content)
+            _write_atomically(path, entry)
             _trim(path.parent, self.most_bytes // _FOLDERS)
 
 

@@ -4,10 +4,12 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
 from fusedsl.errors import DeclinedError, FusionError, FusionWarning, InternalError, Refusal
+from fusedsl.support.cache import key_of
 from fusedsl.support.limits import LimitError
 from fusedsl_primitives import caller_location
 
@@ -82,8 +84,6 @@ def warn(message: str) -> None:
 
 def installed_versions() -> str:
     """Return the versions of the packages that bear on a fault, as "jax 0.10.2, ..."."""
-    from importlib.metadata import distributions  # which is slow to import
-
     found = (x for name in _PACKAGES for x in distributions(name=name))
     return ", ".join(dict.fromkeys(f"{x.name} {x.version}" for x in found))
 
@@ -94,8 +94,6 @@ def _summary(error: Exception) -> str:
 
 
 def _write_script(folder: Path, name: str, script: str) -> str:
-    from fusedsl.support.cache import key_of
-
     path = Path(os.path.expanduser(folder), f"reproduce_{name[:64]}_{key_of(script)[:8]}.py")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,6 @@ rules as the default, and computes the same segment.
 """
 
 import functools
-import importlib.metadata
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,6 +15,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from fusedsl.backends.base import Backend
+from fusedsl.backends.cpu.host import host
 from fusedsl.compiler import compile_variant, make_kernels
 from fusedsl.errors import FusionError
 from fusedsl.ir.fusion import Fusion, FusionGuard
@@ -26,11 +26,10 @@ from fusedsl.machine.facts import Target
 from fusedsl.program.job import Job
 from fusedsl.program.program import Program
 from fusedsl.schedule.planning import ExtractedSegment, KernelSource, Variant, try_plan
-from fusedsl.support.cache import Store, key_of
+from fusedsl.support.cache import Store, key_of, release
 from fusedsl.tuning import trials
 
 DEFAULT = "default"
-
 
 Change = Callable[[Target], dict[str, Any]]
 
@@ -56,7 +55,7 @@ _BLOCKING: dict[str, Change] = {
     "smaller blocks": lambda t: {"fast_memory": t.fast_memory // 4},
     "larger blocks": lambda t: {"fast_memory": t.fast_memory * 4},
 }
-STORE = Store("schedules", "txt", most_bytes=64 << 20)
+STORE = Store("schedules", most_bytes=64 << 20)
 LEAST_GAIN = 1.03  # below it, a lead over the default is more likely noise
 
 _winners: dict[str, str] = {}  # by key, so that nothing is timed twice even with no cache folder
@@ -80,7 +79,7 @@ def fastest_variant(source: KernelSource, job: Job) -> Variant:
     choices = variants(part.fusion, job.target)
     key = key_of(fingerprint(part.fusion), choices, job.backend.name, _describe(device))
     if key not in _winners:
-        winner = (STORE.read(key) or b"").decode(errors="replace")
+        winner = (STORE.read(key) or b"").decode()
         if winner not in choices:
             winner = _tune(part, choices, job, device)
             STORE.write(key, winner.encode())
@@ -165,7 +164,5 @@ def _call_outside_any_trace(device: Any, function: Callable[[], Any]) -> Any:
 
 
 def _describe(device: Any) -> tuple[str, ...]:
-    from fusedsl.backends.cpu.host import host
-
     kind = host().cpu_name if device.platform == "cpu" else device.device_kind
-    return kind, *map(importlib.metadata.version, ("jaxlib", "llvmlite"))
+    return kind, *map(release, ("jaxlib", "llvmlite"))

@@ -415,7 +415,7 @@ def test_a_damaged_entry_is_compiled_again_and_mended(damage, hits, folder):
 def test_an_entry_whose_kernels_are_gone_is_compiled_again(hits, monkeypatch):
     assert not hits(scaled(5.25))
     monkeypatch.setattr(linking, "TARGETS", {})
-    monkeypatch.setattr(objects.Store, "read_checked", without_kernels(cache.Store.read_checked))
+    monkeypatch.setattr(objects.Store, "read", without_kernels(cache.Store.read))
     assert not hits(scaled(5.25))
 
 

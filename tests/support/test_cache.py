@@ -122,7 +122,7 @@ def test_it_lies_in_the_users_cache_folder(tmp_path, monkeypatch):
 
 
 def test_the_least_recently_used_go_and_other_files_stay(folder):
-    store = cache.Store("small", "bin", most_bytes=16 * 3 * 5000)  # three to a folder
+    store = cache.Store("small", most_bytes=16 * 3 * 5100)  # three to a folder
     keys = [f"{number:064x}" for number in range(4)]
     for age, key in enumerate(keys[:3]):
         store.write(key, bytes(5000))
@@ -135,7 +135,7 @@ def test_the_least_recently_used_go_and_other_files_stay(folder):
 
 
 def test_readers_see_only_whole_entries_while_others_write_and_trim():
-    store = cache.Store("busy", "bin", most_bytes=16 * 3 << 16)
+    store = cache.Store("busy", most_bytes=16 * 3 * 66_000)
 
     def work(writer):
         seen = set()

@@ -127,7 +127,7 @@ def test_a_candidate_with_other_results_does_not_race(cpu, races, monkeypatch):
 def test_the_winner_is_kept_and_a_damaged_entry_is_tuned_again(cpu, races, folder, monkeypatch):
     races.times["cached stores"] = 0.5
     for damage, expected in [(None, 1), (None, 1), (b"\xffcached", 2), (None, 2)]:
-        for entry in folder.rglob("*.txt") if damage else ():
+        for entry in folder.rglob("*.bin") if damage else ():
             entry.write_bytes(damage)
         autotune._winners.clear()  # as in a new process
         assert not streams(jnp.tanh, X)

@@ -12,7 +12,7 @@ from fusedsl.backends.cpu.host import Host, detected_features
 from fusedsl.errors import FusionError, InternalError
 from fusedsl.support.cache import Store, key_of
 
-STORE = Store("kernels", "bin", most_bytes=256 << 20)
+STORE = Store("kernels", most_bytes=256 << 20)
 
 # Of one function, with its spilled vectors. Threads have as little as 512 KiB of stack on macOS.
 MOST_FRAME_BYTES = 256 << 10
@@ -42,17 +42,17 @@ def from_source(name: str, source: str, cpu: Host) -> Object:
 
 
 def from_store(name: str, key: str) -> Object | None:
-    code = STORE.read_checked(key)
+    code = STORE.read(key)
     return None if code is None else Object(name, key, lambda: code)
 
 
 def object_code(name: str, source: str, cpu: Host) -> bytes:
     key = _key_for(source, cpu)
-    if (code := STORE.read_checked(key)) is None:
+    if (code := STORE.read(key)) is None:
         machine = _target_machine(cpu)
         with _optimized(name, source, machine) as module:
             code = machine.emit_object(module)
-        STORE.write_checked(key, code)
+        STORE.write(key, code)
     if _TOO_DEEP.encode() in code:
         raise FusionError(
             f"{name} keeps so many values at once that it needs {MOST_FRAME_BYTES >> 10} KiB or "
