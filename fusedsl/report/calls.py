@@ -8,7 +8,7 @@ from jax.extend.core import Jaxpr, Var
 
 import fusedsl_primitives as primitives
 from fusedsl.frontend.equations import SLICES
-from fusedsl.program.program import Fallback, Program
+from fusedsl.program.program import Program
 from fusedsl.report.kernels import Kernel, kernels_of
 from fusedsl.support.options import Options
 from fusedsl_primitives import FusedCall, Origin, bytes_of, is_structural, variables
@@ -64,12 +64,6 @@ def compile_calls(traced: Any, backend: str | None) -> list[Call]:
             known[program] = kernels_of(program)
         calls.append(Call(call, jaxpr, program, known[program]))
     return calls
-
-
-def fallbacks_outside(traced: Any) -> list[Fallback]:
-    """List the parts of fused functions that are in none of the fused calls."""
-    jaxpr, _ = primitives.open_jaxpr(traced)
-    return list(map(Fallback.beside_refs, primitives.left_beside_refs(jaxpr)))
 
 
 def _options_to_explain(own: Options, backend: str | None) -> Options:

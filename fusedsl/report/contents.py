@@ -4,11 +4,12 @@ import functools
 from typing import Any
 
 from fusedsl.program.program import Fallback
-from fusedsl.report.calls import compile_calls, fallbacks_outside
+from fusedsl.report.calls import compile_calls
 from fusedsl.report.cuts import Cut, cuts_of
 from fusedsl.report.gradients import Gradient, gradients_of
 from fusedsl.report.kernels import Kernel
 from fusedsl.report.timing import Timing
+from fusedsl_primitives import left_beside_refs, open_jaxpr
 
 
 class Contents:
@@ -20,7 +21,7 @@ class Contents:
         self.fusions: list[str] = [call.name for call in self._calls]
         self.kernels: list[Kernel] = [kernel for call in self._calls for kernel in call.kernels]
         self.fallbacks: list[Fallback] = [x for call in self._calls for x in call.program.fallbacks]
-        self.fallbacks += fallbacks_outside(traced)
+        self.fallbacks += map(Fallback.beside_refs, left_beside_refs(open_jaxpr(traced)[0]))
         self.bytes_moved: int = sum(call.program.bytes_moved for call in self._calls)
         # If each fusion read its arguments once, and wrote its results once.
         self.minimum_bytes: int = sum(call.minimum_bytes for call in self._calls)

@@ -1,7 +1,5 @@
 """Why two kernels are not one. The question is put to the schedulers again, and then into words."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +9,7 @@ import networkx as nx
 
 from fusedsl.analysis.legality import hazard
 from fusedsl.errors import Refusal
-from fusedsl.ir.fusion import Expr, Location, describe
+from fusedsl.ir.fusion import Expr, describe
 from fusedsl.ir.monoids import CombinePartials
 from fusedsl.ir.nodes import ControlFlowOp, OpaqueOp, XlaOp
 from fusedsl.ir.tensor import TensorView, stored_as
@@ -20,7 +18,7 @@ from fusedsl.program.calls import CompiledKernel, KernelCall
 from fusedsl.program.program import Program, ShardedCall
 from fusedsl.report.calls import Call
 from fusedsl.report.gradients import are_parts_of_one
-from fusedsl.report.kernels import group_by, splice
+from fusedsl.report.kernels import group_by, results_by_buffer, splice
 from fusedsl.schedule import planning
 from fusedsl.schedule.schedulers import first_tiling
 from fusedsl.schedule.schedulers.matmul import has_matmul
@@ -89,20 +87,7 @@ class _Stored(NamedTuple):
     call: KernelCall
     member: CompiledKernel
     buffer: Buffer
-
-    @property
-    def tensor(self) -> TensorView | None:
-        """Return it in the member's own part, or None if it is a reduction's partial result."""
-        made = zip(self.member.fusion.outputs, self.member.part.fusion.outputs, strict=True)
-        results = self.member.lowered.results
-        return next((own for x, own in made if results.get(x) is self.buffer), None)
-
-    @property
-    def location(self) -> Location:
-        lowered = self.member.lowered
-        makers = [x.definition for x, buffer in lowered.results.items() if buffer is self.buffer]
-        makers += [expr for expr, parts in lowered.unfinished.items() if self.buffer in parts]
-        return None if makers[0] is None else self.member.own(makers[0]).location
+    result: TensorView  # in the member's own part
 
 
 def cuts_of(calls: Sequence[Call]) -> list[Cut]:
@@ -113,7 +98,7 @@ def cuts_of(calls: Sequence[Call]) -> list[Cut]:
 
 def _cuts_before(call: Call, by_trace: dict) -> Iterator[Cut]:
     for origin in call.linked_operands:
-        if not are_parts_of_one(origin.call, call.traced) and origin.call in by_trace:
+        if not are_parts_of_one(origin.call, call.traced):
             jaxpr = by_trace[origin.call].jaxpr
             result = jaxpr.outvars[origin.position]
             where = next((user_location(x) for x in jaxpr.eqns if result in x.outvars), None)
@@ -137,7 +122,8 @@ def _cuts_within(program: Program) -> Iterator[Cut]:
                 if (made := stored.get(stored_as(operand))) is not None:
                     links.setdefault((made.call, id(made.member)), {})[own] = made
             yield from (_explain_cut(call, member, each, flow) for each in links.values())
-            stored |= {x: _Stored(call, member, buffer) for buffer, x in results.items()}
+            for buffer, result in results_by_buffer(member).items():
+                stored[results[buffer]] = _Stored(call, member, buffer, result)
 
 
 def _cuts_at_control_flow(call: OpaqueOp) -> Iterator[Cut]:
@@ -153,9 +139,9 @@ def _explain_cut(
     call: KernelCall, reader: CompiledKernel, links: dict[TensorView, _Stored], flow: nx.DiGraph
 ) -> Cut:
     largest = max(links.values(), key=lambda made: made.buffer.nbytes)
-    tensors = {own: x for own, made in links.items() if (x := made.tensor) is not None}
+    buffers, maker = {made.buffer for made in links.values()}, largest.result.definition
     refusals = ""
-    if len(tensors) < len(links):
+    if not buffers.issubset(largest.member.lowered.results.values()):
         why = TWO_STEPS
     elif (other := _call_between(largest.call, call, flow)) is not None:
         why = _why_interrupted(other)
@@ -164,11 +150,11 @@ def _explain_cut(
     elif planning.BY_HAND in (largest.member.report.scheduler, reader.report.scheduler):
         why = BY_HAND
     else:
+        tensors = {own: made.result for own, made in links.items()}
         why, refusals = _why_not_joined(largest.member, reader, tensors)
         why = IN_PLACE if why is CROWDED and _overwrites_operand(call, largest.call) else why
-    nbytes = sum(buffer.nbytes for buffer in {made.buffer for made in links.values()})
-    ends = largest.call.label, call.label, nbytes
-    return Cut(*ends, why.reason, describe(largest.location), why.remedy, refusals)
+    ends = largest.call.label, call.label, sum(buffer.nbytes for buffer in buffers)
+    return Cut(*ends, why.reason, describe(maker.location if maker else None), why.remedy, refusals)
 
 
 def _overwrites_operand(call: KernelCall, earlier: KernelCall) -> bool:

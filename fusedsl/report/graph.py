@@ -12,7 +12,7 @@ from fusedsl.ir.views import Broadcast, Reshape
 from fusedsl.program.calls import CompiledKernel, KernelCall
 from fusedsl.program.program import Program, ShardedCall
 from fusedsl.report.grouping import tally
-from fusedsl.report.kernels import locations_of, sort_locations
+from fusedsl.report.kernels import locations_of, results_by_buffer, sort_locations
 
 MOST_ROWS = 120  # beyond which a row is a whole kernel, or a run of XLA's operations
 
@@ -111,9 +111,5 @@ class _Drawing:
                 type_, lines = _type_of(expr.output), sort_locations([expr.location])
                 sources = self.add(Row("kernel", [expr.label], type_, call, lines), [sources])
             values.update(dict.fromkeys(expr.outputs, sources))
-        made = dict(zip(member.fusion.outputs, (values[x] for x in fusion.outputs), strict=True))
-        results = {buffer: made[x] for x, buffer in member.lowered.results.items()}
-        for expr, parts in member.lowered.unfinished.items():
-            own = next(made[x] for x in expr.outputs if x in made)
-            results.update(dict.fromkeys(parts, own))
-        return [results[buffer] for buffer in member.lowered.kernel.outputs]
+        results = results_by_buffer(member)
+        return [values[results[buffer]] for buffer in member.lowered.kernel.outputs]

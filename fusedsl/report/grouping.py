@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from fusedsl.report.contents import Contents
-from fusedsl.report.gradients import Gradient, Value
+from fusedsl.report.gradients import Value
 from fusedsl.report.kernels import Kernel, group_by, plural
 from fusedsl.report.timing import KernelTime
 from fusedsl.support import switches
@@ -111,16 +111,15 @@ def fallback_findings(report: Contents) -> list[Finding]:
 
 
 def gradient_rows(report: Contents) -> list[GradientRow]:
-    return [_gradient_row(own[0], len(own)) for own in group_by(report.gradients, lambda x: x)]
-
-
-def _gradient_row(gradient: Gradient, calls: int) -> GradientRow:
-    stored = sum(value.nbytes for value in gradient.saved)
-    times = f" ({calls} calls)" if calls > 1 else ""
-    reads = f"{stored:,} saved bytes" if gradient.saved else "nothing saved"
-    title = f"{gradient.fusion}{times} reads {reads}, beside arguments"
-    saved = _by_line(gradient.saved, lambda value: f"{value.op} {value.type}")
-    return GradientRow(title, saved, _by_line(gradient.recomputed, lambda value: value.op))
+    rows = []
+    for gradient, calls in Counter(report.gradients).items():
+        stored = sum(value.nbytes for value in gradient.saved)
+        times = f" ({calls} calls)" if calls > 1 else ""
+        reads = f"{stored:,} saved bytes" if gradient.saved else "nothing saved"
+        title = f"{gradient.fusion}{times} reads {reads}, beside arguments"
+        saved = _by_line(gradient.saved, lambda value: f"{value.op} {value.type}")
+        rows.append(GradientRow(title, saved, _by_line(gradient.recomputed, lambda x: x.op)))
+    return rows
 
 
 def _by_line(values: Iterable[Value], name: Callable[[Value], str]) -> list[str]:

@@ -1,7 +1,5 @@
 """A kernel as a report shows it, and the helpers that all parts of a report share."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +8,7 @@ from typing import TypeVar
 from fusedsl.ir.edit.cloner import Cloner
 from fusedsl.ir.fusion import Fusion, FusionGuard, Location, describe, located_at
 from fusedsl.ir.tensor import TensorView, add_input, stored_as
-from fusedsl.kernel.nodes import walk
+from fusedsl.kernel.nodes import Buffer, walk
 from fusedsl.kernel.printer import format_kernel
 from fusedsl.kernel.tiles import shape_of, size_of
 from fusedsl.ops.views import reshape
@@ -96,6 +94,15 @@ def locations_of(call: KernelCall) -> list[Location]:
 
 def sort_locations(locations: Iterable[Location]) -> list[Location]:
     return [*sorted({location for location in locations if location is not None})]
+
+
+def results_by_buffer(member: CompiledKernel) -> dict[Buffer, TensorView]:
+    """Map each output buffer to the result of `member.part` that it holds, whole or in partials."""
+    own = dict(zip(member.fusion.outputs, member.part.fusion.outputs, strict=True))
+    results = {buffer: own[x] for x, buffer in member.lowered.results.items()}
+    for expr, partials in member.lowered.unfinished.items():
+        results |= dict.fromkeys(partials, next(own[x] for x in expr.outputs if x in own))
+    return results
 
 
 def kernels_of(program: Program) -> list[Kernel]:

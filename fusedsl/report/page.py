@@ -1,6 +1,5 @@
 """A report as one HTML page that needs no other file. Jinja escapes all that goes into it."""
 
-import html
 import linecache
 import math
 from collections import defaultdict
@@ -67,12 +66,6 @@ def render_page(report: Contents, calls: Sequence[Call]) -> str:
         row_pixels=ROW_PIXELS,
         arc_pixels=ARC_PIXELS,
     )
-
-
-def in_iframe(page: str) -> str:
-    """Wrap a page for a notebook, whose own styles and scripts must stay apart from it."""
-    style = "width: 100%; height: 720px; border: 0"
-    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
 
 def _source_lines(file: str, number: int, hues: dict[Any, Any]) -> list[_Line]:

@@ -1,13 +1,14 @@
 """What `explain` returns, and the ways to show it."""
 
 import copy
+import html
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
 from fusedsl.report.contents import Contents
-from fusedsl.report.page import in_iframe, render_page
+from fusedsl.report.page import render_page
 from fusedsl.report.text import plain_text, render_parts
 from fusedsl.report.timing import time_kernels
 
@@ -34,7 +35,9 @@ class Report(Contents):
         Path(path).write_text(self.to_html(), encoding="utf-8")
 
     def _repr_html_(self) -> str:
-        return in_iframe(self.to_html())
+        """Wrap the page for a notebook, whose own styles and scripts must stay apart from it."""
+        page, style = html.escape(self.to_html()), "width: 100%; height: 720px; border: 0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
 
     def __rich_console__(self, *_: Any) -> Iterator[Any]:
         return render_parts(self)
