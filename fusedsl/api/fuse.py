@@ -131,7 +131,6 @@ def _fuse_fusion(fusion: Fusion, options: Options, jit_options: Mapping[str, Any
     if (fusion.schedule or fusion.aliases) and not UNSUPPORTED_JAX:
         from fusedsl.api.user_schedule import call_by_hand
 
-        by_hand = call_by_hand(fusion, options, functools.partial(Fused, jit_options={}))
-        return Fused(by_hand, None, jit_options, traced=(float,))
+        return Fused(call_by_hand(fusion, options), None, jit_options, traced=(float,))
     function = as_function(fusion)
     return Fused(function, KernelCompiler(name_of(function), options), jit_options, traced=())

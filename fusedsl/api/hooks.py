@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # an unsupported JAX may have none of these
     from fusedsl.driver.build import UserFusion
     from fusedsl.frontend.importer import ImportedJaxpr
     from fusedsl.program.program import Program
-    from fusedsl_primitives import Loop, Module, Site
+    from fusedsl_primitives import Loop, Site
 
 T = TypeVar("T")
 
@@ -141,11 +141,8 @@ class KernelCompiler:
     def may_keep(self) -> bool:
         return self.user_fusion is None and kept_fusions.is_allowed(self.options)
 
-    def recall(self, key: str) -> bytes | None:
-        return kept_fusions.recall_module(key)
-
-    def keep(self, key: str, module: Module) -> None:
-        kept_fusions.keep_module(key, module)
+    recall = staticmethod(kept_fusions.recall_module)
+    keep = staticmethod(kept_fusions.keep_module)
 
     def _decide(self, question: object, decide: Callable[[], list[int]]) -> list[int]:
         """Return `decide()`, or what it gave for the same question in an earlier process."""

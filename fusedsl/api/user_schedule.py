@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fusedsl.api.dispatch import Fused
 from fusedsl.api.hooks import KernelCompiler
 from fusedsl.api.tracing import error_at_caller, name_of
 from fusedsl.backends.xla.evaluate import evaluate
@@ -21,10 +22,8 @@ from fusedsl.schedule.steps import Step
 from fusedsl.support.options import Options
 
 
-def call_by_hand(
-    fusion: Fusion, options: Options, fused: Callable[[Callable[..., Any], KernelCompiler], Any]
-) -> Callable[..., Any]:
-    """Return `fusion` as a function, which `fused` binds to the primitive for each shape."""
+def call_by_hand(fusion: Fusion, options: Options) -> Callable[..., Any]:
+    """Return `fusion` as a function, which binds the primitive anew for each shape."""
     if options.passes and fusion.schedule:
         raise error_at_caller(
             f"{fusion.name} has a schedule of its own, which names tensors that `passes` would "
@@ -34,7 +33,7 @@ def call_by_hand(
 
     @functools.cache
     def for_shapes(*arguments: Any) -> Callable[..., Any]:
-        return _bind_to_primitive(specialize(fusion, arguments), options, fused)
+        return _bind_to_primitive(specialize(fusion, arguments), options)
 
     def function(*args: Any, **kwargs: Any) -> Any:
         arguments = order_arguments(fusion, args, kwargs)
@@ -46,9 +45,7 @@ def call_by_hand(
     return function
 
 
-def _bind_to_primitive(
-    known: Fusion, options: Options, fused: Callable[..., Any]
-) -> Callable[..., Any]:
+def _bind_to_primitive(known: Fusion, options: Options) -> Callable[..., Any]:
     """Bind a Fusion of known shapes. As a jaxpr does, it takes only what it reads."""
     inputs, outputs = known.inputs, known.outputs
     drop_unread_inputs(known)
@@ -64,7 +61,7 @@ def _bind_to_primitive(
 
     body.__name__ = known.name
     name = name_of(body)
-    call = fused(body, KernelCompiler(name, options, user_fusion=UserFusion(known, name)))
+    call = Fused(body, KernelCompiler(name, options, user_fusion=UserFusion(known, name)), {})
 
     def run(arrays: Sequence[Any]) -> Any:
         values = dict(zip(inputs, arrays, strict=True))

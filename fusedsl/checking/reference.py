@@ -76,8 +76,10 @@ class _Estimator(Evaluator):
         op = HostOp(eqn, id(eqn) not in self.in_kernels, self.on_gpu)
         if not _can_run(op):
             return None
-        rule = _rule_for(op, operands, self.rules)
         indices = _INDEX_OPERANDS.get(op.name, slice(0))
+        has_our_types = all(x.aval.dtype in ALL for x in (*eqn.invars, *eqn.outvars))  # type: ignore[attr-defined]
+        may_use_rule = has_our_types and all(x.is_exact for x in operands[indices])
+        rule = self.rules.get(op.combiner or op.name, _black_box) if may_use_rule else _black_box
         operands[indices] = map(_clip_index, operands[indices])
         return rule(op, operands)
 
@@ -112,14 +114,6 @@ def _can_run(op: HostOp) -> bool:
     if op.name in RULES:
         return True
     return not (op.eqn.effects or is_structural(op.eqn) or op.name in _USER_CODE)
-
-
-def _rule_for(op: HostOp, operands: Sequence[Estimate], rules: Mapping[str, Rule]) -> Rule:
-    types = [atom.aval.dtype for atom in (*op.eqn.invars, *op.eqn.outvars)]  # type: ignore[attr-defined]
-    indices = operands[_INDEX_OPERANDS.get(op.name, slice(0))]
-    if any(dtype not in ALL for dtype in types) or not all(x.is_exact for x in indices):
-        return _black_box
-    return rules.get(op.combiner or op.name, _black_box)
 
 
 def _clip_index(index: Estimate) -> Estimate:

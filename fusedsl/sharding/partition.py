@@ -34,7 +34,7 @@ from fusedsl.sharding.factors import factors_of, works_on_any_shards
 from fusedsl.sharding.shard import one_shard
 from fusedsl_primitives import Layout, Partitionable
 
-Compile = Callable[[Fusion], Fusion]  # replaces the segments on one device by kernels
+Compile = Callable[[Fusion, Job], Fusion]  # replaces the segments on one device by kernels
 
 _MOVES_DATA = Refusal(
     "it may need data from other devices, and XLA sends only what is needed",
@@ -42,7 +42,7 @@ _MOVES_DATA = Refusal(
 )
 
 
-def partition(fusion: Fusion, job: Job, compile_fusion: Callable[[Fusion, Job], Fusion]) -> Fusion:
+def partition(fusion: Fusion, job: Job, compile_fusion: Compile) -> Fusion:
     """Replace each segment by a call that is compiled for its shards by `compile_fusion`.
 
     Operations for which an axis must stay whole go to XLA, unless the job is strict. So do such
@@ -50,15 +50,11 @@ def partition(fusion: Fusion, job: Job, compile_fusion: Callable[[Fusion, Job], 
     """
     fusion = rewrite(simplify(fusion), partial(_keep_or_leave_to_xla, strict=job.is_strict))
     calls: dict[Hashable, _ShardedSegment] = {}
-    needs_kernels = job.is_strict or job.needs_bitwise_match
-
-    def compile_shard(local: Fusion) -> Fusion:
-        return compile_fusion(local, replace(job, name=local.name))
 
     def call_for(segment: Segment) -> _ShardedSegment:
         alone = extract_segment(segment, f"{fusion.name}_{len(calls)}").fusion
         if (key := structure(alone)) not in calls:
-            calls[key] = _ShardedSegment(alone, needs_kernels, compile_shard)
+            calls[key] = _ShardedSegment(alone, job, compile_fusion)
         return calls[key]
 
     fusion, parts = cut_into_segments(fusion, job.target)
@@ -93,7 +89,7 @@ def _define_xla_call(
 class _ShardedSegment:
     """A segment with its factors. Equal segments share one, and so share their kernels."""
 
-    def __init__(self, fusion: Fusion, strict: bool, compile_shard: Compile) -> None:
+    def __init__(self, fusion: Fusion, job: Job, compile_fusion: Compile) -> None:
         self.fusion, self.sources = fusion, list(range(len(fusion.inputs)))
         self.factors = factors_of(fusion)
         if self._has_whole_axes():
@@ -101,8 +97,9 @@ class _ShardedSegment:
             self.factors = factors_of(self.fusion)
         if not self.sources:  # XLA takes a sharding rule only from a call with an operand
             self.factors[add_input(self.fusion, TensorType((), BOOL))] = ()
-        self.is_left = self._has_whole_axes() and not strict
-        self.compile_shard, self.overwriting = compile_shard, cache(self._make_call)
+        self.is_left = self._has_whole_axes() and not (job.is_strict or job.needs_bitwise_match)
+        self.job, self.compile_fusion = job, compile_fusion
+        self.overwriting = cache(self._make_call)
 
     def _make_call(self, pairs: Pairs) -> tuple[Any, Callable[[Layout], Program]]:
         """Make what runs the call, and its program on each layout, with these aliases."""
@@ -114,7 +111,7 @@ class _ShardedSegment:
             local.aliases = {
                 new: old for new, old in pairs if local.outputs[new].type == local.inputs[old].type
             }
-            return Program(self.compile_shard(local))
+            return Program(self.compile_fusion(local, replace(self.job, name=local.name)))
 
         run = Partitionable(
             operands=[self.factors[tensor] for tensor in inputs],

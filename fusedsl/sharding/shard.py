@@ -13,7 +13,8 @@ import numpy as np
 from jax import lax
 
 from fusedsl.ir import dtypes
-from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, TensorType, located_at
+from fusedsl.ir.edit.cloner import Cloner
+from fusedsl.ir.fusion import Expr, Fusion, TensorType
 from fusedsl.ir.matmul import Dot
 from fusedsl.ir.monoids import BinaryReduction
 from fusedsl.ir.nodes import FullOp, GlueOp, IotaOp, ReductionOp, ViewOp
@@ -26,15 +27,11 @@ from fusedsl_primitives import Factors, Layout
 
 
 def one_shard(fusion: Fusion, factors: Mapping[TensorView, Factors], layout: Layout) -> Fusion:
-    cutter, local = _Cutter(factors, layout), Fusion(fusion.name)
-    moved = {x: add_input(local, TensorType(cutter.shape_of(x), x.dtype)) for x in fusion.inputs}
-    with FusionGuard(local):
-        for expr in fusion.exprs():
-            with located_at(expr.location):
-                results = cutter.cut(expr, [moved[operand] for operand in expr.inputs])
-            moved.update(zip(expr.outputs, results, strict=True))
-    local.outputs = [moved[tensor] for tensor in fusion.outputs]
-    return local
+    cutter = _Cutter(factors, layout)
+    cloner = Cloner(fusion.name, [], cutter.cut)
+    for x in fusion.inputs:
+        cloner.moved[x] = add_input(cloner.fusion, TensorType(cutter.shape_of(x), x.dtype))
+    return cloner.finish(fusion.outputs)
 
 
 class _Cutter:

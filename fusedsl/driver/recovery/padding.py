@@ -7,7 +7,7 @@ a kernel or XLA computes a value, and get the same bits for it.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,13 +25,6 @@ _VECTOR = 1024  # elements
 _MATRIX_SIDE = 128
 
 
-class _MatmulAxes(NamedTuple):
-    batch: list[int]
-    rows: list[int]
-    columns: list[int]
-    summed: list[int]
-
-
 def compile_padded(expr: Expr, name: str, compile_fusion: Compile) -> Run:
     """Compile an elementwise operation or a rematerialized matmul, as a function of operands."""
     if isinstance(expr, ElementwiseOp):
@@ -40,12 +33,8 @@ def compile_padded(expr: Expr, name: str, compile_fusion: Compile) -> Run:
     return _pad_matmul(expr, name, compile_fusion)
 
 
-def _round_up(length: int, unit: int) -> int:
-    return -(-length // unit) * unit
-
-
 def _pad_elementwise(expr: ElementwiseOp, name: str, compile_fusion: Compile) -> Run:
-    shape = (_round_up(expr.output.size, _VECTOR),)
+    shape = (math.ceil(expr.output.size / _VECTOR) * _VECTOR,)
     with FusionGuard(fusion := Fusion(name)):
         inputs = [add_input(fusion, TensorType(shape, x.dtype)) for x in expr.inputs]
         fusion.outputs += redefine(expr, inputs)
@@ -61,34 +50,31 @@ def _pad_elementwise(expr: ElementwiseOp, name: str, compile_fusion: Compile) ->
 def _pad_matmul(expr: ReductionOp, name: str, compile_fusion: Compile) -> Run:
     """Compile a matmul whose operands are made contiguous along K, and padded with zeros."""
     assert isinstance(expr.monoid, Dot) and is_recomputed(expr)
-    axes, sizes = _axes_of(expr), expr.inputs[0].sizes
-    batches, rows, columns, terms = (math.prod(sizes[axis] for axis in own) for own in axes)
+    sizes, (in_left, in_right) = expr.inputs[0].sizes, map(varying_axes, expr.inputs)
+    kept = [axis for axis in range(len(sizes)) if axis not in expr.axes]
+    batch_axes = [axis for axis in kept if axis in in_left & in_right]
+    row_axes = [axis for axis in kept if axis not in in_right]
+    column_axes = [axis for axis in kept if axis in in_right - in_left]
+    groups = batch_axes, row_axes, column_axes, expr.axes
+    batches, rows, columns, terms = (math.prod(sizes[axis] for axis in own) for own in groups)
     batch = (batches,) if batches > 1 else ()
-    m, n, k = (_round_up(length, _MATRIX_SIDE) for length in (rows, columns, terms))
+    m, n, k = (math.ceil(x / _MATRIX_SIDE) * _MATRIX_SIDE for x in (rows, columns, terms))
     while not is_worth_recomputing(m, n, k):  # only then is the order of its sum fixed
         m, n = (m + _MATRIX_SIDE, n) if m < n else (m, n + _MATRIX_SIDE)
     kernel = compile_fusion(_build_matmul(name, expr.monoid, batch, m, n, k))
 
     def as_matrices(x: Any, own: Sequence[int], absent: Sequence[int], length: int) -> Any:
-        x = x.transpose(*absent, *axes.batch, *own, *axes.summed)[(0,) * len(absent)]
+        x = x.transpose(*absent, *batch_axes, *own, *expr.axes)[(0,) * len(absent)]
         return resized(x.reshape(*batch, -1, terms), (*batch, length, k))
 
     def run(left: Any, right: Any) -> list[Any]:
-        left = as_matrices(left, axes.rows, axes.columns, m)
-        [result] = kernel(left, as_matrices(right, axes.columns, axes.rows, n))
-        kept = [*axes.batch, *axes.rows, *axes.columns]
-        result = result[..., :rows, :columns].reshape([sizes[axis] for axis in kept])
-        return [result.transpose(np.argsort(kept).tolist())]
+        left = as_matrices(left, row_axes, column_axes, m)
+        [result] = kernel(left, as_matrices(right, column_axes, row_axes, n))
+        order = [*batch_axes, *row_axes, *column_axes]
+        result = result[..., :rows, :columns].reshape([sizes[axis] for axis in order])
+        return [result.transpose(np.argsort(order).tolist())]
 
     return run
-
-
-def _axes_of(matmul: ReductionOp) -> _MatmulAxes:
-    left, right = map(varying_axes, matmul.inputs)
-    kept = [axis for axis in range(matmul.inputs[0].ndim) if axis not in matmul.axes]
-    rows = [axis for axis in kept if axis not in right]
-    columns = [axis for axis in kept if axis in right - left]
-    return _MatmulAxes([x for x in kept if x in left & right], rows, columns, list(matmul.axes))
 
 
 def _build_matmul(name: str, dot: Dot, batch: tuple[int, ...], m: int, n: int, k: int) -> Fusion:

@@ -33,8 +33,7 @@ from fusedsl.ir.nodes import *
 from fusedsl.ir.matmul import *
 from fusedsl.ir.tensor import define
 from fusedsl.ir.views import *
-from fusedsl.machine.facts import Execution, MatrixUnit, Target
-from fusedsl.machine.facts import Memory, Speeds
+from fusedsl.machine.facts import Execution, MatrixUnit, Memory, Speeds, Target
 from fusedsl_primitives import Card
 """
 
