@@ -34,7 +34,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["PYTHONWARNINGS"] = "error:fusedsl met an internal error"
 
 # This import starts JAX's back ends, so it follows the settings above.
-from tests.helpers.checking import Backend, needs_interpreter
+from tests.helpers.checking import Backend, needs_interpreter  # noqa: E402
 
 
 def pytest_configure(config):
