@@ -68,16 +68,8 @@ def _opposite(guard: Predicate) -> Predicate | None:
     return Predicate.all_of([-1 - guard.constraints[0]]) if len(guard.constraints) == 1 else None
 
 
-def where_positive(operation: str, operands: Sequence[Node]) -> Predicate | None:
-    """Return where `sign(index)` is 1, if it is 0 elsewhere. `jnp.floor_divide` has one."""
-    match operation, _indices_of(operands):
-        case "sign", [a] if a.bounds[0] >= 0:
-            return Predicate.all_of([a - 1])
-    return None
-
-
 def as_guard(operation: str, operands: Sequence[Node]) -> Predicate | None:
-    """Return where a boolean operation is true, if indices alone decide that."""
+    """Return where an operation gives true or 1, if indices decide that and it is else zero."""
     guards = [guard_of(operand) for operand in operands]
     match operation, guards:
         case "and", [Predicate() as first, Predicate() as second]:
@@ -90,4 +82,6 @@ def as_guard(operation: str, operands: Sequence[Node]) -> Predicate | None:
             return Predicate.all_of(constraints.get(operation, [a - b, b - a]))
         case "ne", [a, b] if (a - b).bounds[0] >= 0:
             return Predicate.all_of([a - b - 1])
+        case "sign", [a] if a.bounds[0] >= 0:  # `jnp.floor_divide` has one
+            return Predicate.all_of([a - 1])
     return None

@@ -12,14 +12,14 @@ Nothing here asks which view it has. It puts a variable on each axis of the resu
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple, cast
+from typing import cast
 
 from fusedsl.ir.edit.attributes import substitute
 from fusedsl.ir.extent import Scalar, Shape, may_equal
 from fusedsl.ir.fusion import Expr
 from fusedsl.ir.index import ALWAYS, Coordinates, DynamicIndex, FloorDiv, Index, Leaf, Var
 from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp
-from fusedsl.ir.views import Piece, View
+from fusedsl.ir.views import Operands, Piece, View
 
 AxisMap = dict[int, int]  # from axes of an operand to axes of the result
 Sizes = tuple[int, ...]
@@ -128,14 +128,10 @@ def _stand_in(unknown: Scalar) -> int:
 
 def _reads(view: View, shapes: tuple[Sizes, ...], at: Coordinates) -> list[Piece]:
     """Return the pieces that make the element `at`, and then the indices that they look up."""
-    operands = _Operands(shapes, [])
-    return [*view.pieces(at, operands), *operands.lookups]
+    lookups: list[Piece] = []
 
+    def lookup(operand: int, coordinates: Coordinates, extent: int) -> Index:
+        lookups.append(Piece(operand, coordinates))
+        return Index.of(DynamicIndex(f"data{len(lookups)}", extent, None))
 
-class _Operands(NamedTuple):
-    shapes: tuple[Sizes, ...]
-    lookups: list[Piece]
-
-    def lookup(self, operand: int, coordinates: Coordinates, extent: int) -> Index:
-        self.lookups.append(Piece(operand, coordinates))
-        return Index.of(DynamicIndex(f"data{len(self.lookups)}", extent, None))
+    return [*view.pieces(at, Operands(shapes, lookup)), *lookups]

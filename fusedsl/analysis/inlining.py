@@ -6,16 +6,14 @@ materialized tensor: one that is an input, or has a loop nest of its own.
     a = exp(x);  b = a.T;  y = b[1:] + 1     ->     y[i, j] = exp(x[j, i + 1]) + 1
 """
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
-from fusedsl.analysis.affine import as_affine, as_guard, guard_of, where_positive
+from fusedsl.analysis.affine import as_affine, as_guard, guard_of
 from fusedsl.analysis.body import Body, Choose, Compute, Constant, Coordinate, Node, Read
 from fusedsl.ir import dtypes
-from fusedsl.ir.dtypes import BOOL, DType
+from fusedsl.ir.dtypes import DType
 from fusedsl.ir.folding import fold_constants
 from fusedsl.ir.fusion import Expr, Fusion, postorder
 from fusedsl.ir.index import ALWAYS, NEVER, Coordinates, DynamicIndex, Index, Predicate, Var
@@ -29,7 +27,7 @@ from fusedsl.ir.nodes import (
     ViewOp,
 )
 from fusedsl.ir.tensor import TensorView
-from fusedsl.ir.views import Piece
+from fusedsl.ir.views import Operands, Piece
 from fusedsl.support import limits
 
 
@@ -57,7 +55,7 @@ def inline_producers(
         reduced, results = expr.axes, tuple(inliner.element(x, at) for x in expr.inputs)
         element = tuple(i for axis, i in enumerate(at) if axis not in reduced)
     elif isinstance(expr, OverwriteOp):
-        corner = expr.view.corner(at, shape, _ViewOperands(inliner, expr.inputs))
+        corner = expr.view.corner(at, shape, inliner.operands_of(expr))
         element = tuple(i + start for i, start in zip(at, corner, strict=True))
         results = (inliner.element(expr.inputs[1], at),)
     else:
@@ -88,18 +86,6 @@ def _elements_at(expr: Expr, pieces: Sequence[Piece]) -> list[_Element]:
     return [_Element(expr.inputs[piece.operand], piece.coordinates) for piece in pieces]
 
 
-class _ViewOperands(NamedTuple):
-    inliner: _Inliner
-    tensors: Sequence[TensorView]
-
-    @property
-    def shapes(self) -> Sequence[tuple[int, ...]]:
-        return [tensor.sizes for tensor in self.tensors]
-
-    def lookup(self, operand: int, coordinates: Coordinates, extent: int) -> Index:
-        return self.inliner.lookup(self.tensors[operand], coordinates, extent)
-
-
 class _Inliner:
     def __init__(self, materialized: Container[TensorView], most: int) -> None:
         self.materialized, self.most = materialized, most
@@ -116,20 +102,21 @@ class _Inliner:
         stack: list[tuple[_Element, list[Piece] | None]] = [(wanted, None)]
         while stack:
             element, pieces = stack.pop()
-            expr = element.tensor.definition
             if element in self._elements:
                 continue
             if element.tensor in self.materialized and not (inline and element is wanted):
                 self._elements[element] = self._read(*element)
-            elif pieces is None:
-                assert expr is not None
+                continue
+            expr = element.tensor.definition
+            assert expr is not None
+            if pieces is None:
                 self.inlined.add(element.tensor)
-                pieces = self._pieces(element)
+                pieces = self._pieces(expr, element.at)
                 self._count(expr, len(pieces))
                 stack.append((element, pieces))
                 stack += [(x, None) for x in reversed(_elements_at(expr, pieces))]
             else:
-                self._elements[element] = self._assemble(element, pieces)
+                self._elements[element] = self._assemble(expr, element.at, pieces)
         return self._elements[wanted]
 
     def _count(self, expr: Expr, pieces: int) -> None:
@@ -137,8 +124,12 @@ class _Inliner:
         if self._length > self.most:
             raise limits.LimitError(f"a loop nest is past the limit of {self.most:,} operations")
 
-    def lookup(self, tensor: TensorView, at: Coordinates, extent: int) -> Index:
-        """Return an element of `tensor` as an index, clamped into `range(extent)`."""
+    def operands_of(self, expr: Expr) -> Operands:
+        return Operands([tensor.sizes for tensor in expr.inputs], partial(self._lookup, expr))
+
+    def _lookup(self, expr: Expr, operand: int, at: Coordinates, extent: int) -> Index:
+        """Return an element of an operand of `expr` as an index, clamped into `range(extent)`."""
+        tensor = expr.inputs[operand]
         if self._lookups >= limits.NESTED_LOOKUPS and tensor not in self.materialized:
             cause = f"is looked up in data more often than the limit of {limits.NESTED_LOOKUPS}"
             raise TangledIndexError(tensor, cause)
@@ -151,17 +142,15 @@ class _Inliner:
         at = tuple(i if n != 1 else Index() for i, n in zip(at, tensor.sizes, strict=True))
         return self._node(Read, tensor.dtype, tensor, at)
 
-    def _pieces(self, element: _Element) -> list[Piece]:
-        """Return the elements of its operands that `element` is made of."""
-        expr = element.tensor.definition
-        assert expr is not None
+    def _pieces(self, expr: Expr, at: Coordinates) -> list[Piece]:
+        """Return the elements of its operands that one element of `expr` is made of."""
         if not isinstance(expr, ViewOp):
-            return [Piece(operand, element.at) for operand in range(len(expr.inputs))]
+            return [Piece(operand, at) for operand in range(len(expr.inputs))]
         # Checked before the view adds to it: a reshape can double its terms and their size.
-        if any(index.is_tangled for index in element.at):
+        if any(index.is_tangled for index in at):
             past = f"{limits.INDEX_TERMS} terms or {limits.INDEX_BITS} bits"
-            raise TangledIndexError(element.tensor, f"is past the limit of {past}")
-        *guarded, last = expr.view.pieces(element.at, _ViewOperands(self, expr.inputs))
+            raise TangledIndexError(expr.output, f"is past the limit of {past}")
+        *guarded, last = expr.view.pieces(at, self.operands_of(expr))
         possible: list[Piece] = []
         for piece in guarded:
             if piece.guard == ALWAYS:
@@ -170,16 +159,14 @@ class _Inliner:
                 possible.append(piece)
         return [*possible, last]
 
-    def _assemble(self, element: _Element, pieces: list[Piece]) -> Node:
-        expr, dtype = element.tensor.definition, element.tensor.dtype
-        assert expr is not None
+    def _assemble(self, expr: Expr, at: Coordinates, pieces: list[Piece]) -> Node:
         operands = [self._elements[x] for x in _elements_at(expr, pieces)]
         match expr:
             case FullOp(literal=literal):
-                return self._node(Constant, dtype, literal)
-            case IotaOp(axis=axis):
-                return self._coordinate(element.at[axis], dtype)
-            case ElementwiseOp(operation=operation):
+                return self._node(Constant, literal.dtype, literal)
+            case IotaOp(axis=axis, dtype=dtype):
+                return self._coordinate(at[axis], dtype)
+            case ElementwiseOp(operation=operation, dtype=dtype):
                 return self._compute(operation, operands, dtype)
         chosen = operands[-1]
         for piece, operand in zip(pieces[-2::-1], operands[-2::-1], strict=True):
@@ -221,11 +208,9 @@ class _Inliner:
         if (index := as_affine(operation, operands, dtype)) is not None:
             return self._coordinate(index, dtype)
         if (guard := as_guard(operation, operands)) is not None:
-            return self._choose(guard, self._constant(True, BOOL), self._constant(False, BOOL))
+            return self._choose(guard, self._constant(1, dtype), self._constant(0, dtype))
         if operation == "select" and (guard := guard_of(operands[0])) is not None:
             return self._choose(guard, *operands[1:])
-        if (guard := where_positive(operation, operands)) is not None:
-            return self._choose(guard, self._constant(1, dtype), self._constant(0, dtype))
         if (chosen := self._under_guard(operation, operands, dtype)) is not None:
             return chosen
         return self._node(Compute, dtype, operation, tuple(operands))

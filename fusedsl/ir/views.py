@@ -6,10 +6,10 @@ Inlining composes these index maps, and `analysis/axis_map.py` follows axes thro
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -28,12 +28,10 @@ class Piece(NamedTuple):
     guard: Predicate = ALWAYS
 
 
-class Operands(Protocol):
-    @property
-    def shapes(self) -> Sequence[tuple[int, ...]]: ...
-
-    def lookup(self, operand: int, coordinates: Coordinates, extent: int) -> Index:
-        """Return an element of an integer operand, clamped into `range(extent)`."""
+class Operands(NamedTuple):
+    shapes: Sequence[tuple[int, ...]]
+    # `lookup(operand, at, extent)` is an element of an integer operand, clamped to `range(extent)`.
+    lookup: Callable[[int, Coordinates, int], Index]
 
 
 class View:
