@@ -6,12 +6,8 @@ ask in such a way that no is safe. Only `proves` tells that from a real no.
 
 from collections.abc import Iterable, Sequence, Set
 
-from fusedsl.ir.index import NEVER, FloorDiv, Index, Leaf, Predicate, Var
+from fusedsl.ir.index import ALWAYS, NEVER, FloorDiv, Index, Leaf, Predicate, Var
 from fusedsl.support import limits
-
-
-def always_equal(a: Index, b: Index, where: Predicate) -> bool:
-    return holds(all_zero([a - b]), where)
 
 
 def never_equal(a: Sequence[Index], b: Sequence[Index]) -> bool:
@@ -43,10 +39,7 @@ def proves(claim: Predicate, where: Predicate) -> bool:
     claim = claim.given(where)
     if not claim.constraints or where == NEVER:
         return True
-    if _has_plain_counterexample(claim, where):
-        return False
-    names = _names([*claim.constraints, *where.constraints])
-    return _is_subset(_set_text(names, where.constraints), _set_text(names, claim.constraints))
+    return not _has_plain_counterexample(claim, where) and _is_subset(where, claim)
 
 
 def _has_plain_counterexample(claim: Predicate, where: Predicate) -> bool:
@@ -62,25 +55,25 @@ def _has_plain_counterexample(claim: Predicate, where: Predicate) -> bool:
 
 def reaches_all(where: Predicate, variables: Set[Leaf]) -> bool:
     """Return whether `where` holds at each value of `variables`, for some value of the others."""
-    names = _names(where.constraints)
-    others = [place for place, leaf in enumerate(names) if leaf not in variables]
     try:
-        return _is_subset(_set_text(names, ()), _set_text(names, where.constraints), others)
+        return _is_subset(ALWAYS, where, free=where.leaves - variables)
     except limits.LimitError:
         return False
 
 
-def _is_subset(part: str, whole: str, free: Sequence[int] = ()) -> bool:
-    """Compare two sets in isl's notation, with `whole` stretched without end along `free`."""
+def _is_subset(part: Predicate, whole: Predicate, free: Set[Leaf] = frozenset()) -> bool:
+    """Ask isl to compare two sets of points, with `whole` stretched without end along `free`."""
     import islpy  # not at the top: most programs never get here, and the import is slow
 
+    leaves = sorted(part.leaves | whole.leaves, key=lambda leaf: leaf.name)
+    names = {leaf: f"x{axis}" for axis, leaf in enumerate(leaves)}
     context = islpy.Context()  # its own, so that no other thread's work counts against it
     context.set_max_operations(limits.ISL_OPERATIONS)
     try:
-        stretched = islpy.Set(whole, context)
-        for axis in free:
+        stretched = islpy.Set(_set_text(names, whole), context)
+        for axis in sorted(map(leaves.index, free)):
             stretched = stretched.eliminate(islpy.dim_type.set, axis, 1)
-        return islpy.Set(part, context).is_subset(stretched)
+        return islpy.Set(_set_text(names, part), context).is_subset(stretched)
     finally:  # isl sometimes hides that it gave up
         try:
             islpy.Set("{ [] }", context)  # fails only if the count has run out
@@ -89,14 +82,9 @@ def _is_subset(part: str, whole: str, free: Sequence[int] = ()) -> bool:
             raise limits.LimitError(f"isl gave up on a question about indices at {limit}") from None
 
 
-def _names(indices: Iterable[Index]) -> dict[Leaf, str]:
-    leaves = sorted({leaf for index in indices for leaf in index.leaves}, key=lambda x: x.name)
-    return {leaf: f"x{number}" for number, leaf in enumerate(leaves)}
-
-
-def _set_text(names: dict[Leaf, str], constraints: Sequence[Index]) -> str:
+def _set_text(names: dict[Leaf, str], where: Predicate) -> str:
     clauses = [f"0 <= {name} < {leaf.extent}" for leaf, name in names.items()]
-    clauses += [f"{_text(constraint, names)} >= 0" for constraint in constraints]
+    clauses += [f"{_text(constraint, names)} >= 0" for constraint in where.constraints]
     return f"{{ [{', '.join(names.values())}] : {' and '.join(clauses) or 'true'} }}"
 
 

@@ -76,22 +76,14 @@ class Accumulation:
     def _count_so_far(self) -> Value | None:
         """Return how many operands each unmasked lane has absorbed, if that is the same for all."""
         loops = [loop for loop in self.nest.loops if self.carries(loop)]
-        if self._early or not loops or self._levels(loops[-1]) > 1:
+        if self._early or not loops or self.levels(loops[-1]) > 1:
             return None
         counter, constraints = loops[-1].variable, self.nest.iteration[1].constraints
         if any(c.coefficient(counter) > 0 or c.divides_by(counter) for c in constraints):
             return None  # a lane may be masked first and real later
         return self.builder.index_value(Index.of(counter), I32)
 
-    @contextmanager
-    def around(self, loop: Loop) -> Iterator[None]:
-        """Start accumulators before `loop`, and pass them on after."""
-        with ExitStack() as accumulators:
-            for _ in range(self._levels(loop)):
-                accumulators.enter_context(self._accumulating(loop))
-            yield
-
-    def _levels(self, loop: Loop) -> int:
+    def levels(self, loop: Loop) -> int:
         """Return how many accumulators `loop` needs: several if a user left a long loop whole."""
         rounds = any(dtype in FLOATS for _, dtype in self.monoid.identity)
         is_long = rounds and loop.variable.extent > 2 * BLOCK and self.monoid.name not in _EXACT
@@ -103,7 +95,7 @@ class Accumulation:
         """Now and then, empty each accumulator of a long loop into the next."""
         builder, counter = self.builder, Index.of(loop.variable)
         identity = tuple(builder.constant(*part) for part in self.monoid.identity)
-        for level in range(1, self._levels(loop)):
+        for level in range(1, self.levels(loop)):
             is_due = builder.holds(Predicate.all_of([-((counter + 1) % BLOCK**level)]))
             low, high = self._open[-level], self._open[-level - 1]
             with self._over(low):
@@ -115,7 +107,8 @@ class Accumulation:
                     self._write(accumulator, state)
 
     @contextmanager
-    def _accumulating(self, loop: Loop) -> Iterator[None]:
+    def accumulating(self, loop: Loop) -> Iterator[None]:
+        """Start an accumulator before `loop`, and pass it on after."""
         builder, kept = self.builder, self.nest.kept_from(loop.depth)
         variables = [v for v in self.nest.variables if v in kept or v in self._late]
         accumulator = _Accumulator([], [], variables)

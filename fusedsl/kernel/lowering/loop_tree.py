@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from itertools import takewhile
 
 import networkx as nx
 
@@ -121,8 +120,7 @@ class Nest:
         return [variable for variable in self.variables[depth:] if variable not in self.reduced]
 
     def depth_shared_with(self, other: Nest) -> int:
-        pairs = zip(self.loops, other.loops, strict=False)
-        return len(list(takewhile(lambda pair: pair[0] is pair[1], pairs)))
+        return sum(loop in other.loops for loop in self.loops)
 
     @cached_property
     def storage_depth(self) -> int | None:

@@ -16,7 +16,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fusedsl.analysis import body as bodies
-from fusedsl.analysis.relations import always_equal
+from fusedsl.analysis.relations import all_zero, holds
 from fusedsl.errors import FusionError
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.index import Coordinates, Index, Leaf, Predicate, Var, flatten
@@ -170,7 +170,8 @@ class _Lowering:
         carried = [reduction for reduction in reductions if reduction.carries(loop)]
         with ExitStack() as stack:
             for reduction in carried:
-                stack.enter_context(reduction.around(loop))
+                for _ in range(reduction.levels(loop)):
+                    stack.enter_context(reduction.accumulating(loop))
             if not loop.is_grid:
                 limit = _limit(loop)
                 if self.has_matmul and loop.variable.extent > 1:
@@ -260,7 +261,7 @@ class _Lowering:
         offset = _staged_offset(producer, [*shared, *(_in_loops(i, consumer, at) for i in own)])
         if not self.in_vectors:  # a whole tile may differ from this only in masked lanes
             whole = row_major(tile_of([offset]))
-            offset = whole if always_equal(offset, whole, consumer.iteration[1]) else offset
+            offset = whole if holds(all_zero([offset - whole]), consumer.iteration[1]) else offset
         safe = Predicate.within(offset, buffer.size)
         return self.builder.load(buffer, offset, safe, written_at=self.levels[depth])
 
