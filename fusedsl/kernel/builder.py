@@ -6,7 +6,7 @@ A load is never moved over a store to its buffer, nor merged with a load from be
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -50,21 +50,16 @@ class Builder:
     def variable(self, hint: str, extent: int) -> Var:
         return Var(f"{hint}{next(self._numbers)}", extent)
 
-    @contextmanager
-    def loop(self, variable: Var, limit: Predicate = ALWAYS) -> Iterator[None]:
+    def loop(self, variable: Var, limit: Predicate = ALWAYS) -> AbstractContextManager[None]:
         """Open a loop. One of a single iteration vanishes."""
         if variable.extent == 1:
-            yield
-            return
+            return nullcontext()
         limit = limit.given(self._scopes[-1].facts)
         own = Predicate(tuple(c for c in limit.constraints if c.coefficient(variable)))
-        with self._block(nodes.ForLoop(variable, [], own), own):
-            yield
+        return self._block(nodes.ForLoop(variable, [], own), own)
 
-    @contextmanager
-    def if_in_range(self, variable: Var, value: Index) -> Iterator[None]:
-        with self._block(nodes.IfInRange(variable, [], value), ALWAYS):
-            yield
+    def if_in_range(self, variable: Var, value: Index) -> AbstractContextManager[None]:
+        return self._block(nodes.IfInRange(variable, [], value), ALWAYS)
 
     @contextmanager
     def _block(self, block: nodes.Block, facts: Predicate) -> Iterator[None]:

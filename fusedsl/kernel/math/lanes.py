@@ -12,7 +12,6 @@ from fusedsl.ir.dtypes import BOOL, SIGNED, DType
 from fusedsl.ir.operations import OPERATIONS
 
 Function = Callable[..., "Lanes"]
-Operator = Callable[["Lanes", "Lanes | float"], "Lanes"]
 Feature = Literal[
     "exact_fma",  # "fma" is sure to round only once
     "scale",  # `apply` takes "scale", "exponent" and "significand", as AVX-512 defines them
@@ -34,11 +33,11 @@ def where(condition: Lanes, if_true: Lanes | float, if_false: Lanes | float) -> 
     return compute("select", condition, if_true, if_false)
 
 
-def _operator(operation: str) -> Operator:
-    return lambda x, y: compute(operation, x, y)
+def _operator(operation: str) -> Function:
+    return lambda *operands: compute(operation, *operands)
 
 
-def _reflected(operation: str) -> Operator:
+def _reflected(operation: str) -> Function:
     return lambda x, y: compute(operation, y, x)
 
 
@@ -105,6 +104,7 @@ class Lanes:
     def at_least(self, bound: float) -> Lanes:
         return where(self < bound, bound, self)
 
+    __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("not")
     __add__ = __radd__ = _operator("add")
     __mul__ = __rmul__ = _operator("mul")
     __sub__, __rsub__ = _operator("sub"), _reflected("sub")
@@ -118,12 +118,3 @@ class Lanes:
     def __rshift__(self, amount: Lanes | int) -> Lanes:
         kind = "arithmetic" if self.dtype in SIGNED else "logical"
         return compute(f"shift_right_{kind}", self, amount)
-
-    def __neg__(self) -> Lanes:
-        return compute("neg", self)
-
-    def __abs__(self) -> Lanes:
-        return compute("abs", self)
-
-    def __invert__(self) -> Lanes:
-        return compute("not", self)
