@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from fusedsl.kernel.nodes import Allocate
+from fusedsl.kernel.nodes import Allocate, Load
 from tests.helpers.checking import assert_same_bits, op_by_op, random
-from tests.helpers.kernels import emitted_kernels, statements
+from tests.helpers.kernels import emitted_kernels, lowered_kernels, statements
 
 
 def leapfrog(p, x, y):
@@ -26,3 +26,14 @@ def test_a_large_result_is_read_back_and_not_copied(cpu, shape, is_staged, donat
     step = jax.jit(cpu.fuse(leapfrog), donate_argnums=donated)
     expected = op_by_op(leapfrog, *fields)
     assert_same_bits(step(*(jax.device_put(np.array(x)) for x in fields)), expected)
+
+
+def test_indices_from_data_are_numbered_in_order(cpu):
+    """If their hashes decided it, each process would write other code and miss the disk cache."""
+
+    def box(x, *starts):
+        return jax.lax.dynamic_slice(x.reshape((4,) * 5), starts, (2,) * 5) * 2
+
+    [kernel] = lowered_kernels(cpu.fuse(box), random((4**5,)), *np.zeros(5, "int32"))
+    [offset] = {load.offset for load in statements(kernel, Load) if load.uses()}
+    assert [stride for _, stride in offset.terms[:5]] == [256, 64, 16, 4, 1]
