@@ -102,6 +102,20 @@ def test_a_handler_may_register_instead_of_returning():
     computes(fusion, lambda x: jnp.sin(jnp.sin(x)).T, X)
 
 
+def test_a_handler_may_register_a_scalar():
+    with FusionGuard(Fusion()) as fusion:
+        x = fusion.input((None,), "float32")
+        fusion.output(ops.exp(x) * x.shape[0])
+
+    class Registering(Mutator):
+        def visit_ElementwiseOp(self, expr):
+            if expr.operation == "exp":
+                self.register(x.shape[0], len(X[0]))
+
+    computes(Registering()(fusion), lambda x: jnp.exp(x) * len(x), X[0])
+    assert "full(19)" in str(fusion)
+
+
 def test_replacing_an_extent_rebuilds_shapes_and_domains():
     fusion = built(lambda _, x, y: (x[:, 1:].mean(1), -y), X, Y, symbolic=True)
     fusion.assume_positive(fusion.inputs[0])

@@ -4,7 +4,6 @@ Statements never change: those that read a new value are rebuilt.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from fusedsl.errors import FusionError
@@ -99,14 +98,13 @@ class _Mutation:
         self.replaced: dict[Any, Any] = {}  # by registration
         self.rebuilt: dict[Any, Any] = {}  # on new operands, or by a handler
         self.visited: dict[Expr, Expr] = {}  # in order, each with its rebuilt form
-        self.changes_scalars = False
+        self.has_scalars = bool(fusion.container.counts[Scalar.prefix])
         self.settled: set[Scalar] = set()  # formulas that have been rebuilt, or need not be
 
     def run(self) -> None:
         fusion = self.fusion
         for val in list(self.pending):
             fusion.check_owns(val, "register")
-        self.changes_scalars = any(isinstance(val, Scalar) for val in self.pending)
         fusion.inputs = [self._retype_input(tensor) for tensor in fusion.inputs]
         self._visit(fusion.exprs())
         fusion.outputs = [self._replacement(tensor) for tensor in fusion.outputs]
@@ -139,7 +137,7 @@ class _Mutation:
                 self.replaced[val] = combine(*formula)
 
     def _retype_input(self, tensor: TensorView) -> TensorView:
-        type_ = substitute(tensor.type, self._replacement) if self.changes_scalars else tensor.type
+        type_ = substitute(tensor.type, self._replacement)
         if type_ != tensor.type:
             self.rebuilt[tensor] = TensorView(self.fusion, type_)
         return self.rebuilt.get(tensor, tensor)
@@ -148,17 +146,14 @@ class _Mutation:
         for old in exprs:
             if old in self.visited:
                 continue
-            read: Sequence[Val] = read_by(old) if self.changes_scalars else old.inputs
+            read: Sequence[Val] = read_by(old) if self.has_scalars else old.inputs
             changes = [self._replacement(val) is not val for val in read]
             if old not in self.visited:  # a replacement may have been computed from it
                 with located_at(old.location):
                     self._handle(old, self._rebuild(old) if any(changes) else old)
 
     def _rebuild(self, old: Expr) -> Expr:
-        if self.changes_scalars:
-            expr = with_counterparts(old, self._replacement)
-        else:
-            expr = replace(old, inputs=tuple(map(self._replacement, old.inputs)))
+        expr = with_counterparts(old, self._replacement)
         define(expr)
         return expr
 
