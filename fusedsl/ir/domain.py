@@ -56,13 +56,8 @@ class Split(Statement):
     factor: int
     is_inner: bool  # whose extent `factor` is
 
-    @property
-    def sources(self) -> tuple[IterDomain, ...]:
-        return (self.source,)
-
-    @property
-    def results(self) -> tuple[IterDomain, ...]:
-        return self.outer, self.inner
+    def __post_init__(self) -> None:
+        self.sources, self.results = (self.source,), (self.outer, self.inner)
 
     def forward(self, at: Positions) -> None:
         at[self.outer] = at[self.source] // self.inner.size
@@ -84,13 +79,8 @@ class Merge(Statement):
     inner: IterDomain
     merged: IterDomain
 
-    @property
-    def sources(self) -> tuple[IterDomain, ...]:
-        return self.outer, self.inner
-
-    @property
-    def results(self) -> tuple[IterDomain, ...]:
-        return (self.merged,)
+    def __post_init__(self) -> None:
+        self.sources, self.results = (self.outer, self.inner), (self.merged,)
 
     def forward(self, at: Positions) -> None:
         at[self.merged] = at[self.outer] * self.inner.size + at[self.inner]
@@ -126,13 +116,8 @@ class Swizzle2D(Statement):
     inner: IterDomain
     kind: str
 
-    @property
-    def sources(self) -> tuple[IterDomain, ...]:
-        return self.x, self.y
-
-    @property
-    def results(self) -> tuple[IterDomain, ...]:
-        return self.outer, self.inner
+    def __post_init__(self) -> None:
+        self.sources, self.results = (self.x, self.y), (self.outer, self.inner)
 
     def forward(self, at: Positions) -> None:
         find = SWIZZLES[self.kind][1]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Iterable
-from functools import reduce
+from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -136,10 +135,6 @@ def derived(fusion: Fusion, formula: tuple[Any, ...], kind: type) -> Scalar:
 
 def shared_constant(fusion: Fusion, value: bool | int) -> Scalar:
     return derived(fusion, ("constant", value), type(value))
-
-
-def product(extents: Iterable[Extent]) -> Extent:
-    return reduce(operator.mul, extents, 1)
 
 
 def ceil_div(extent: Extent, divisor: Extent) -> Extent:

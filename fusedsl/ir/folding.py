@@ -16,6 +16,7 @@ T = TypeVar("T")
 _EXACT = {"add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge"}
 _EXACT_ON_FLOATS = _EXACT | {"div"}
 _EXACT_ON_BITS = _EXACT | {"not", "and", "or", "xor", "max", "min"}
+_NEUTRAL = {"mul": 1, "max": -np.inf, "min": np.inf, "or": 0, "xor": 0}  # on either side
 
 
 def fold_constants(
@@ -76,20 +77,12 @@ def unchanged_operand(operation: str, operands: Sequence[Literal | None]) -> int
 def _is_neutral(operation: str, literal: Literal, is_right: bool) -> bool:
     value, is_float = literal.value, literal.dtype in FLOATS
     match operation:
-        case "mul":
-            return value == 1
         case "div":
             return value == 1 and is_right
         case "add":  # -0.0 + 0.0 is 0.0
             return value == 0 and (not is_float or bool(np.signbit(value)))
         case "sub":
             return value == 0 and is_right and not np.signbit(value)
-        case "max":
-            return value == -np.inf
-        case "min":
-            return value == np.inf
         case "and":
             return value is True
-        case "or" | "xor":
-            return value == 0
-    return False
+    return value == _NEUTRAL.get(operation)

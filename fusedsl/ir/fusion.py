@@ -126,6 +126,7 @@ class Expr(Statement):
     """Defines tensors from tensors. A subclass adds its attributes as hashable fields."""
 
     prefix = "e"
+    detail: ClassVar[str] = ""  # what `details` prints, as a format of the fields
     inputs: tuple[TensorView, ...]
     outputs: tuple[TensorView, ...] = field(init=False)
     location: Location = field(init=False)
@@ -152,7 +153,7 @@ class Expr(Statement):
 
     def details(self) -> list[str]:
         """Return the attributes that are printed beside the label and the result's type."""
-        return []
+        return [self.detail.format_map(vars(self))] if self.detail else []
 
     def formula(self) -> str:
         arguments = [tensor.name for tensor in self.inputs] + self.details()

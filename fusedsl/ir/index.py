@@ -276,12 +276,7 @@ def flatten(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
 
 def position_in(variables: Sequence[Var]) -> Index:
     """Return the index that counts the iterations of nested loops, given outermost first."""
-    terms, stride = [], 1
-    for variable in reversed(variables):
-        if variable.extent != 1:
-            terms.append((variable, stride))
-        stride *= variable.extent
-    return Index.summing(terms)
+    return flatten(list(map(Index.of, variables)), [variable.extent for variable in variables])
 
 
 def unflatten(offset: Index, shape: Sequence[int]) -> Coordinates:

@@ -39,7 +39,7 @@ class Dot(SharedState):
     name = "dot"
 
     @property
-    def inner(self) -> Monoid:
+    def inner(self) -> Monoid:  # type: ignore[override]
         return BinaryReduction("add", dtypes.widened(self.dtype))
 
     @property

@@ -386,9 +386,7 @@ class Grouped(Monoid):
 class SharedState(Monoid):
     """A monoid with the state and the results of `inner`, which takes other operands."""
 
-    @property
-    def inner(self) -> Monoid:
-        raise NotImplementedError
+    inner: Monoid
 
     @property
     def identity(self) -> list[tuple[Any, DType]]:
@@ -410,14 +408,10 @@ class SharedState(Monoid):
 
 @dataclass(frozen=True)
 class CombinePartials(SharedState):
-    """The final step of a split reduction. Its operands are the partial states of `first`."""
+    """The final step of a split reduction. Its operands are the partial states of `inner`."""
 
-    first: Monoid
-
-    @property
-    def inner(self) -> Monoid:
-        return self.first
+    inner: Monoid
 
     @property
     def name(self) -> str:
-        return self.first.name
+        return self.inner.name

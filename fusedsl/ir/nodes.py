@@ -51,12 +51,10 @@ class FullOp(Expr):
     shape: Shape
 
     label = "full"
+    detail = "{literal}"
 
     def result_types(self) -> list[TensorType]:
         return [TensorType(self.shape, self.literal.dtype)]
-
-    def details(self) -> list[str]:
-        return [str(self.literal)]
 
 
 @dataclass(eq=False, repr=False)
@@ -68,12 +66,10 @@ class ExtentOp(Expr):
     dtype: DType
 
     label = "full"
+    detail = "{extent}"
 
     def result_types(self) -> list[TensorType]:
         return [TensorType(self.shape, self.dtype)]
-
-    def details(self) -> list[str]:
-        return [str(self.extent)]
 
 
 @dataclass(eq=False, repr=False)
@@ -85,12 +81,10 @@ class IotaOp(Expr):
     dtype: DType
 
     label = "iota"
+    detail = "axis={axis}"
 
     def result_types(self) -> list[TensorType]:
         return [TensorType(self.shape, self.dtype)]
-
-    def details(self) -> list[str]:
-        return [f"axis={self.axis}"]
 
 
 @dataclass(eq=False, repr=False)
@@ -175,6 +169,8 @@ class ReductionOp(Expr):
     # For the report: why a sum is no online reduction. It is not compared or saved.
     why_not_online: str | None = field(default=None, compare=False, kw_only=True)
 
+    detail = "axes={axes}"
+
     @property
     def label(self) -> str:
         return self.monoid.name
@@ -182,9 +178,6 @@ class ReductionOp(Expr):
     def result_types(self) -> list[TensorType]:
         shape = tuple(n for axis, n in enumerate(self.inputs[0].shape) if axis not in self.axes)
         return [TensorType(shape, dtype) for dtype in self.monoid.result_dtypes]
-
-    def details(self) -> list[str]:
-        return [f"axes={self.axes}"]
 
 
 @dataclass(eq=False, repr=False)

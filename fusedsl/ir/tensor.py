@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from fusedsl.errors import FusionError
 from fusedsl.ir.domain import IterDomain, TensorDomain
-from fusedsl.ir.extent import Shape, product
+from fusedsl.ir.extent import Shape
 from fusedsl.ir.fusion import Expr, Fusion, TensorType, Val, active_fusion, current_location
 from fusedsl.ir.nodes import OpaqueOp, OverwriteOp, ReductionOp, ViewOp
 from fusedsl.ir.views import Broadcast, Reshape
@@ -65,7 +65,7 @@ class TensorView(Val):
     @property
     def strides(self) -> Shape:
         """Return the strides in elements. Arrays lie in memory row by row, with no gaps."""
-        return tuple(product(self.shape[axis + 1 :]) for axis in range(self.ndim))
+        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(self.ndim))
 
     @property
     def size(self) -> int:

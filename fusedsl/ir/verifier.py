@@ -3,6 +3,7 @@
 A check yields its faults, and only the first is asked for, so each test may rely on those above it.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from fusedsl.ir.declarations import alias_fault
 from fusedsl.ir.dtypes import BOOL
 from fusedsl.ir.edit.attributes import needed_by, vals_in
 from fusedsl.ir.edit.mutator import Visitor
-from fusedsl.ir.extent import Scalar, Shape, may_equal, may_match, product
+from fusedsl.ir.extent import Scalar, Shape, may_equal, may_match
 from fusedsl.ir.fusion import Expr, Fusion, Statement
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView
@@ -158,7 +159,7 @@ class _ViewChecks(Visitor):
                 yield f"the extents {extent} and {view.shape[axis]} must be equal"
 
     def visit_Reshape(self, view: views.Reshape, x: TensorView) -> Faults:
-        if not vals_in((x.shape, view.shape)) and product(x.shape) != product(view.shape):
+        if not vals_in((x.shape, view.shape)) and math.prod(x.shape) != math.prod(view.shape):
             yield f"cannot reshape {list(x.shape)} to {list(view.shape)}"
 
     def visit_Transpose(self, view: views.Transpose, x: TensorView) -> Faults:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fusedsl.errors import FusionError
 from fusedsl.ir.dtypes import FLOATS, U8, U32, U64, UNSIGNED, DType
-from fusedsl.ir.extent import Shape, product
+from fusedsl.ir.extent import Shape
 from fusedsl.ir.nodes import Literal
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ops.checks import as_dtype, as_shape, as_tensor, operation
@@ -49,7 +49,7 @@ def threefry(key: Words, counter: Words) -> Words:
 def draw(key: Words, shape: Shape) -> Words:
     """Hash each row-major position in `shape` with each key. Positions must fit in 32 bits."""
     whole, batch = (*key.high.shape, *shape), range(key.high.ndim)
-    position = reshape(iota((product(shape),), 0, U32), shape)
+    position = reshape(iota((math.prod(shape),), 0, U32), shape)
     spread = Words(*(broadcast_in_dim(word, whole, batch) for word in key))
     return threefry(spread, Words(constant(0, U32), position))
 
@@ -76,7 +76,7 @@ def fold_in(key: TensorView, data: Any) -> TensorView:
 @operation
 def bits(key: TensorView, shape: Any = (), dtype: Any = "uint64") -> TensorView:
     shape = as_shape(shape)
-    if isinstance(count := product(shape), int) and count > MOST_DRAWS:
+    if isinstance(count := math.prod(shape), int) and count > MOST_DRAWS:
         raise FusionError(f"one key gives {MOST_DRAWS:,} numbers at most, not {count:,}")
     return random_bits(_key_words(key), shape, as_dtype(dtype, UNSIGNED))
 

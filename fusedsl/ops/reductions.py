@@ -1,11 +1,12 @@
 """Reductions and matmul, with jax.numpy's names, arguments and result types."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fusedsl.errors import FusionError
 from fusedsl.ir.dtypes import BOOL, COMPLEX, FLOATS, UNSIGNED, DType, widened
-from fusedsl.ir.extent import Extent, combine, may_equal, may_match, product
+from fusedsl.ir.extent import Extent, combine, may_equal, may_match
 from fusedsl.ir.monoids import ArgExtremum, BinaryReduction, Grouped, Monoid, Welford
 from fusedsl.ir.nodes import ReductionOp
 from fusedsl.ir.tensor import TensorView, define
@@ -60,7 +61,7 @@ def _as_wide_float(x: TensorView) -> TensorView:
 
 
 def _count(x: TensorView, axis: Axes) -> Extent:
-    return product(x.shape[a] for a in as_axes(axis, x.ndim))
+    return math.prod(x.shape[a] for a in as_axes(axis, x.ndim))
 
 
 def _require_elements(name: str, x: TensorView, axis: Axes) -> TensorView:

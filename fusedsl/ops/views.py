@@ -1,11 +1,12 @@
 """Operations that move elements, or the parts of complex numbers, without changing them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fusedsl.errors import FusionError
 from fusedsl.ir.dtypes import COMPLEX
-from fusedsl.ir.extent import Extent, Shape, known_equal, may_equal, product
+from fusedsl.ir.extent import Extent, Shape, known_equal, may_equal
 from fusedsl.ir.nodes import ComplexOp, PartOp, ViewOp
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ir.views import Broadcast, Flip, Reshape, Slice, Transpose, View
@@ -76,10 +77,10 @@ def common_shape(operation: str, operands: Sequence[TensorView]) -> Shape:
 def reshape(x: TensorView, shape: Any) -> TensorView:
     """Give `x` another shape, in which one extent may be -1."""
     x, shape = as_tensor(x, "reshape"), as_shape(shape, least=-1)
-    size, rest = product(x.shape), product(n for n in shape if n != -1)
+    size, rest = math.prod(x.shape), math.prod(n for n in shape if n != -1)
     if shape.count(-1) == 1 and rest != 0:
         shape = tuple(size // rest if n == -1 else n for n in shape)
-    if -1 in shape or not may_equal(size, product(shape)):
+    if -1 in shape or not may_equal(size, math.prod(shape)):
         raise FusionError(f"cannot reshape {x.signature} to {list(shape)}")
     return view(Reshape(shape), x)
 

@@ -42,14 +42,14 @@ class _ByLoops(View):
 
 @dataclass(frozen=True)
 class _PartialReduction(CombinePartials):
-    """The reduction `first`, which returns its state. The last operand masks the elements."""
+    """The reduction `inner`, which returns its state. The last operand masks the elements."""
 
     @property
     def result_dtypes(self) -> list[DType]:
         return [dtype for _, dtype in self.identity]
 
     def absorb(self, do: Algebra, operands: State, real: Any, axes: Any) -> State:
-        return self.first.absorb(do, operands[:-1], do.compute("and", real, operands[-1]), axes)
+        return self.inner.absorb(do, operands[:-1], do.compute("and", real, operands[-1]), axes)
 
     def finish(self, do: Algebra, state: State) -> State:
         return state
