@@ -1,6 +1,7 @@
 """The exact operations that Pallas lacks on a GPU, or that it or XLA gives another meaning."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -122,12 +123,8 @@ def _propagate_nan(result: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.where((x != x) | (y != y), math.nan, result) if x.dtype in FLOATS else result
 
 
-def shift_left(x: jax.Array, amount: jax.Array) -> jax.Array:
-    return jnp.where(as_unsigned(amount) < width_of(x), lax.shift_left(x, amount), 0)
-
-
-def shift_right_logical(x: jax.Array, amount: jax.Array) -> jax.Array:
-    return jnp.where(as_unsigned(amount) < width_of(x), lax.shift_right_logical(x, amount), 0)
+def shift_in_zeros(shift: Callable[..., jax.Array], x: jax.Array, amount: jax.Array) -> jax.Array:
+    return jnp.where(as_unsigned(amount) < width_of(x), shift(x, amount), 0)
 
 
 def shift_right_arithmetic(x: jax.Array, amount: jax.Array) -> jax.Array:

@@ -1,4 +1,7 @@
-"""What the two Pallas back ends share: a whole tile is in registers, and a launcher is a jaxpr."""
+"""What the two Pallas back ends share: a launcher is a jaxpr, and tiles lie in registers.
+
+A whole tile lies there, and so does a private buffer. That limits both.
+"""
 
 from abc import abstractmethod
 from functools import partial
@@ -7,17 +10,41 @@ from typing import Any
 import jax
 
 from fusedsl.backends.base import Backend, Launcher, Legalized
-from fusedsl.backends.gpu.registers import why_unfit
 from fusedsl.errors import FusionError
-from fusedsl.kernel.nodes import Kernel
+from fusedsl.kernel.nodes import Buffer, Kernel, Load, Memory, Store, walk
+from fusedsl.kernel.tiles import row_major, shape_of, size_of, widest_tile
 from fusedsl_primitives import transparent_jit
+
+LARGEST_TILE = 1 << 20  # elements; Triton's own limit
+
+
+def is_in_registers(buffer: Buffer) -> bool:
+    return buffer.memory in (Memory.STAGED, Memory.ACCUMULATOR)
+
+
+def _why_unfit(kernel: Kernel) -> str | None:
+    """Say why a GPU cannot run `kernel`, if a schedule made by hand has asked for too much."""
+    for statement in walk(kernel.body):
+        tile = widest_tile(statement)
+        size = size_of(tile)
+        if size.bit_count() != 1 or size > LARGEST_TILE:
+            shape = list(shape_of(tile))
+            return f"a tile must have a power of two elements, 2^20 at most, not {shape}"
+        if not isinstance(statement, Load | Store) or not is_in_registers(statement.buffer):
+            continue
+        if statement.offset != row_major(tile) or statement.buffer.size != size:
+            return (
+                f"{statement.buffer.name} is kept in registers, so every reader and writer must "
+                "take all of it as one tile, in the same order"
+            )
+    return None
 
 
 class PallasBackend(Backend):
     platform = "gpu"
 
     def legalize(self, kernel: Kernel, name: str) -> Legalized:
-        if reason := why_unfit(kernel):
+        if reason := _why_unfit(kernel):
             raise FusionError(f"{name} cannot run on a GPU: {reason}")
         return super().legalize(kernel, name)
 

@@ -13,10 +13,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
 
 from fusedsl.backends.gpu import arithmetic, interpreted
-from fusedsl.backends.gpu.ptx import ptx
-from fusedsl.ir.dtypes import FLOATS, DType, widened
+from fusedsl.ir.dtypes import F32, F64, FLOATS, DType, widened
 from fusedsl.kernel.math.exact import long_remainder
 from fusedsl.kernel.math.expansions import expand
 from fusedsl.kernel.math.lanes import Feature, Lanes
@@ -28,6 +28,19 @@ Function = Callable[..., jax.Array]
 # The functions that Pallas takes from NVIDIA's libdevice, and that are accurate enough there.
 LIBDEVICE = ["rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "tan", "atan2"]
 LIBDEVICE += ["sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh"]
+
+# One PTX instruction. It has no lowering: each back end replaces it with its own inline assembly.
+ptx_p = Primitive("ptx")
+ptx_p.def_abstract_eval(lambda first, *_, text, constraints: first)
+_REGISTERS = {F32: "f", F64: "d"}
+
+
+def ptx(instruction: str, *operands: jax.Array) -> jax.Array:
+    """Apply an instruction such as "div.rn" to floats of one shape and type."""
+    dtype, count = operands[0].dtype, len(operands) + 1
+    registers = ", ".join(f"${number}" for number in range(count))
+    text = f"{instruction}.f{8 * dtype.itemsize} {registers};"
+    return ptx_p.bind(*operands, text=text, constraints="=" + ",".join(_REGISTERS[dtype] * count))
 
 
 def apply(
@@ -107,8 +120,8 @@ def _widen(operands: Sequence[jax.Array]) -> list[jax.Array]:
 
 def _from_libdevice(name: str) -> Rule:
     def in_interpreter(*operands: jax.Array) -> jax.Array:
-        if function := interpreted.xla_function(name, operands[0].dtype):
-            return function(*operands)
+        if interpreted.is_accurate_in_xla(name, operands[0].dtype):
+            return getattr(lax, name)(*map(interpreted.for_libm, operands))
         return expand(name, [_Tile(x, interpret=True) for x in operands]).raw
 
     return _rounded(getattr(lax, name), in_interpreter)
@@ -139,8 +152,8 @@ RULES: dict[str, Rule] = {
     "neg": _direct(arithmetic.negate),
     "abs": _direct(arithmetic.absolute),
     "sign": _exact(arithmetic.sign),
-    "add": _rounded(lax.add, interpreted.add),
-    "sub": _rounded(lax.sub, interpreted.sub),
+    "add": _rounded(lax.add, partial(interpreted.hiding_constants, lax.add)),
+    "sub": _rounded(lax.sub, partial(interpreted.hiding_constants, lax.sub)),
     "mul": _rounded(lax.mul, interpreted.mul),
     "mulhi": _direct(arithmetic.multiply_high),
     "div": _divide,  # Pallas's own is approximate
@@ -152,8 +165,8 @@ RULES: dict[str, Rule] = {
     "and": _direct(lax.bitwise_and),
     "or": _direct(lax.bitwise_or),
     "xor": _direct(lax.bitwise_xor),
-    "shift_left": _direct(arithmetic.shift_left),
-    "shift_right_logical": _direct(arithmetic.shift_right_logical),
+    "shift_left": _direct(partial(arithmetic.shift_in_zeros, lax.shift_left)),
+    "shift_right_logical": _direct(partial(arithmetic.shift_in_zeros, lax.shift_right_logical)),
     "shift_right_arithmetic": _direct(arithmetic.shift_right_arithmetic),
     "is_finite": _exact(lambda x: abs(x) < math.inf),
     "floor": _exact(lax.floor),

@@ -18,21 +18,19 @@ _ACCURATE = ("rsqrt", "cbrt", "log", "asinh", "acosh", "acos", "atan2")
 _ACCURATE_IN_FLOAT32 = ("sin", "cos", "tan")  # glibc loses 17 bits at some large float64 angles
 
 
-def xla_function(name: str, dtype: DType) -> Callable[..., jax.Array] | None:
-    """Return XLA:CPU's elementary function, or None if it would break the promise."""
-    if name in _ACCURATE or (name in _ACCURATE_IN_FLOAT32 and dtype != F64):
-        return lambda *operands: getattr(lax, name)(*map(_for_libm, operands))
-    return None
+def is_accurate_in_xla(name: str, dtype: DType) -> bool:
+    """Tell whether XLA:CPU's elementary function keeps the promise."""
+    return name in _ACCURATE or (name in _ACCURATE_IN_FLOAT32 and dtype != F64)
 
 
-def _for_libm(x: jax.Array) -> jax.Array:
+def for_libm(x: jax.Array) -> jax.Array:
     """Flush a subnormal, which the C library expects to compute with, and make any NaN quiet."""
     return lax.select(abs(x) >= jnp.finfo(x.dtype).tiny, x, x * 0.0)
 
 
 def power(x: jax.Array, y: jax.Array) -> jax.Array:
     """Return x ** y, hiding any constant operand, for which XLA would choose another formula."""
-    x, y = _for_libm(x), _for_libm(y)
+    x, y = for_libm(x), for_libm(y)
     # A NaN of the other operand is passed on, but not where it would spoil `1 ** y` or `x ** 0`.
     return lax.pow(lax.select((y == y) | (x == 1), x, y), lax.select((x == x) | (y == 0), y, x))
 
@@ -41,12 +39,11 @@ def divide(x: jax.Array, y: jax.Array) -> jax.Array:
     return x / jnp.where(x == x, y, math.nan)  # a divisor that depends on x has no reciprocal
 
 
-def add(x: jax.Array, y: jax.Array) -> jax.Array:
-    return lax.add(*_hide_constants(x, y))
-
-
-def sub(x: jax.Array, y: jax.Array) -> jax.Array:
-    return lax.sub(*_hide_constants(x, y))
+def hiding_constants(function: Callable[..., jax.Array], x: jax.Array, y: jax.Array) -> jax.Array:
+    """Make each operand depend on the other, since XLA drops the addition of either zero."""
+    if x.dtype not in FLOATS:
+        return function(x, y)
+    return function(lax.select(y == y, x, y), lax.select(x == x, y, x))
 
 
 def mul(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -55,13 +52,6 @@ def mul(x: jax.Array, y: jax.Array) -> jax.Array:
         return lax.mul(x, y)
     unsigned = jnp.dtype(f"u{x.dtype}")
     return bitcast(lax.mul(bitcast(x, unsigned), bitcast(y, unsigned)), x.dtype)
-
-
-def _hide_constants(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Make each operand depend on the other, since XLA drops the addition of either zero."""
-    if x.dtype not in FLOATS:
-        return x, y
-    return lax.select(y == y, x, y), lax.select(x == x, y, x)
 
 
 def contract(factors: Sequence[jax.Array], summed: Sequence[int], dtype: DType) -> jax.Array:

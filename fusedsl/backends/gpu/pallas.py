@@ -1,16 +1,20 @@
-"""What the Pallas emitters share: loops, indices, and private buffers that live in registers.
+"""What the Pallas emitters share: loops, indices, folds, and private buffers in registers.
 
 A value is a JAX array with one dimension for each variable of its tile.
 """
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
-from fusedsl.backends.gpu.registers import is_in_registers
-from fusedsl.ir.dtypes import I32, I64, DType
+from fusedsl.backends.gpu import elementwise, interpreted
+from fusedsl.backends.gpu.arithmetic import bitcast, bits_of
+from fusedsl.backends.gpu.backend import is_in_registers
+from fusedsl.ir.dtypes import BOOL, F32, FLOATS, I32, I64, U64, DType
 from fusedsl.ir.index import Atom, DynamicIndex, Index, Predicate, Var
 from fusedsl.ir.nodes import Literal
 from fusedsl.kernel import nodes
@@ -18,6 +22,8 @@ from fusedsl.kernel.nodes import Buffer, Kernel, Statement, Tile, TileVar, Value
 from fusedsl.kernel.tiles import in_order, shape_of
 
 SCALAR = Tile()
+FOLDS: dict[str, Any] = {"add": lax.reduce_sum, "max": lax.reduce_max, "min": lax.reduce_min}
+ON_BOOL = {"or": "max", "and": "min", "max": "max", "min": "min"}  # the same, on integers
 
 State = list[jax.Array]
 Step = Callable[[jax.Array, State], State]
@@ -36,11 +42,23 @@ def resized(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return lax.pad(array, lax.full((), 0, array.dtype), padding)
 
 
+def _float_extremum(operation: str, block: jax.Array, axis: int) -> jax.Array:
+    """Reduce integers that are ordered as the floats are, with NaN at the winning end."""
+    limits = jnp.iinfo(I32 if block.dtype == F32 else I64)
+
+    def mirrored(bits: jax.Array) -> Any:
+        return jnp.where(bits < 0, bits ^ limits.max, bits)
+
+    nan = limits.max if operation == "max" else limits.min
+    keys = jnp.where(block != block, nan, mirrored(bitcast(block, limits.dtype)))
+    return bitcast(mirrored(FOLDS[operation](keys, (axis,))), block.dtype)
+
+
 class Emitter:
     """Traces the body of one program. A back end supplies memory accesses and arithmetic."""
 
-    def __init__(self, kernel: Kernel, program: jax.Array) -> None:
-        self.index_type = index_type(kernel)
+    def __init__(self, kernel: Kernel, program: jax.Array, interpret: bool) -> None:
+        self.index_type, self.interpret = index_type(kernel), interpret
         self.values: dict[Value | Var, jax.Array] = {}
         self.registers: dict[Buffer, jax.Array] = {}
         rest = program.astype(self.index_type)
@@ -61,17 +79,19 @@ class Emitter:
         raise NotImplementedError
 
     def fold(self, operation: str, block: jax.Array, axis: int) -> jax.Array:
-        raise NotImplementedError
-
-    def contract(
-        self, matmul: nodes.Contract, operands: Sequence[jax.Array], summed: Sequence[int]
-    ) -> jax.Array:
-        numbers = ((summed[:1], summed[1:]), ((), ()))
-        precision = lax.Precision[matmul.precision.upper()]
-        return lax.dot_general(operands[0], operands[1], numbers, precision, matmul.dtype)
-
-    def constant(self, literal: Literal) -> jax.Array:
-        return lax.full((), literal.array)
+        """Reduce one axis. Pallas has only sum, max and min, and its extrema drop NaN."""
+        if block.dtype == BOOL:
+            return self.fold(ON_BOOL.get(operation, operation), block.astype(I32), axis) != 0
+        if operation in ("max", "min") and block.dtype in FLOATS:
+            return _float_extremum(operation, block, axis)
+        # A device sums as a tree, but XLA:CPU, under the interpreter, in a line.
+        if operation in FOLDS and not (operation == "add" and self.interpret):
+            return FOLDS[operation](block, (axis,))
+        while block.shape[axis] > 1:
+            halves = lax.split(block, [block.shape[axis] // 2] * 2, axis)
+            block = elementwise.apply(operation, halves, block.dtype, self.interpret)
+        # Triton cannot reshape to a scalar, so the axis of length one goes by reducing its bits.
+        return bitcast(lax.reduce_max(bits_of(block), (axis,)), block.dtype)
 
     def iota(self, variable: TileVar) -> jax.Array:
         return lax.iota(I32, variable.extent)
@@ -138,7 +158,9 @@ class Emitter:
         tile = value.tile
         match value:
             case nodes.Constant(literal=literal):
-                return self.constant(literal)
+                if literal.dtype == U64:  # Pallas cannot lower an integer of 2^63 or more
+                    return bitcast(lax.full((), Literal(literal.bits, I64).array), U64)
+                return lax.full((), literal.array)
             case nodes.IndexValue(index=index):
                 return self.apply("convert", [self.index(index, tile)], value.dtype, tile)
             case nodes.Mask(predicate=predicate):
@@ -151,15 +173,23 @@ class Emitter:
                 for axis, variable in reversed(list(enumerate(in_order(operand.tile | axes)))):
                     block = self.fold(operation, block, axis) if variable in axes else block
                 return block
-            case nodes.Contract(axis=axis, sides=sides):
-                blocks = [self.over(x, x.tile | {axis}) for x in sides]
-                summed = [in_order(x.tile | {axis}).index(axis) for x in sides]
-                return self.contract(value, blocks, summed)
+            case nodes.Contract():
+                return self._contract(value)
             case nodes.Load(buffer=buffer) if is_in_registers(buffer):
                 return lax.reshape(self.registers[buffer], shape_of(tile))
             case nodes.Load():
                 return self.load(value)
         raise NotImplementedError(type(value))
+
+    def _contract(self, matmul: nodes.Contract) -> jax.Array:
+        axis = matmul.axis
+        left, right = (self.over(x, x.tile | {axis}) for x in matmul.sides)
+        summed = [in_order(x.tile | {axis}).index(axis) for x in matmul.sides]
+        if self.interpret:
+            return interpreted.contract([left, right], summed, matmul.dtype)
+        numbers = ((summed[:1], summed[1:]), ((), ()))
+        precision = lax.Precision[matmul.precision.upper()]
+        return lax.dot_general(left, right, numbers, precision, matmul.dtype)
 
     def holds(self, predicate: Predicate, tile: Tile) -> jax.Array:
         tests = []

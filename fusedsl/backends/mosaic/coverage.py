@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from fusedsl.backends.gpu.folds import FOLDS, ON_BOOL
-from fusedsl.backends.gpu.pallas import index_type
-from fusedsl.backends.gpu.registers import is_in_registers
+from fusedsl.backends.gpu.backend import is_in_registers
+from fusedsl.backends.gpu.pallas import FOLDS, ON_BOOL, index_type
 from fusedsl.backends.mosaic import elementwise
 from fusedsl.backends.mosaic.nodes import UnsupportedError
 from fusedsl.ir.dtypes import BF16, BOOL, F16, F32, I32, U32

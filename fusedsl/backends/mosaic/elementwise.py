@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from fusedsl.backends.gpu.elementwise import LIBDEVICE, RULES, trace_for_device
-from fusedsl.backends.gpu.ptx import ptx_p
+from fusedsl.backends.gpu.elementwise import LIBDEVICE, RULES, ptx_p, trace_for_device
 from fusedsl.ir.dtypes import F32, FLOATS, DType
 from fusedsl.kernel.math.expansions import EXPANSIONS
 from fusedsl_primitives import bind, flatten, mosaic, replay

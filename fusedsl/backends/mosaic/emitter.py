@@ -14,13 +14,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from fusedsl.backends.gpu import elementwise as interpreted
-from fusedsl.backends.gpu.folds import FOLDS, ON_BOOL, fold_axis
-from fusedsl.backends.gpu.pallas import SCALAR, Emitter, resized
+from fusedsl.backends.gpu.pallas import FOLDS, SCALAR, Emitter, resized
 from fusedsl.backends.mosaic import elementwise
 from fusedsl.backends.mosaic import nodes as extra
 from fusedsl.backends.mosaic.boxes import BLOCK_ROWS, Box
 from fusedsl.backends.mosaic.nodes import Barrier, SharedOperand, Swizzled, WarpgroupKernel
-from fusedsl.ir.dtypes import BOOL, I32, DType
+from fusedsl.ir.dtypes import BOOL, FLOATS, I32, DType
 from fusedsl.ir.index import Index, Predicate
 from fusedsl.kernel import nodes
 from fusedsl.kernel.nodes import Buffer, Memory, Statement, Tile, TileVar
@@ -139,8 +138,8 @@ class _MosaicEmitter(Emitter):
     """The interpreter knows no layouts, and cannot reshape a reference."""
 
     def __init__(self, kernel: WarpgroupKernel, refs: dict[Any, Any], interpret: bool) -> None:
-        super().__init__(kernel, lax.axis_index("program"))
-        self.layouts, self.refs, self.interpret = kernel.layouts, refs, interpret
+        super().__init__(kernel, lax.axis_index("program"), interpret)
+        self.layouts, self.refs = kernel.layouts, refs
 
     def _layout(self, tile: Tile) -> Any:
         return _layout_of(tuple(self.layouts[variable] for variable in in_order(tile)))
@@ -164,11 +163,9 @@ class _MosaicEmitter(Emitter):
         return elementwise.apply(operation, operands, dtype, self._layout(tile), fill)
 
     def fold(self, operation: str, block: jax.Array, axis: int) -> jax.Array:
-        if self.interpret:
-            return fold_axis(operation, block, axis, interpret=True)
-        if block.dtype == BOOL:
-            return FOLDS[ON_BOOL[operation]](block.astype(I32), (axis,)) != 0
-        return FOLDS[operation](block, (axis,))
+        if block.dtype in FLOATS and not self.interpret:
+            return FOLDS[operation](block, (axis,))
+        return super().fold(operation, block, axis)
 
     def load(self, load: nodes.Load) -> jax.Array:
         assert isinstance(load, extra.BoxLoad)

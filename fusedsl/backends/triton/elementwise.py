@@ -10,8 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from fusedsl.backends.gpu import elementwise
 from fusedsl.backends.gpu.arithmetic import as_unsigned, stage, width_of
-from fusedsl.backends.gpu.elementwise import Rule, _direct
-from fusedsl.backends.gpu.ptx import ptx, ptx_p
+from fusedsl.backends.gpu.elementwise import Rule, _direct, ptx, ptx_p
 from fusedsl.ir.dtypes import I32, U32, DType
 from fusedsl_primitives import bind, replay
 

@@ -8,14 +8,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from fusedsl.backends.gpu import interpreted
-from fusedsl.backends.gpu.arithmetic import bitcast
-from fusedsl.backends.gpu.folds import fold_axis
 from fusedsl.backends.gpu.pallas import Emitter, index_type, resized
 from fusedsl.backends.triton.elementwise import apply, block_triton_rewrites
 from fusedsl.backends.triton.passes.launch import TritonKernel
-from fusedsl.ir.dtypes import I64, U64, DType
-from fusedsl.ir.nodes import Literal
+from fusedsl.ir.dtypes import I64, DType
 from fusedsl.kernel import nodes
 from fusedsl.kernel.nodes import Buffer, Statement, Tile, Value
 from fusedsl_primitives import plain_settings
@@ -62,8 +58,8 @@ def _finished_matmuls(kernel: TritonKernel) -> set[Value]:
 
 class _TritonEmitter(Emitter):
     def __init__(self, kernel: TritonKernel, refs: Sequence[Any], interpret: bool) -> None:
-        super().__init__(kernel, pl.program_id(0))
-        self.interpret, self.sealed = interpret, _finished_matmuls(kernel)
+        super().__init__(kernel, pl.program_id(0), interpret)
+        self.sealed = _finished_matmuls(kernel)
         self.refs = dict(zip([*kernel.inputs, *kernel.outputs], refs, strict=True))
 
     def statement(self, statement: Statement) -> None:
@@ -71,25 +67,10 @@ class _TritonEmitter(Emitter):
         if isinstance(statement, Value) and statement in self.sealed and not self.interpret:
             self.values[statement] = block_triton_rewrites(self.values[statement])
 
-    def constant(self, literal: Literal) -> jax.Array:
-        if literal.dtype == U64:  # Pallas cannot lower an integer of 2^63 or more
-            return bitcast(super().constant(Literal(literal.bits, I64)), U64)
-        return super().constant(literal)
-
     def apply(
         self, operation: str, operands: Sequence[jax.Array], dtype: DType, tile: Tile
     ) -> jax.Array:
         return apply(operation, operands, dtype, self.interpret)
-
-    def fold(self, operation: str, block: jax.Array, axis: int) -> jax.Array:
-        return fold_axis(operation, block, axis, self.interpret)
-
-    def contract(
-        self, matmul: nodes.Contract, operands: Sequence[jax.Array], summed: Sequence[int]
-    ) -> jax.Array:
-        if self.interpret:
-            return interpreted.contract(operands, summed, matmul.dtype)
-        return super().contract(matmul, operands, summed)
 
     def load(self, load: nodes.Load) -> jax.Array:
         offsets, mask = self._offsets_and_mask(load)

@@ -7,7 +7,7 @@ tile of float32, each thread gets 4 neighbouring columns, and has the 4 rows in 
 import math
 from collections.abc import Sequence
 
-from fusedsl.backends.gpu.registers import is_in_registers
+from fusedsl.backends.gpu.backend import is_in_registers
 from fusedsl.backends.mosaic import nodes as extra
 from fusedsl.backends.mosaic.nodes import THREADS, Fragment, Layouts, UnsupportedError
 from fusedsl.ir.index import Index

@@ -22,7 +22,7 @@ from itertools import count, product
 from typing import Any, cast
 
 from fusedsl.analysis.relations import proves
-from fusedsl.backends.gpu.registers import is_in_registers
+from fusedsl.backends.gpu.backend import is_in_registers
 from fusedsl.backends.mosaic import nodes as extra
 from fusedsl.backends.mosaic.boxes import SWIZZLES, Box, direct_box, swizzled_box, tma_box, uniform
 from fusedsl.backends.mosaic.nodes import Commit, LoadedOperand, UnsupportedError, Wait

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fusedsl.analysis.relations import holds, proves
-from fusedsl.backends.gpu.registers import is_in_registers
+from fusedsl.backends.gpu.backend import is_in_registers
 from fusedsl.backends.triton.passes.launch import TritonKernel, is_plain
 from fusedsl.ir.index import Index, Leaf, Predicate, Var, flatten
 from fusedsl.kernel import nodes
