@@ -1,6 +1,6 @@
 """What a back end is: a target, a list of passes over the kernel IR, and an emitter.
 
-    backend, kernel, note = backend.legalize(lowered, name)
+    backend, kernel = backend.legalize(lowered, name)
     launcher = backend.emit(kernel, name)
 
 Pallas is slow to load, so a GPU back end imports its emitter only when it first emits.
@@ -12,7 +12,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 
@@ -31,12 +31,6 @@ Launcher = Callable[..., list[jax.Array]]  # from a kernel's inputs to its outpu
 Pass = Callable[[Any, Target], Kernel]
 
 
-class Legalized(NamedTuple):
-    backend: Backend  # the one that will emit `kernel`
-    kernel: Kernel
-    note: str  # why that is not the back end that was asked for, if it is not
-
-
 @dataclass(frozen=True)
 class Backend(ABC):
     name: ClassVar[str]
@@ -50,9 +44,9 @@ class Backend(ABC):
     interpret: bool = False
     note: str = ""  # why it is not the back end that was asked for
 
-    def legalize(self, kernel: Kernel, name: str) -> Legalized:
+    def legalize(self, kernel: Kernel, name: str) -> tuple[Backend, Kernel]:
         """Rewrite a lowered kernel into one that can be emitted, and say by which back end."""
-        return Legalized(self, self.run_passes(kernel, name), self.note)
+        return self, self.run_passes(kernel, name)
 
     def run_passes(self, kernel: Kernel, name: str) -> Kernel:
         run = functools.partial(run_passes, verify=verify, show=format_kernel)

@@ -36,12 +36,12 @@ class KernelReport:
 
     @staticmethod
     def of(
-        name: str, segment: Segment, plan: Plan, lowered: Lowered, backend: Backend, note: str
+        name: str, segment: Segment, plan: Plan, lowered: Lowered, backend: Backend
     ) -> KernelReport:
         partials = (buffer for buffers in lowered.unfinished.values() for buffer in buffers)
         moved = segment.bytes_moved + sum(buffer.nbytes for buffer in partials)
         waits = why_waiting(stage.reduction for stage in segment.stages)
-        notes = filter(None, [note, _why_read_again(segment, backend.target), *waits])
+        notes = filter(None, [backend.note, _why_read_again(segment, backend.target), *waits])
         return KernelReport(name, plan.scheduler, backend.name, moved, "; ".join(notes))
 
 

@@ -178,7 +178,7 @@ def _possible_handovers(call: OpaqueOp) -> list[Handover]:
 def _apply_plan(fusion: Fusion, plan: _Plan, job: Job) -> Fusion:
     @cache
     def emit(kernel: Kernel, backend: Any, name: str) -> tuple[Kernel, Any]:
-        legal = backend.legalize(kernel, name).kernel
+        _, legal = backend.legalize(kernel, name)
         return legal, job.make_launcher(backend, backend.emit(legal, name), legal.inputs)
 
     def with_overwrites(call: OpaqueOp, pairs: Pairs) -> OpaqueOp:

@@ -21,9 +21,9 @@ def capture_kernels():
     captured, legalize = [], Backend.legalize
 
     def record(backend, kernel, name):
-        legal = legalize(backend, kernel, name)
-        captured.append(Captured(name, kernel, legal.kernel))
-        return legal
+        chosen, legal = legalize(backend, kernel, name)
+        captured.append(Captured(name, kernel, legal))
+        return chosen, legal
 
     with mock.patch.object(Backend, "legalize", record):
         yield captured

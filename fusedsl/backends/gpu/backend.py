@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from fusedsl.backends.base import Backend, Launcher, Legalized
+from fusedsl.backends.base import Backend, Launcher
 from fusedsl.errors import FusionError
 from fusedsl.kernel.nodes import Buffer, Kernel, Load, Memory, Store, walk
 from fusedsl.kernel.tiles import row_major, shape_of, size_of, widest_tile
@@ -43,7 +43,7 @@ def _why_unfit(kernel: Kernel) -> str | None:
 class PallasBackend(Backend):
     platform = "gpu"
 
-    def legalize(self, kernel: Kernel, name: str) -> Legalized:
+    def legalize(self, kernel: Kernel, name: str) -> tuple[Backend, Kernel]:
         if reason := _why_unfit(kernel):
             raise FusionError(f"{name} cannot run on a GPU: {reason}")
         return super().legalize(kernel, name)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import jax
 
-from fusedsl.backends.base import Backend, Legalized
+from fusedsl.backends.base import Backend
 from fusedsl.backends.gpu.backend import PallasBackend
 from fusedsl.backends.gpu.cards import H100, INSTALL_TRITON
 from fusedsl.backends.mosaic.nodes import UnsupportedError, WarpgroupKernel
@@ -35,7 +35,7 @@ class MosaicBackend(PallasBackend):
     strict: bool = False
     fallback: Backend | None = None  # for the kernels that it cannot take
 
-    def legalize(self, kernel: Kernel, name: str) -> Legalized:
+    def legalize(self, kernel: Kernel, name: str) -> tuple[Backend, Kernel]:
         try:
             return super().legalize(kernel, name)
         except UnsupportedError as error:
@@ -44,8 +44,7 @@ class MosaicBackend(PallasBackend):
             raise FusionError(f"{name} is strict, and {reason}")
         if self.fallback is None:
             raise DeclinedError(Refusal(reason, INSTALL_TRITON))
-        fallback = replace(self.fallback, target=self.target)
-        return fallback.legalize(kernel, name)._replace(note=reason)
+        return replace(self.fallback, target=self.target, note=reason).legalize(kernel, name)
 
     def run_passes(self, kernel: Kernel, name: str) -> Kernel:
         from fusedsl.backends.mosaic import coverage
