@@ -27,7 +27,7 @@ PLACE = Index.of(PROGRAM) * 8 + Index.of(LANE)
 LOAD, COUNT = Load(F32, X, PLACE, ALWAYS), nodes.IndexValue(I32, PLACE)
 STORE = Store(Y, PLACE, ALWAYS, LOAD)
 STAGE = Store(OWN, Index.of(LANE), ALWAYS, LOAD)
-COPY = CopyOut(Box(Y, (64,), (Index(),), (8,)), OWN, Index(), ALWAYS, forces_tensor_map=False)
+COPY = CopyOut(Box(Y, (64,), (Index(),), (8,)), OWN, Index(), ALWAYS)
 
 
 class Novel(nodes.Statement):

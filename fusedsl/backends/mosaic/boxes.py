@@ -57,10 +57,11 @@ class Box:
         )
 
     @property
-    def may_leave_its_row(self) -> bool:
-        """Tell whether the box may overhang an axis of its view other than the outermost."""
-        sides = list(zip(self.starts, self.extents, self.shape, strict=True))
-        return any(start.bounds[1] + extent > length for start, extent, length in sides[1:])
+    def needs_tensor_map(self) -> bool:
+        """Tell whether JAX would store it by a flat copy that could run into the next row."""
+        inner = list(zip(self.starts, self.extents, self.shape, strict=True))[1:]
+        overhangs = any(start.bounds[1] + extent > length for start, extent, length in inner)
+        return self.is_one_run and overhangs
 
     def element(self, lanes: Sequence[TileVar]) -> tuple[Index, Predicate]:
         """Return the offset of the element at `lanes`, and the condition that it is in the view."""

@@ -233,7 +233,7 @@ class _MosaicEmitter(Emitter):
             case extra.CopyIn(barrier=barrier):
                 far, arrival = self._box(box), self.refs[barrier].at[slot]
                 plgpu.copy_gmem_to_smem(far, near, arrival, oob_mode=plgpu.OOBFillMode.ZEROS)
-            case extra.CopyOut(forces_tensor_map=True) if not self.interpret:
+            case extra.CopyOut() if box.needs_tensor_map and not self.interpret:
                 starts = [self._position(start) for start in box.starts]
                 view = self.refs[box.buffer, box.shape]
                 mosaic.copy_out_by_tensor_map(near, view, starts, box.extents)

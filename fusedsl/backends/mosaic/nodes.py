@@ -170,15 +170,13 @@ class CopyIn(Copy):
 
 
 class CopyOut(Copy):
-    forces_tensor_map: bool
-
     @property
     def is_flat(self) -> bool:
         """Tell whether JAX emits a flat copy for it, and not one by a tensor map."""
-        return self.box.is_one_run and not self.forces_tensor_map
+        return self.box.is_one_run and not self.box.needs_tensor_map
 
     def format(self, names: Names) -> str:
-        how = " by a tensor map" if self.forces_tensor_map else ""
+        how = " by a tensor map" if self.box.needs_tensor_map else ""
         when = format_condition("if", self.predicate)
         return f"start {self.box} = {self.shared.name}[{self.slot}]{how}{when}"
 

@@ -69,7 +69,7 @@ def _apply(expr: Expr, operands: list[Any]) -> list[Any]:
         case nodes.ElementwiseOp(operation=operation, dtype=dtype):
             row = OPERATIONS[operation]
             return [row.jax(*operands, *([dtype] if row.result == "given" else []))]
-        case nodes.ViewOp(view=view):
+        case nodes.ViewOp(view=view) | nodes.OverwriteOp(view=view):
             return [view.evaluate(*operands)]
         case nodes.ReductionOp(monoid=Dot()):
             return [multiply_matrices(expr, operands)]

@@ -46,16 +46,13 @@ def _behind(guard: Callable[..., list[Any]], x: TensorView) -> TensorView:
 
 
 def _plain(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
-    match expr:
-        case OverwriteOp(view=view):
-            return define(ViewOp(tuple(operands), view))
-        case ReductionOp(monoid=BinaryReduction() | ArgExtremum() | Welford()):
-            pass  # `evaluate` takes these as they are
-        case ReductionOp(monoid=monoid):
-            run = functools.partial(reduce_arrays, monoid, operands[0].sizes, expr.axes)
-            narrow = tuple(map(_before_broadcast, operands))
-            return define(GlueOp(narrow, expr.label, run, tuple(expr.result_types())))
-    return redefine(expr, operands)
+    """Hide in a call each reduction that `evaluate` does not take as it is."""
+    simple = BinaryReduction | ArgExtremum | Welford
+    if not isinstance(expr, ReductionOp) or isinstance(expr.monoid, simple):
+        return redefine(expr, operands)
+    run = functools.partial(reduce_arrays, expr.monoid, operands[0].sizes, expr.axes)
+    narrow = tuple(map(_before_broadcast, operands))
+    return define(GlueOp(narrow, expr.label, run, tuple(expr.result_types())))
 
 
 def _before_broadcast(x: TensorView) -> TensorView:

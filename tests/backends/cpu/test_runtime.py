@@ -23,7 +23,7 @@ from fusedsl.backends.cpu.codegen.emitter import emit
 from fusedsl.backends.cpu.exclusive import exclusive
 from fusedsl.backends.cpu.host import host
 from fusedsl.backends.cpu.runtime import calls, ffi, linking, objects
-from fusedsl.backends.cpu.runtime.calls import NativeKernel, assembly, launch, target_name
+from fusedsl.backends.cpu.runtime.calls import NativeKernel, launch, target_name
 from fusedsl.errors import FusionError
 from fusedsl.ir.dtypes import F32
 from fusedsl.ir.index import Index, Var
@@ -444,7 +444,8 @@ def test_a_product_is_rounded_before_it_is_added():
 @pytest.mark.skipif(not host().is_x86, reason="names x86 registers")
 def test_vectors_use_the_widest_registers():
     register = {16: "xmm", 32: "ymm", 64: "zmm"}[host().vector_bytes]
-    assert re.search(rf"addps.*%{register}", assembly(increment(1)))
+    code = objects.assembly_of("test", calls.source_of(increment(1)), host())
+    assert re.search(rf"addps.*%{register}", code)
 
 
 @pytest.mark.parametrize("name", host_module.OLDER_CPUS)
@@ -453,7 +454,7 @@ def test_code_for_an_older_cpu(pretend_cpu, name):
     if not all(host_module.detected_features().get(feature) for feature in features):
         pytest.skip(f"this machine cannot run {name}")
     pretend_cpu(name)
-    code = assembly(increment(2, stream=True))
+    code = objects.assembly_of("test", calls.source_of(increment(2, stream=True)), host())
     assert (host().cpu_name, host().features) == (name, features)
     assert ("zmm" in code) == (host().vector_bytes == 64)
     assert ("ymm" in code or "zmm" in code) == ("avx" in features)

@@ -10,8 +10,8 @@ from benchmarks import offline
 from fusedsl import fuse
 from fusedsl.backends import base
 from fusedsl.backends.mosaic.backend import MosaicBackend
+from fusedsl.backends.mosaic.boxes import Box
 from fusedsl.backends.mosaic.nodes import CopyOut
-from fusedsl.backends.mosaic.passes import tma
 from fusedsl.kernel.printer import format_kernel
 from fusedsl.kernel.proofs import UnsafeKernelError, prove
 from tests.helpers.checking import Backend, shaped
@@ -54,7 +54,7 @@ def kernel_and_text(fn, shape, dtype):
 @pytest.mark.parametrize("name", OVERHANGING)
 def test_a_tile_that_overhangs_its_row_moves_by_a_tensor_map(name):
     kernel, text = kernel_and_text(*OVERHANGING[name])
-    assert any(copy.forces_tensor_map for copy in statements(kernel, CopyOut))
+    assert any(copy.box.needs_tensor_map for copy in statements(kernel, CopyOut))
     assert "mosaic_gpu" in text
     assert FLAT_STORE not in text and FLAT_LOAD not in text
 
@@ -63,13 +63,13 @@ def test_a_tile_that_overhangs_its_row_moves_by_a_tensor_map(name):
 def test_the_proofs_know_which_stores_jax_makes_flat(name):
     kernel, text = kernel_and_text(*OTHERS[name])
     [copy] = statements(kernel, CopyOut)
-    assert not copy.forces_tensor_map
+    assert not copy.box.needs_tensor_map
     assert copy.is_flat == (FLAT_STORE in text) == (name != "several short rows")
 
 
 @pytest.mark.parametrize("name", OVERHANGING)
 def test_the_proofs_catch_a_flat_store_that_overhangs_its_row(name, monkeypatch):
-    monkeypatch.setattr(tma, "_needs_tensor_map", lambda window: False)
+    monkeypatch.setattr(Box, "needs_tensor_map", False)
     monkeypatch.setattr(base, "prove", lambda kernel, *_: None)
     kernel, text = kernel_and_text(*OVERHANGING[name])
     assert FLAT_STORE in text

@@ -27,14 +27,23 @@ def from_memory(stored: Vec, dtype: DType) -> Vec:
     """Return the value that `stored`, a vector of `stored_as(dtype)`, stands for."""
     if dtype == BOOL:
         return stored.ne(0)
-    return half_from_bits(stored, dtype) if dtype in dtypes.HALVES else stored
+    if dtype == BF16:
+        return (stored.cast("zext", U32) << 16).view(BF16)
+    if dtype == F16 and "f16c" in stored.code.features:
+        halves = stored.code.assign(f"bitcast {stored.typed} to <{stored.lanes} x half>")
+        return _extend(stored, halves)
+    return _float16_from_bits(stored.cast("zext", I32)) if dtype == F16 else stored
 
 
 def to_memory(x: Vec) -> Vec:
     """Return `x` as a vector of `stored_as(x.dtype)`."""
     if x.dtype == BOOL:
         return x.cast("zext", dtypes.U8)
-    return half_to_bits(x) if x.dtype in dtypes.HALVES else x
+    if x.dtype == BF16:
+        return (x.view(U32) >> 16).cast("trunc", U16)
+    if x.dtype == F16 and "f16c" in x.code.features:
+        return x.derive(f"bitcast <{x.lanes} x half> {_truncate(x)} to <{x.lanes} x i16>", U16)
+    return _float16_to_bits(x.view(F32)).cast("trunc", U16) if x.dtype == F16 else x
 
 
 def bitcast(x: Vec, dtype: DType) -> Vec:
@@ -99,22 +108,6 @@ def round_to_half(x: Vec, dtype: DType, *, short_nans: bool = False) -> Vec:
     if "f16c" in x.code.features:
         return _extend(x, _truncate(x))
     return _round_to_float16(x)
-
-
-def half_from_bits(bits: Vec, dtype: DType) -> Vec:
-    if dtype == BF16:
-        return (bits.cast("zext", U32) << 16).view(BF16)
-    if "f16c" in bits.code.features:
-        return _extend(bits, bits.code.assign(f"bitcast {bits.typed} to <{bits.lanes} x half>"))
-    return _float16_from_bits(bits.cast("zext", I32))
-
-
-def half_to_bits(x: Vec) -> Vec:
-    if x.dtype == BF16:
-        return (x.view(U32) >> 16).cast("trunc", U16)
-    if "f16c" in x.code.features:
-        return x.derive(f"bitcast <{x.lanes} x half> {_truncate(x)} to <{x.lanes} x i16>", U16)
-    return _float16_to_bits(x.view(F32)).cast("trunc", U16)
 
 
 def _round_to_bfloat16(x: Vec, short_nans: bool) -> Vec:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fusedsl.backends.cpu.codegen.code import Code, Vec, constant, register_type
 from fusedsl.backends.cpu.codegen.conversions import convert
 from fusedsl.ir.dtypes import BOOL, I32, I64, DType
-from fusedsl.ir.index import NEVER, Atom, DynamicIndex, FloorDiv, Index, Predicate, Var
+from fusedsl.ir.index import NEVER, Atom, DynamicIndex, FloorDiv, Index, Predicate, Var, position_in
 from fusedsl.kernel.nodes import Tile, TileVar, Value
 from fusedsl.kernel.tiles import in_order, vector_of
 
@@ -34,12 +34,6 @@ class Chunk(NamedTuple):
         """Return each lane's position in the tile."""
         places = itertools.product(*(range(variable.extent) for variable in self.along))
         return [dict(zip(self.along, place, strict=True)) for place in places]
-
-    def lane_at(self, point: dict[Var, int]) -> int:
-        lane = 0
-        for variable in self.along:
-            lane = lane * variable.extent + point[variable]
-        return lane
 
     def fixed(self) -> dict[TileVar, Index]:
         return {variable: Index.of(place) for variable, place in self.at}
@@ -81,7 +75,8 @@ def spread(vector: Vec, own: Chunk, wider: Chunk) -> Vec:
     """Repeat `vector` along the dimensions that it lacks."""
     if vector.lanes in (1, wider.lanes):
         return splat(vector, wider.lanes)
-    return shuffle(vector, [own.lane_at(point) for point in wider.points()])
+    lane = position_in(own.along)
+    return shuffle(vector, [lane.evaluate(point) for point in wider.points()])
 
 
 def index_type(index: Index) -> DType:

@@ -13,7 +13,7 @@ from fusedsl.backends.cpu.exclusive import exclusive
 from fusedsl.backends.cpu.host import host
 from fusedsl.backends.cpu.runtime import ffi, linking
 from fusedsl.backends.cpu.runtime.handler import Plan, ScratchHome, dispatcher_ir, handler_ir
-from fusedsl.backends.cpu.runtime.objects import Object, assembly_of, from_source
+from fusedsl.backends.cpu.runtime.objects import Object, from_source
 from fusedsl.backends.cpu.scratch import aligned
 from fusedsl.errors import FusionError, InternalError, Refusal
 
@@ -87,12 +87,6 @@ def target_name(kernel: NativeKernel) -> str:
     """Return the name under which `kernel` appears in HLO and in profiles."""
     compiled = f"{host().cpu_name} {sorted(host().features)} {source_of(kernel)}"
     return f"{kernel.name}_{hashlib.sha256(compiled.encode()).hexdigest()[:16]}"
-
-
-def assembly(kernel: NativeKernel) -> str:
-    """Return the machine code of `kernel`, for reading."""
-    with exclusive():
-        return assembly_of(kernel.name, source_of(kernel), host())
 
 
 def _plan(kernel: NativeKernel) -> Plan:

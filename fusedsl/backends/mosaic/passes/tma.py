@@ -89,11 +89,6 @@ def _box_of(load: Load, facts: Predicate) -> Box | None:
     return tma_box(load, facts)
 
 
-def _needs_tensor_map(box: Box) -> bool:
-    """Tell whether JAX would store `box` by a flat copy that could run into the next row."""
-    return box.is_one_run and box.may_leave_its_row
-
-
 def _rounding(operand: Load) -> list[Statement]:
     """Return what must happen between the arrival of a copy and each `wgmma` that reads it."""
     if isinstance(operand, extra.SharedOperand) and operand.dtype == F32:
@@ -187,7 +182,7 @@ class _Rewriter:
                 self._outgoing[key] = self._ring(box, 1)  # free again after each drain
             yield self._write(shared := self._outgoing[key], store.value, store.tile)
             yield Commit()
-            yield extra.CopyOut(box, shared, Index(), when, _needs_tensor_map(box))
+            yield extra.CopyOut(box, shared, Index(), when)
             yield extra.Drain()
         else:
             elements = _elements(store)

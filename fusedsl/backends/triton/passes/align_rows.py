@@ -18,7 +18,7 @@ from typing import NamedTuple
 from fusedsl.analysis.relations import holds, proves
 from fusedsl.backends.gpu.backend import is_in_registers
 from fusedsl.backends.triton.passes.launch import TritonKernel, is_plain
-from fusedsl.ir.index import Index, Leaf, Predicate, Var, flatten
+from fusedsl.ir.index import Index, Leaf, Predicate, Var, position_in
 from fusedsl.kernel import nodes
 from fusedsl.kernel.accesses import Context, alignment, in_context, is_global
 from fusedsl.kernel.nodes import Kernel, Load, Memory, Statement, Store, TileVar, tile_of
@@ -84,8 +84,7 @@ def _pass_of(mask: Predicate, facts: Predicate, lane: TileVar, vector: int) -> _
         steps = sorted(column.terms, key=lambda term: -term[1])
         variables = [a for a, _ in steps if isinstance(a, Var) and (a == lane or type(a) is Var)]
         extents, cover = [v.extent for v in variables], tiles * lane.extent
-        counted = flatten([*map(Index.of, variables)], extents)
-        is_counted = variables[-1:] == [lane] and column == counted
+        is_counted = variables[-1:] == [lane] and column == position_in(variables)
         if is_counted and constraint.constant + vector <= cover <= math.prod(extents):
             covered = Predicate.within(column, cover)
             if holds(covered, facts) and holds(facts, covered):
