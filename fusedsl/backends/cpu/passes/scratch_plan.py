@@ -83,7 +83,7 @@ class ScratchPlan:
             if not isinstance(statement, Compute):
                 leader = None
                 continue
-            follows = leader is not None and not reached.isdisjoint(statement.operands)
+            follows = not reached.isdisjoint(statement.operands)
             if not follows or leader is None or statement.tile != leader.tile:
                 is_costly = self.is_kept(statement) and cost_of(statement) > LIGHT
                 leader, reached = statement if is_costly else None, {statement}

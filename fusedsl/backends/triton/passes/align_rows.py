@@ -11,7 +11,7 @@ Every column is still visited once, by another lane.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -124,7 +124,7 @@ class _Rotation:
                 is_handed_on = isinstance(statement, Store) and buffer.memory is Memory.STAGED
                 if reduces and is_handed_on and not self.counters.isdisjoint(around):
                     return False  # the result of a part of a row
-            elif not self._goes_by_column(statement.indices):
+            elif self._pass_for(statement.indices) is None:
                 return False
             if not self._keeps_rows_apart(statement, rows):
                 return False
@@ -136,12 +136,8 @@ class _Rotation:
         is_kept = isinstance(statement, Store) and self.lane in statement.tile
         return not is_kept or rows <= statement.tile
 
-    def _goes_by_column(self, indices: Sequence[Index]) -> bool:
-        is_apart = all(index.leaves.isdisjoint({self.lane, *self.counters}) for index in indices)
-        return is_apart or self._pass_for(indices) is not None
-
-    def _pass_for(self, indices: Iterable[Index]) -> _Pass | None:
-        """Find the pass whose column is all that `indices` know of lanes and counters."""
+    def _pass_for(self, indices: Sequence[Index]) -> _Pass | None:
+        """Find a pass whose column is all that `indices` know of lanes and counters."""
         moving = {self.lane, *self.counters}
         for row_pass in self.passes:
             rests = (index - row_pass.column * index.coefficient(self.lane) for index in indices)
