@@ -22,7 +22,7 @@ from itertools import count, product
 from typing import Any, cast
 
 from fusedsl.analysis.relations import proves
-from fusedsl.backends.gpu.registers import is_in_registers
+from fusedsl.backends.gpu.backend import is_in_registers
 from fusedsl.backends.mosaic import nodes as extra
 from fusedsl.backends.mosaic.boxes import SWIZZLES, Box, direct_box, swizzled_box, tma_box, uniform
 from fusedsl.backends.mosaic.nodes import Commit, LoadedOperand, UnsupportedError, Wait
@@ -87,11 +87,6 @@ def _box_of(load: Load, facts: Predicate) -> Box | None:
     if isinstance(load, LoadedOperand):
         return swizzled_box(load, load.axes, facts, load.swizzle, load.real)
     return tma_box(load, facts)
-
-
-def _needs_tensor_map(box: Box) -> bool:
-    """Tell whether JAX would store `box` by a flat copy that could run into the next row."""
-    return box.is_one_run and box.may_leave_its_row
 
 
 def _rounding(operand: Load) -> list[Statement]:
@@ -187,7 +182,7 @@ class _Rewriter:
                 self._outgoing[key] = self._ring(box, 1)  # free again after each drain
             yield self._write(shared := self._outgoing[key], store.value, store.tile)
             yield Commit()
-            yield extra.CopyOut(box, shared, Index(), when, _needs_tensor_map(box))
+            yield extra.CopyOut(box, shared, Index(), when)
             yield extra.Drain()
         else:
             elements = _elements(store)

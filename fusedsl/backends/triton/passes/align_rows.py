@@ -11,14 +11,14 @@ Every column is still visited once, by another lane.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fusedsl.analysis.relations import holds, proves
-from fusedsl.backends.gpu.registers import is_in_registers
+from fusedsl.backends.gpu.backend import is_in_registers
 from fusedsl.backends.triton.passes.launch import TritonKernel, is_plain
-from fusedsl.ir.index import Index, Leaf, Predicate, Var, flatten
+from fusedsl.ir.index import Index, Leaf, Predicate, Var, position_in
 from fusedsl.kernel import nodes
 from fusedsl.kernel.accesses import Context, alignment, in_context, is_global
 from fusedsl.kernel.nodes import Kernel, Load, Memory, Statement, Store, TileVar, tile_of
@@ -84,8 +84,7 @@ def _pass_of(mask: Predicate, facts: Predicate, lane: TileVar, vector: int) -> _
         steps = sorted(column.terms, key=lambda term: -term[1])
         variables = [a for a, _ in steps if isinstance(a, Var) and (a == lane or type(a) is Var)]
         extents, cover = [v.extent for v in variables], tiles * lane.extent
-        counted = flatten([*map(Index.of, variables)], extents)
-        is_counted = variables[-1:] == [lane] and column == counted
+        is_counted = variables[-1:] == [lane] and column == position_in(variables)
         if is_counted and constraint.constant + vector <= cover <= math.prod(extents):
             covered = Predicate.within(column, cover)
             if holds(covered, facts) and holds(facts, covered):
@@ -125,7 +124,7 @@ class _Rotation:
                 is_handed_on = isinstance(statement, Store) and buffer.memory is Memory.STAGED
                 if reduces and is_handed_on and not self.counters.isdisjoint(around):
                     return False  # the result of a part of a row
-            elif not self._goes_by_column(statement.indices):
+            elif self._pass_for(statement.indices) is None:
                 return False
             if not self._keeps_rows_apart(statement, rows):
                 return False
@@ -137,12 +136,8 @@ class _Rotation:
         is_kept = isinstance(statement, Store) and self.lane in statement.tile
         return not is_kept or rows <= statement.tile
 
-    def _goes_by_column(self, indices: Sequence[Index]) -> bool:
-        is_apart = all(index.leaves.isdisjoint({self.lane, *self.counters}) for index in indices)
-        return is_apart or self._pass_for(indices) is not None
-
-    def _pass_for(self, indices: Iterable[Index]) -> _Pass | None:
-        """Find the pass whose column is all that `indices` know of lanes and counters."""
+    def _pass_for(self, indices: Sequence[Index]) -> _Pass | None:
+        """Find a pass whose column is all that `indices` know of lanes and counters."""
         moving = {self.lane, *self.counters}
         for row_pass in self.passes:
             rests = (index - row_pass.column * index.coefficient(self.lane) for index in indices)
