@@ -12,14 +12,13 @@ and `(a / b) / c` overflow elsewhere than their replacements, and `x / 3` rounds
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from fusedsl.ir.dtypes import widened
-from fusedsl.ir.edit.cloner import rewrite
-from fusedsl.ir.fusion import Expr, Fusion
+from fusedsl.ir.edit.mutator import Mutator
 from fusedsl.ir.nodes import ElementwiseOp
-from fusedsl.ir.tensor import TensorView, redefine
+from fusedsl.ir.tensor import TensorView
 from fusedsl.ops.creation import constant
 from fusedsl.ops.elementwise import apply, convert
 from fusedsl.passes.simplify import literal_of
@@ -55,23 +54,14 @@ def small_powers(x: Any, compute: Callable[..., Any]) -> dict[float, Any]:
     }
 
 
-def expand_small_powers(fusion: Fusion) -> Fusion:
-    """Return `fusion` with each power that has a small constant exponent written out."""
-    if all(_small_exponent(expr) is None for expr in fusion.exprs()):
-        return fusion
-    return rewrite(fusion, _expand)
+class ExpandSmallPowers(Mutator):
+    """Writes out each power that has a small constant exponent."""
 
-
-def _small_exponent(expr: Expr) -> float | None:
-    is_power = isinstance(expr, ElementwiseOp) and expr.operation == "pow"
-    literal = literal_of(expr.inputs[1]) if is_power else None
-    return literal.value if literal is not None and literal.value in SMALL_EXPONENTS else None
-
-
-def _expand(expr: Expr, inputs: Sequence[TensorView]) -> Sequence[TensorView]:
-    if (exponent := _small_exponent(expr)) is None:
-        return redefine(expr, inputs)
-    x = inputs[0]
-    wide = convert(x, widened(x.dtype))  # a 16-bit power is rounded once, at the end
-    power = small_powers(wide, apply)[exponent]
-    return [convert(power, x.dtype) if exponent else constant(power, x.dtype, x.shape)]
+    def visit_ElementwiseOp(self, expr: ElementwiseOp) -> TensorView | None:
+        exponent = literal_of(self.original.inputs[1]) if expr.operation == "pow" else None
+        if exponent is None or exponent.value not in SMALL_EXPONENTS:
+            return None
+        x = expr.inputs[0]
+        wide = convert(x, widened(x.dtype))  # a 16-bit power is rounded once, at the end
+        power = small_powers(wide, apply)[exponent.value]
+        return convert(power, x.dtype) if exponent.value else constant(power, x.dtype, x.shape)

@@ -9,7 +9,7 @@ a sum of differences could cancel, and regrouping a product could overflow.
 from collections.abc import Sequence
 
 from fusedsl.ir.edit.mutator import Mutator
-from fusedsl.ir.fusion import Expr, Fusion
+from fusedsl.ir.fusion import Expr
 from fusedsl.ir.nodes import ReductionOp
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ops.elementwise import apply, where
@@ -19,11 +19,7 @@ from fusedsl.passes.matching import WIDE_SUMS, leaves_cache, operands_of, withou
 Scaling = tuple[str, *tuple[TensorView, ...]]  # an operation and its operands after the first
 
 
-def hoist_factors(fusion: Fusion, cache_bytes: int) -> Fusion:
-    return _HoistFactors(cache_bytes)(fusion)
-
-
-class _HoistFactors(Mutator):
+class HoistFactors(Mutator):
     def __init__(self, cache_bytes: int) -> None:
         self.cache_bytes = cache_bytes
         self._passes: dict[TensorView, int] = {}  # over large data, before a tensor is known

@@ -8,15 +8,15 @@ from fusedsl.ir.fusion import Fusion, Pass
 from fusedsl.ir.printing import to_text
 from fusedsl.ir.verifier import verify
 from fusedsl.machine.facts import Target
-from fusedsl.passes.algebra import expand_small_powers
-from fusedsl.passes.hoist_factors import hoist_factors
+from fusedsl.passes.algebra import ExpandSmallPowers
+from fusedsl.passes.hoist_factors import HoistFactors
 from fusedsl.passes.in_place import update_in_place
-from fusedsl.passes.matmul.gather_to_reduce import reduce_picks
-from fusedsl.passes.matmul.recognize import use_dots
+from fusedsl.passes.matmul.gather_to_reduce import ReducePicks
+from fusedsl.passes.matmul.recognize import UseDots
 from fusedsl.passes.online.rewrite import make_online
-from fusedsl.passes.short_sums import unroll_short_sums
+from fusedsl.passes.short_sums import UnrollShortSums
 from fusedsl.passes.simplify import simplify
-from fusedsl.passes.welford import use_welford
+from fusedsl.passes.welford import UseWelford
 from fusedsl.support import limits
 from fusedsl.support.faults import users_own
 from fusedsl.support.passes import run_passes
@@ -27,14 +27,14 @@ def optimize(fusion: Fusion, target: Target) -> Fusion:
     cache_bytes = target.fast_memory
     passes: list[Callable[[Fusion], Fusion]] = [
         simplify,
-        use_dots,
-        unroll_short_sums,
-        reduce_picks,
+        UseDots(),
+        UnrollShortSums(),
+        ReducePicks(),
         simplify,
-        partial(use_welford, cache_bytes=cache_bytes),
+        UseWelford(cache_bytes),
         partial(make_online, cache_bytes=cache_bytes),
-        partial(hoist_factors, cache_bytes=cache_bytes),
-        expand_small_powers,
+        HoistFactors(cache_bytes),
+        ExpandSmallPowers(),
         simplify,
         update_in_place,
     ]

@@ -7,7 +7,6 @@ no array of pairs is stored. `sums_to_unroll` chooses the reductions as they are
 """
 
 from collections.abc import Container, Iterable, Iterator, Sequence, Set
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,10 +17,10 @@ from fusedsl.frontend.equations import REDUCTIONS
 from fusedsl.frontend.importer import ImportedJaxpr
 from fusedsl.ir.dtypes import FLOATS, widened
 from fusedsl.ir.edit.mutator import Mutator
-from fusedsl.ir.fusion import Expr, Fusion, postorder
+from fusedsl.ir.fusion import postorder
 from fusedsl.ir.monoids import Unrolled, fold_in_halves
 from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp
-from fusedsl.ir.tensor import TensorView, define
+from fusedsl.ir.tensor import TensorView, redefine
 from fusedsl.ir.views import Broadcast
 from fusedsl.ops.elementwise import apply, convert
 from fusedsl.ops.views import broadcast_in_dim, reshape, slice_along, transpose
@@ -72,26 +71,14 @@ def _short_sums(imported: ImportedJaxpr, primitives: Container[str]) -> dict[int
     }
 
 
-def unroll_short_sums(fusion: Fusion) -> Fusion:
-    """Take a simplified Fusion, and return one that has to be simplified again."""
-    return _Unroll()(fusion) if any(map(_is_unrolled, fusion.exprs())) else fusion
+class UnrollShortSums(Mutator):
+    """Takes a simplified Fusion, and leaves one that has to be simplified again."""
 
-
-def _is_unrolled(expr: Expr) -> bool:
-    """Return whether to write `expr` out. A saved Fusion may ask that of any reduction."""
-    is_marked = isinstance(expr, ReductionOp) and isinstance(expr.monoid, Unrolled)
-    return (
-        is_marked
-        and expr.output.dtype in FLOATS
-        and 1 < (never_stored.terms_of(expr) or 0) <= MOST_FEATURES
-    )
-
-
-class _Unroll(Mutator):
     def visit_ReductionOp(self, expr: ReductionOp) -> TensorView | None:
-        if not _is_unrolled(expr):
+        # A saved Fusion may have marked any reduction, however long.
+        is_short = 1 < (never_stored.terms_of(expr) or 0) <= MOST_FEATURES
+        if not (isinstance(expr.monoid, Unrolled) and is_short and expr.output.dtype in FLOATS):
             return None
-        assert isinstance(expr.monoid, Unrolled)
         operation, dtype = expr.monoid.operation, expr.output.dtype
         terms = [convert(term, widened(dtype)) for term in _terms(expr.inputs[0], expr.axes)]
         total = fold_in_halves(partial(apply, operation), terms)
@@ -101,24 +88,18 @@ class _Unroll(Mutator):
 
 def _terms(x: TensorView, axes: Sequence[int]) -> Iterator[TensorView]:
     """Yield the slices of `x` along `axes`, each computed from slices of what `x` is made from."""
-    steps, leaves = _arithmetic_behind(x)
-    slices = {leaf: _slices(leaf, axes) for leaf in leaves}
+    behind = sorted(postorder([x], _elementwise_operands), key=lambda tensor: tensor.position)
+    steps = [t.definition for t in behind if isinstance(t.definition, ElementwiseOp)]
+    slices = {leaf: _slices(leaf, axes) for leaf in behind if not _elementwise_operands(leaf)}
     for point in np.ndindex(*(x.sizes[axis] for axis in axes)):
         values = {leaf: own[point] for leaf, own in slices.items()}
         for step in steps:
-            operands = tuple(values[operand] for operand in step.inputs)
-            values[step.output] = define(replace(step, inputs=operands))[0]
+            [values[step.output]] = redefine(step, [values[operand] for operand in step.inputs])
         yield values[x]
 
 
-def _arithmetic_behind(x: TensorView) -> tuple[list[Expr], list[TensorView]]:
-    """Return the elementwise operations that make `x`, in order, and what they start from."""
-    found = postorder(
-        [x], lambda t: t.definition.inputs if isinstance(t.definition, ElementwiseOp) else ()
-    )
-    ordered = sorted(found, key=lambda tensor: tensor.position)
-    steps: list[Expr] = [t.definition for t in ordered if isinstance(t.definition, ElementwiseOp)]
-    return steps, [t for t in ordered if not isinstance(t.definition, ElementwiseOp)]
+def _elementwise_operands(x: TensorView) -> Sequence[TensorView]:
+    return x.definition.inputs if isinstance(x.definition, ElementwiseOp) else ()
 
 
 def _slices(x: TensorView, axes: Sequence[int]) -> dict[tuple[int, ...], TensorView]:

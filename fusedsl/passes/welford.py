@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from fusedsl.ir.edit.mutator import Mutator
 from fusedsl.ir.folding import exact_reciprocal
-from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.monoids import Welford
 from fusedsl.ir.nodes import Literal, ReductionOp
 from fusedsl.ir.tensor import TensorView, define
@@ -18,12 +17,8 @@ from fusedsl.passes.matching import WIDE_SUMS, leaves_cache, operands_of, withou
 from fusedsl.passes.simplify import literal_of
 
 
-def use_welford(fusion: Fusion, cache_bytes: int) -> Fusion:
-    return _UseWelford(cache_bytes)(fusion)
-
-
 @dataclass
-class _UseWelford(Mutator):
+class UseWelford(Mutator):
     cache_bytes: int
 
     def visit_ReductionOp(self, expr: ReductionOp) -> TensorView | None:

@@ -39,5 +39,6 @@ def run_passes(
     for rewrite in passes:
         before, ir = ir, rewrite(ir, *arguments)
         if in_place or ir is not before:
-            inspect(ir, getattr(rewrite, "func", rewrite).__name__)  # it may be a `partial`
+            own = getattr(rewrite, "func", rewrite)  # it may be a `partial`, or a Mutator
+            inspect(ir, getattr(own, "__name__", type(own).__name__))
     return ir

@@ -142,7 +142,7 @@ def test_a_wrong_pass_shows_in_the_whole_call(cpu, checking, monkeypatch):
         fusion.outputs = list(fusion.outputs[0].definition.inputs)
         return fusion
 
-    monkeypatch.setattr(pipeline, "use_dots", without_its_last_step)
+    monkeypatch.setattr(pipeline, "update_in_place", without_its_last_step)
     message = report_of(fuse(lambda x: jnp.exp(jax.nn.softmax(x))), X)
     assert "no kernel of lambda differs alone, but the whole call differs" in message
 

@@ -60,7 +60,7 @@ def kernels_in(function, *args):
     [
         ((compiler, "lower", has_sine), 1),
         ((emitter, "apply", is_sine), 1),
-        ((pipeline, "use_dots", has_sine), 0),
+        ((pipeline, "update_in_place", has_sine), 0),
         ((compiler, "import_jaxpr"), 0),
     ],
     ids=["lowering", "emitter", "pass", "importer"],
@@ -193,7 +193,9 @@ def is_backward(fusion, *_):
 @pytest.mark.sweep("all-False-KeyError*", "one-True-*", "one-False-KeyError*")
 @pytest.mark.parametrize("error", [KeyError("planted"), LimitError("planted")], ids=repr)
 @pytest.mark.parametrize("in_backward", [False, True])
-@pytest.mark.parametrize("stage", [(pipeline, "use_dots"), (compiler, "lower")], ids=["all", "one"])
+@pytest.mark.parametrize(
+    "stage", [(pipeline, "update_in_place"), (compiler, "lower")], ids=["all", "one"]
+)
 def test_half_a_gradient_keeps_the_bits_of_the_other(cpu, monkeypatch, stage, in_backward, error):
     def applies(fusion, *_):
         has_both = {"tanh", "exp"} <= {expr.label for expr in fusion.exprs()}
@@ -233,7 +235,7 @@ def test_xla_runs_what_the_users_passes_made(cpu, monkeypatch):
         with FusionGuard(fusion):
             fusion.outputs = [fusion.outputs[0] * 2]
 
-    plant(monkeypatch, pipeline, "use_dots")
+    plant(monkeypatch, pipeline, "update_in_place")
     result, _ = warned_once(fuse(fresh(two_kernels), passes=[doubled]), X)
     assert_keeps_promise(result, lambda x: two_kernels(x) * 2, X)
 
@@ -245,7 +247,7 @@ def test_strict_raises_instead(cpu, monkeypatch):
 
 
 def test_a_limit_is_no_fault(cpu, monkeypatch):
-    plant(monkeypatch, pipeline, "use_dots", error=LimitError("it is past the limit"))
+    plant(monkeypatch, pipeline, "update_in_place", error=LimitError("it is past the limit"))
     [fallback] = explain(fuse(fresh(two_kernels)), X).fallbacks
     assert fallback.reason == "it is past the limit"
 
@@ -255,7 +257,9 @@ def test_an_error_in_the_users_pass_reaches_the_user(cpu):
         fuse(two_kernels, passes=[lambda fusion: 1 / 0])(X)
 
 
-@pytest.mark.parametrize("fault", [(emitter, "apply", is_sine), (pipeline, "use_dots", has_sine)])
+@pytest.mark.parametrize(
+    "fault", [(emitter, "apply", is_sine), (pipeline, "update_in_place", has_sine)]
+)
 def test_the_reproducer_is_small_and_meets_the_same_error(cpu, monkeypatch, tmp_path, fault):
     plant(monkeypatch, *fault)
     monkeypatch.setenv("FUSEDSL_REPRODUCERS", str(tmp_path / "new"))
@@ -277,7 +281,7 @@ def test_the_reproducer_can_say_every_node(cpu, monkeypatch, all_in_kernels, tmp
     def is_whole(fusion, *_):
         return {"gather", "pad", "iota", "dot", "argmax"} <= {x.label for x in fusion.exprs()}
 
-    plant(monkeypatch, pipeline, "use_dots", is_whole)
+    plant(monkeypatch, pipeline, "update_in_place", is_whole)
     monkeypatch.setenv("FUSEDSL_REPRODUCERS", str(tmp_path))
     warned_once(fuse(varied), random((300, 8)), jnp.arange(200))
     with pytest.raises(KeyError, match="planted"):

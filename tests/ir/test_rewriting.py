@@ -191,7 +191,7 @@ def test_the_verifier_runs_between_the_built_in_passes(monkeypatch):
         _reorder(fusion, fusion.inputs[0])
         return fusion
 
-    monkeypatch.setattr(pipeline, "use_welford", faulty)
+    monkeypatch.setattr(pipeline, "make_online", faulty)
     with pytest.raises(FusionError, match="is not well formed"):
         fuse(lambda x: x * 3 + 1, strict=True)(X)
 
