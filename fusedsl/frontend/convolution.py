@@ -20,10 +20,12 @@ from fusedsl.ir.dtypes import widened
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Concatenate, Slice, Window
 from fusedsl.ops.elementwise import convert
+from fusedsl.ops.indexing import index
 from fusedsl.ops.reductions import reduce
 from fusedsl.ops.views import broadcast_in_dim, reshape, transpose, view
 
 MOST_CHANNELS = 4  # in one group, its inputs times its outputs
+_ALL = slice(None)
 
 
 @imports("conv_general_dilated")
@@ -84,22 +86,14 @@ def _split_groups(x: TensorView, spec: Integers, groups: tuple[int, int]) -> Ten
     return reshape(x, (*x.shape[:-2], math.prod(groups)))
 
 
-def _index_axes(x: TensorView, at: dict[int, int]) -> TensorView:
-    """Return `x` at the given index along some axes, which are dropped."""
-    starts = tuple(at.get(axis, 0) for axis in range(x.ndim))
-    stops = tuple(at[axis] + 1 if axis in at else n for axis, n in enumerate(x.shape))
-    part = view(Slice(starts, stops, (1,) * x.ndim), x)
-    return reshape(part, [n for axis, n in enumerate(x.shape) if axis not in at])
-
-
 def _sum_of_taps(x: TensorView, kernel: TensorView, sliding: Sliding) -> TensorView:
     """Convolve by adding up the taps. The result is (batch, space..., group, output)."""
     terms, last = [], x.ndim - 1
-    for offset, tap in zip(sliding.offsets(), sliding.taps(x, 0), strict=True):
+    for offset, tap in zip(np.ndindex(kernel.sizes[1:-2]), sliding.taps(x, 0), strict=True):
         shape = (*tap.shape[:-2], tap.shape[-1], kernel.shape[0])
         for channel in range(x.sizes[-2]):
-            weights = _index_axes(kernel, dict(enumerate(offset[1:-2], 1)) | {last - 1: channel})
-            values = broadcast_in_dim(_index_axes(tap, {last - 1: channel}), shape, range(last))
+            weights = index(kernel, (_ALL, *offset, channel, _ALL))
+            values = broadcast_in_dim(index(tap, (..., channel, _ALL)), shape, range(last))
             terms.append(values * broadcast_in_dim(weights, shape, [last, last - 1]))
     return combine_all("add", terms)
 

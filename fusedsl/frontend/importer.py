@@ -22,8 +22,7 @@ from fusedsl.frontend import (  # noqa: F401  (they fill the table)
     scatters,
     windows,
 )
-from fusedsl.frontend.parameters import parameters_for
-from fusedsl.frontend.rules import RULES, Imported
+from fusedsl.frontend.rules import RULES, Imported, parameters_for
 from fusedsl.ir import dtypes
 from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, Location, TensorType, located_at
 from fusedsl.ir.monoids import BinaryReduction, Unrolled
@@ -225,6 +224,6 @@ def _apply_rule(eqn: JaxprEqn, operands: Tensors, types: Types, left: Refusal | 
         if unusual:
             with eqn.ctx.manager:  # an equation keeps the way of drawing that it was traced with
                 return random.import_with_keys(eqn.primitive.name, operands, params, types)
-        return RULES[eqn.primitive.name](*operands, **params)
+        return rule(*operands, **params)
     except FusionError as error:  # JAX's primitive takes more than the language's operation does
         return Refusal(str(error), "use other types or shapes")

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import lax
 
-from fusedsl.frontend.movement import Integers, integers, squeeze
+from fusedsl.frontend.movement import Integers, integers
 from fusedsl.frontend.rules import imports
 from fusedsl.ir import dtypes
 from fusedsl.ir.dtypes import BOOL
@@ -12,12 +12,12 @@ from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import DynamicSlice, Gather, Update
 from fusedsl.ops.creation import constant
 from fusedsl.ops.elementwise import apply, where
-from fusedsl.ops.views import broadcast_in_dim, slice_along, view
+from fusedsl.ops.indexing import index
+from fusedsl.ops.views import broadcast_in_dim, view
 
 
 def column_of(indices: TensorView, column: int) -> TensorView:
-    last = indices.ndim - 1
-    return squeeze(slice_along(indices, last, column, column + 1), dimensions=[last])
+    return index(indices, (..., column))
 
 
 def in_range(starts: TensorView, highest: int) -> TensorView:

@@ -122,14 +122,10 @@ def _broadcast_operands(
     (contracted, other_contracted), (batch, other_batch) = dimension_numbers
     rows = _free_axes(left.ndim, contracted, batch)
     columns = _free_axes(right.ndim, other_contracted, other_batch)
+    kept = [left.shape[a] for a in (*batch, *rows)] + [right.shape[a] for a in columns]
+    shape = (*kept, *(left.shape[a] for a in contracted))
     own = [*batch, *rows, *[None] * len(columns), *contracted]
     other = [*other_batch, *[None] * len(rows), *columns, *other_contracted]
-    shape = tuple(
-        right.shape[b] if a is None else left.shape[a]  # type: ignore[index]
-        for a, b in zip(own, other, strict=True)
-    )
-    a, b = (
-        broadcast_in_dim(x, shape, [layout.index(axis) for axis in range(x.ndim)])
-        for x, layout in ((left, own), (right, other))
-    )
-    return a, b, tuple(range(len(shape) - len(contracted), len(shape)))
+    a = broadcast_in_dim(left, shape, [own.index(axis) for axis in range(left.ndim)])
+    b = broadcast_in_dim(right, shape, [other.index(axis) for axis in range(right.ndim)])
+    return a, b, tuple(range(len(kept), len(shape)))

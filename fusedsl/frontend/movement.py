@@ -7,6 +7,7 @@ from typing import Any
 from fusedsl.frontend.rules import RULES, imports
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Concatenate, Pad, Slice
+from fusedsl.ops.indexing import squeeze
 from fusedsl.ops.views import (
     broadcast_in_dim,
     expand_dims,
@@ -35,11 +36,7 @@ def _reshape(x: TensorView, *, new_sizes: Integers, dimensions: Any) -> TensorVi
     return reshape(x if dimensions is None else transpose(x, dimensions), new_sizes)
 
 
-@imports("squeeze")
-def squeeze(x: TensorView, *, dimensions: Integers) -> TensorView:
-    return reshape(x, [n for axis, n in enumerate(x.shape) if axis not in dimensions])
-
-
+RULES["squeeze"] = lambda x, *, dimensions: squeeze(x, dimensions)
 RULES["transpose"] = lambda x, *, permutation: transpose(x, permutation)
 RULES["rev"] = lambda x, *, dimensions: flip(x, dimensions)
 
@@ -61,7 +58,7 @@ def _split(x: TensorView, *, sizes: Integers, axis: int) -> list[TensorView]:
 @imports("unstack")
 def _unstack(x: TensorView, *, axis: int) -> list[TensorView]:
     parts = _split(x, sizes=[1] * x.sizes[axis], axis=axis)
-    return [squeeze(part, dimensions=[axis]) for part in parts]
+    return [squeeze(part, axis) for part in parts]
 
 
 @imports("concatenate")

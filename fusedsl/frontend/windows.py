@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict, Unpack
 
+import numpy as np
+
 from fusedsl.errors import Refusal
 from fusedsl.frontend.movement import Integers, integers
 from fusedsl.frontend.rules import RULES, Imported, imports
@@ -65,14 +67,10 @@ class Sliding:
     def output_shape(self, padded: TensorView) -> tuple[Any, ...]:
         return self.window.result_shape([padded.shape])[: padded.ndim]
 
-    def offsets(self) -> Iterator[tuple[int, ...]]:
-        """Yield the positions within a window, in row-major order."""
-        return itertools.product(*map(range, self.window.sizes))
-
     def slices(self, padded: TensorView) -> Iterator[Slice]:
         """Yield, for each position within a window, the slice that all windows have there."""
         counts, strides = self.output_shape(padded), self.window.strides
-        for offset in self.offsets():
+        for offset in np.ndindex(self.window.sizes):
             starts = tuple(i * gap for i, gap in zip(offset, self.window.dilations, strict=True))
             axes = zip(starts, counts, strides, strict=True)
             stops = tuple(start + (n - 1) * step + 1 for start, n, step in axes)

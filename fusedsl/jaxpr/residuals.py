@@ -170,7 +170,7 @@ def _is_recomputable(eqn: JaxprEqn) -> bool:
         return all(map(_is_recomputable, open_jaxpr(body)[0].eqns))
     if name in REDUCTIONS:
         return elements(eqn.invars[0].aval) <= elements(eqn.outvars[0].aval)
-    return name in VIEWS or equations.is_arithmetic(eqn)
+    return equations.is_fusible(eqn)
 
 
 def _price_of_saving(var: Var, is_in_memory: bool) -> int:

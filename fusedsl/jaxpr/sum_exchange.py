@@ -87,16 +87,13 @@ class Graph:
         terms = self.operands(total, "reduce_sum")
         return (self.producers[total].params["axes"], terms[0]) if terms else ((), None)
 
-    def normalized_axes(self, weights: Any) -> frozenset[int]:
-        """Return `axes` if `weights` is `e / e.sum(axes, keepdims=True)`, and else none."""
-        terms, total = self.pair(self._without_rule(weights), "div")
-        return frozenset() if terms is None else self.summed_axes(total, terms)
-
     def weights_of(self, dot: JaxprEqn, side: int) -> Weights | None:
-        """Return the operand on that side of `dot`, if it sums to one along the summed axes."""
-        array, axes = dot.invars[side], frozenset(dot.params["dimension_numbers"][0][side])
-        is_wide = {x.aval.dtype for x in (array, *dot.outvars)} in ({F32}, {F64})  # type: ignore[attr-defined]
-        if isinstance(array, Var) and is_wide and axes and self.normalized_axes(array) == axes:
+        """Return the operand on that side of `dot`, if it is divided by its sum along K."""
+        array: Any = dot.invars[side]
+        axes = frozenset(dot.params["dimension_numbers"][0][side])
+        is_wide = {x.aval.dtype for x in (array, *dot.outvars)} in ({F32}, {F64})  # type: ignore[union-attr]
+        terms, total = self.pair(self._without_rule(array), "div")
+        if terms is not None and is_wide and axes and self.summed_axes(total, terms) == axes:
             return Weights(array, axes)
         return None
 
@@ -112,10 +109,9 @@ class Graph:
 
     def sums_to_zero(self, tangent: Any, weights: Weights) -> bool:
         """Tell whether `tangent` is that of a normalization, which a custom rule may not give."""
-        forms = self._is_tangent_of_quotient, self._is_projection
-        return any(has_form(tangent, weights) for has_form in forms)
+        return self._is_of_quotient(tangent, weights) or self._is_projection(tangent, weights)
 
-    def _is_tangent_of_quotient(self, tangent: Any, weights: Weights) -> bool:
+    def _is_of_quotient(self, tangent: Any, weights: Weights) -> bool:
         """Match `de / l + -sum(de) * e * l**-2`, where the weights are `e / l`."""
         terms, total = self.pair(weights.array, "div")
         first, second = self.pair(tangent, "add_any")

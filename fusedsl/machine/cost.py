@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusedsl.machine.facts import Memory, Target
+from fusedsl.machine.facts import Target
 
 # An estimate can be off by this factor: `python -m benchmarks.model` shows by how much it is.
 MODEL_ERROR = 2
@@ -38,7 +38,9 @@ def seconds(work: Work, target: Target) -> float:
     rounded corner. Short work stays on one processor.
     """
     speeds = target.speeds
-    moving = work.bytes_moved / memory_for(work, target).bytes_per_second
+    needed = max(work.bytes_moved, work.footprint)
+    fastest = next(memory for memory in speeds.memories if needed <= memory.capacity)
+    moving = work.bytes_moved / fastest.bytes_per_second
     computing = work.operations / speeds.operations_per_second
     computing += work.multiply_adds / speeds.multiply_adds_per_second
     serial = math.hypot(moving, computing)
@@ -49,12 +51,6 @@ def total_work(parts: Sequence[Work]) -> Work:
     """Return the work of one pass that does all of `parts`."""
     moved, operations, multiply_adds, programs, _ = zip(*parts, strict=True)
     return Work(sum(moved), sum(operations), sum(multiply_adds), min(programs))
-
-
-def memory_for(work: Work, target: Target) -> Memory:
-    """Return the fastest memory that holds the arrays of `work`, and those in use around it."""
-    needed = max(work.bytes_moved, work.footprint)
-    return next(memory for memory in target.speeds.memories if needed <= memory.capacity)
 
 
 def operations_per_byte(target: Target) -> float:

@@ -4,8 +4,6 @@ An equation goes to one side whole, so XLA gets the very equations that `jax.jit
 and no value is computed by both sides, which round differently.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +14,7 @@ from typing import Any
 import networkx as nx
 from jax.extend.core import JaxprEqn, Var
 
-from fusedsl.frontend.equations import SLICES, elements, extents, is_fusible, is_random
+from fusedsl.frontend.equations import SLICES, elements, extents, is_fusible
 from fusedsl.frontend.importer import ImportedJaxpr
 from fusedsl.frontend.matmul import Matrices
 from fusedsl.ir.fusion import Expr
@@ -56,10 +54,6 @@ class Node:
     @cached_property
     def size(self) -> int:
         return max((elements(var.aval) for var in self.eqn.outvars), default=0)
-
-    @property
-    def is_random(self) -> bool:
-        return is_random(self.eqn)
 
     @cached_property
     def is_refused(self) -> bool:

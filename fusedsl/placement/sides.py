@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fusedsl.analysis.axis_map import axis_map, long_axes
+from fusedsl.frontend.equations import is_random
 from fusedsl.ir.dtypes import HALVES
 from fusedsl.ir.fusion import Expr
 from fusedsl.ir.nodes import ElementwiseOp, FullOp, ReductionOp, ViewOp
@@ -112,7 +113,7 @@ def xla_side(target: Target) -> Side:
 def count_arithmetic(node: Node, side: Side, target: Target) -> Work:
     if node.kind is Kind.MATMUL and node.matrices:
         return _matmul_work(node, side, target)
-    slowdown = side.random_slowdown if node.is_random else 1
+    slowdown = side.random_slowdown if is_random(node.eqn) else 1
     return Work(operations=slowdown * sum(_count_operations(x, side, target) for x in node.exprs))
 
 

@@ -21,7 +21,7 @@ from jax import lax
 from fusedsl.frontend.equations import is_elementwise_name, is_fusible_name
 from fusedsl.ir.declarations import alias_fault
 from fusedsl.ir.edit.cloner import Cloner
-from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, located_at
+from fusedsl.ir.fusion import Expr, Fusion
 from fusedsl.ir.nodes import GlueOp, OpaqueOp
 from fusedsl.ir.tensor import TensorView, define, redefine, stored_as
 from fusedsl.kernel.nodes import Kernel
@@ -191,19 +191,19 @@ def _apply_plan(fusion: Fusion, plan: _Plan, job: Job) -> Fusion:
         members = (own._replace(kernel=kernel, launcher=launcher),)
         return replace(call, run=launcher, members=members, taken_over=call.taken_over + pairs)
 
-    cloner = Cloner(fusion.name, fusion.inputs)
-    for call in nx.lexicographical_topological_sort(plan.order, lambda expr: expr.position):
+    def rule(call: Any, inputs: Sequence[TensorView]) -> Sequence[TensorView]:
         if call not in plan.pairs:
-            cloner.copy([call])
-            continue
-        pairs, operands = tuple(sorted(plan.pairs[call])), cloner.clones_of(call.inputs)
-        awaited = cloner.clones_of([min(x.outputs, key=lambda t: t.size) for x in plan.waits[call]])
-        with FusionGuard(cloner.fusion), located_at(call.location):
-            for _, at in pairs:
-                if awaited or _is_made_by_xla(call.inputs[at]):
-                    operands[at], awaited = _define_wait(operands[at], awaited), []
-            results = redefine(with_overwrites(call, pairs), operands)
-        cloner.moved.update(zip(call.outputs, results, strict=True))
+            return redefine(call, inputs)
+        pairs, operands = tuple(sorted(plan.pairs[call])), list(inputs)
+        awaited = [cloner.moved[min(x.outputs, key=lambda t: t.size)] for x in plan.waits[call]]
+        for _, at in pairs:
+            if awaited or _is_made_by_xla(call.inputs[at]):
+                operands[at], awaited = _define_wait(operands[at], awaited), []
+        return redefine(with_overwrites(call, pairs), operands)
+
+    cloner = Cloner(fusion.name, fusion.inputs, rule)
+    for call in nx.lexicographical_topological_sort(plan.order, lambda expr: expr.position):
+        cloner.copy([call])
     cloner.fusion.aliases = dict(fusion.aliases)
     return cloner.finish(fusion.outputs)
 

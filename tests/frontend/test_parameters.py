@@ -14,9 +14,8 @@ from jax.interpreters import mlir
 
 from fusedsl import FusionError, explain
 from fusedsl.frontend.importer import import_jaxpr
-from fusedsl.frontend.parameters import parameters_for
 from fusedsl.frontend.random import KEY_RULES
-from fusedsl.frontend.rules import RULES
+from fusedsl.frontend.rules import RULES, parameters_for
 from fusedsl.ir.nodes import OpaqueOp
 from fusedsl_primitives import flatten
 from tests.helpers.checking import assert_same_bits, op_by_op, random

@@ -7,8 +7,6 @@ In  sum(where(mask, exp(x - max(x)) * w, 0) / total)  the parts are:
     layers   the weight w and the mask, which stay in the sum, and / total, which moves out
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
