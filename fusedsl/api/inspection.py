@@ -1,7 +1,6 @@
 """`Fusion.segment` and `Fusion.scheduled`, which show a user what the compiler would do."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -48,8 +47,7 @@ def scheduled(fusion: Fusion, *arguments: Any, backend: str | None = None) -> Fu
         names = {new.name: old.name for old, new in cloner.moved.items()}
         stages = [cloner.moved[stage.tensor] for stage in segment.stages]
         for step in plan(ExtractedSegment(cloner.fusion, stages), target).steps:
-            roles = {key: names[x] for key, x in vars(step).items() if key in ("tensor", "other")}
-            steps.append(replace(step, **roles).as_data())
+            steps.append(tuple(names.get(word, word) for word in step))
     whole.set_schedule(steps)
     return whole
 

@@ -17,7 +17,7 @@ from fusedsl.frontend.specialize import specialize
 from fusedsl.ir.edit.removal import drop_unread_inputs
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.tensor import TensorView
-from fusedsl.schedule.steps import Step
+from fusedsl.schedule.steps import tensors_of
 from fusedsl.support.options import Options
 
 
@@ -53,7 +53,7 @@ def _bind_to_primitive(
     inputs, outputs = known.inputs, known.outputs
     drop_unread_inputs(known)
     live = {tensor.name for tensor in known.container.of(TensorView)}
-    known.schedule = [step for step in known.schedule if Step.from_data(step).tensors <= live]
+    known.schedule = [step for step in known.schedule if tensors_of(step) <= live]
     known.outputs = [tensor for tensor in dict.fromkeys(outputs) if tensor.definition]
     taken, made = ({t: n for n, t in enumerate(end)} for end in (known.inputs, known.outputs))
     pairs = ((outputs[output], inputs[source]) for output, source in known.aliases.items())

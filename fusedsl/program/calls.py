@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from fusedsl.backends.base import Backend, Launcher
 from fusedsl.errors import Refusal
 from fusedsl.ir.edit.cloner import Cloner
-from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, TensorType, located_at
+from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, ScheduleStep, TensorType, located_at
 from fusedsl.ir.monoids import CombinePartials
 from fusedsl.ir.nodes import OpaqueOp, ReductionOp, XlaOp
 from fusedsl.ir.tensor import TensorView, define
@@ -20,7 +20,6 @@ from fusedsl.passes.online.rewrite import why_waiting
 from fusedsl.schedule.planning import ExtractedSegment, Plan
 from fusedsl.schedule.schedulers.matmul import has_matmul
 from fusedsl.schedule.segmenting import Parts
-from fusedsl.schedule.steps import Step
 from fusedsl.segment.segment import Segment
 
 T = TypeVar("T")
@@ -60,7 +59,7 @@ class CompiledKernel(NamedTuple):
 
     report: KernelReport
     part: ExtractedSegment  # the segment on its own, with the source lines of one call
-    steps: Sequence[Step]
+    steps: Sequence[ScheduleStep]
     fusion: Fusion  # the equal segment that was lowered, which may be another call's
     lowered: Lowered
     kernel: Kernel  # as emitted

@@ -17,6 +17,7 @@ from fusedsl.ops.views import reshape
 from fusedsl.program.calls import CompiledKernel, KernelCall
 from fusedsl.program.program import Program, kernel_calls_in
 from fusedsl.schedule.planning import ExtractedSegment
+from fusedsl.schedule.steps import text_of
 
 T = TypeVar("T")
 
@@ -61,7 +62,7 @@ class Kernel:
 
     @property
     def schedule(self) -> str:
-        return self._join_texts(lambda member: "\n".join(map(str, member.steps)))
+        return self._join_texts(lambda member: text_of(member.steps))
 
     @property
     def ir(self) -> str:

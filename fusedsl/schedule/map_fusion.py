@@ -13,14 +13,13 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from fusedsl.analysis.body import Body
 from fusedsl.analysis.inlining import inline_producers, materialized_with
 from fusedsl.analysis.legality import SharedLoop, why_not_share
 from fusedsl.analysis.regions import window_read
 from fusedsl.errors import FusionError, Refusal
-from fusedsl.ir.fusion import Expr, Fusion, exprs_behind
+from fusedsl.ir.fusion import Expr, Fusion, ScheduleStep, exprs_behind
 from fusedsl.ir.index import Index, position_in
 from fusedsl.ir.nodes import ExtentOp, ReductionOp, ViewOp
 from fusedsl.ir.serialize import schema
@@ -28,7 +27,7 @@ from fusedsl.ir.serialize.load import parse_json
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Update
 from fusedsl.schedule.methods import extend_schedule, nests_of
-from fusedsl.schedule.steps import FuseMaps
+from fusedsl.schedule.steps import fields_of
 from fusedsl.segment.materialize import is_worth_a_window
 from fusedsl.support.limits import LimitError
 
@@ -70,18 +69,19 @@ class MapFusion:
     def direction(self) -> str | None:
         """Either "producer_into_consumer" or "consumer_into_producer"; None if it is refused."""
         pair = ("fuse_maps", self.producer.name, self.consumer.name)
-        applied = [FuseMaps.from_data(x) for x in self.producer.fusion.schedule if x[:3] == pair]
+        applied = [x for x in self.producer.fusion.schedule if x[:3] == pair]
         step = applied[-1] if applied else self._step()
         if isinstance(step, Refusal):
             return None
-        return "consumer_into_producer" if step.how == "epilogue" else "producer_into_consumer"
+        is_epilogue = fields_of(step)["how"] == "epilogue"
+        return "consumer_into_producer" if is_epilogue else "producer_into_consumer"
 
     def apply(self) -> None:
         """Add it to the Fusion's schedule."""
         if isinstance(step := self._step(), Refusal):
             names = f"{self.producer.name} and {self.consumer.name}"
             raise FusionError(f"{names} cannot be fused: {step.reason}")
-        extend_schedule(self.producer.fusion, [step.as_data()])
+        extend_schedule(self.producer.fusion, [step])
 
     def to_json(self) -> str:
         names = {role: getattr(self, role).name for role in _TENSORS}
@@ -109,13 +109,13 @@ class MapFusion:
             stored[role] = tensors[stored[role]]
         return MapFusion(**stored)
 
-    def _step(self) -> FuseMaps | Refusal:
+    def _step(self) -> ScheduleStep | Refusal:
         try:
             return self._first_legal_step()
         except LimitError as error:
             return Refusal(str(error))
 
-    def _first_legal_step(self) -> FuseMaps | Refusal:
+    def _first_legal_step(self) -> ScheduleStep | Refusal:
         if self.producer.definition is None or self.consumer.definition is None:
             return Refusal("an input has no loop nest")
         pair = _Pair(self.producer, self.consumer, self.hoist_initialization)
@@ -153,7 +153,7 @@ class _Pair:
         self.body = inline_producers(self.consumer, self.materialized)
         self.reads = [read for t in self.made.tensors for read in self.body.reads_of(t)]
 
-    def into_consumer(self) -> FuseMaps | Refusal:
+    def into_consumer(self) -> ScheduleStep | Refusal:
         """Inline the producer, or if that would repeat too much, compute it in windows."""
         if not set(self.fusion.outputs).isdisjoint(self.made.tensors):
             return Refusal("the producer is an output, and has to be written whole and once")
@@ -172,7 +172,7 @@ class _Pair:
             return refusal
         return self._unless_scheduled(self._as_step("window", depth=self._depth_without_repeats()))
 
-    def into_producer(self) -> FuseMaps | Refusal:
+    def into_producer(self) -> ScheduleStep | Refusal:
         """Make the consumer an epilogue: both run in one loop over the producer's elements."""
         variables, offset = self.body.variables, self.reads[0].offset
         order = sorted(range(len(variables)), key=lambda axis: -offset.coefficient(variables[axis]))
@@ -190,14 +190,14 @@ class _Pair:
             return Refusal(f"carried dependence: {between[0].name} has to run between the two")
         return self._unless_scheduled(self._as_step("epilogue", order=tuple(order)))
 
-    def _as_step(self, how: str, **details: Any) -> FuseMaps:
-        return FuseMaps(self.producer.name, self.consumer.name, how, **details)
+    def _as_step(self, how: str, depth: int = 0, order: tuple[int, ...] = ()) -> ScheduleStep:
+        return "fuse_maps", self.producer.name, self.consumer.name, how, depth, order
 
     def _why_not(self, made: Body, body: Body, loops: Sequence[SharedLoop] = ()) -> Refusal | None:
         aliases = {nest: self._overwritten_by(nest.tensor) for nest in (made, body)}
         return why_not_share(made, body, loops, aliases=aliases)
 
-    def _unless_scheduled(self, step: FuseMaps) -> FuseMaps | Refusal:
+    def _unless_scheduled(self, step: ScheduleStep) -> ScheduleStep | Refusal:
         """Return `step`, unless it would undo what the schedule has already."""
         if self.nests.outermost(self.producer) is self.nests.outermost(self.consumer):
             return Refusal("they are in one kernel already")

@@ -14,14 +14,14 @@ from fusedsl.ir.domain import TensorDomain
 from fusedsl.ir.fusion import Fusion, ScheduleStep
 from fusedsl.ir.tensor import TensorView
 from fusedsl.schedule.nests import Nests
-from fusedsl.schedule.steps import Step, apply_steps
+from fusedsl.schedule.steps import apply_steps, text_of, well_formed
 
 
 def nests_of(fusion: Fusion) -> Nests:
     """Apply the Fusion's schedule, from fresh domains."""
     for statement in list(fusion.container):
         statement.forget_schedule()
-    return apply_steps(map(Step.from_data, fusion.schedule), fusion)
+    return apply_steps(map(well_formed, fusion.schedule), fusion)
 
 
 def extend_schedule(fusion: Fusion, steps: Iterable[ScheduleStep]) -> None:
@@ -159,4 +159,4 @@ def _name_beside(loops: Loops, other: Any) -> str:
 
 def schedule_text(fusion: Fusion) -> str:
     """Print the steps as the calls that make them."""
-    return "\n".join(str(Step.from_data(step)) for step in fusion.schedule)
+    return text_of(map(well_formed, fusion.schedule))

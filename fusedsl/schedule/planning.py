@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fusedsl.analysis.inlining import inline_producers, materialized_with
 from fusedsl.errors import Refusal
 from fusedsl.ir.edit.cloner import Cloner
-from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
+from fusedsl.ir.fusion import Fusion, FusionGuard, ScheduleStep, located_at
 from fusedsl.ir.identity import structure
 from fusedsl.ir.nodes import ReductionOp
 from fusedsl.ir.tensor import TensorView
@@ -17,7 +17,7 @@ from fusedsl.schedule.nests import Nests
 from fusedsl.schedule.restructuring import move_nests
 from fusedsl.schedule.schedulers import choose_tiling
 from fusedsl.schedule.segmenting import UserSegment
-from fusedsl.schedule.steps import Step, apply_steps
+from fusedsl.schedule.steps import apply_steps
 from fusedsl.schedule.tiling import steps_of
 from fusedsl.segment.materialize import worth_staging
 from fusedsl.segment.segment import Segment
@@ -40,7 +40,7 @@ class ExtractedSegment(NamedTuple):
 
 class Plan(NamedTuple):
     scheduler: str
-    steps: Sequence[Step]
+    steps: Sequence[ScheduleStep]
 
 
 def extract_segment(segment: Segment, name: str) -> ExtractedSegment:
@@ -80,7 +80,7 @@ def try_plan(part: ExtractedSegment, target: Target, passed_over: int) -> Plan |
         segment = ExtractedSegment(part.fusion, stages).as_segment()
         tiling = choose_tiling(segment, target, passed_over)
         if not isinstance(tiling, Refusal):
-            return Plan(tiling.scheduler, steps_of(tiling, segment, target.longest_chain))
+            return Plan(tiling.scheduler, steps_of(tiling, segment, target))
         refusal = tiling
     return refusal
 

@@ -6,7 +6,7 @@ import networkx as nx
 
 from fusedsl.analysis.inlining import inline_producers
 from fusedsl.errors import FusionError
-from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.fusion import Fusion, ScheduleStep
 from fusedsl.ir.nodes import OpaqueOp
 from fusedsl.ir.tensor import stored_as
 from fusedsl.machine.cost import Work
@@ -16,7 +16,6 @@ from fusedsl.schedule.methods import nests_of
 from fusedsl.schedule.nests import Nests
 from fusedsl.schedule.restructuring import insert_derived_tensors
 from fusedsl.schedule.schedulers import first_tiling
-from fusedsl.schedule.steps import Step
 from fusedsl.schedule.tiling import Tiling
 from fusedsl.segment.segment import Segment
 from fusedsl.segment.segmenter import segment
@@ -61,7 +60,7 @@ def _splits_reduction(candidate: Segment, target: Target) -> bool:
 class UserSegment(Segment):
     """A segment that is lowered under the user's steps, and not under a scheduler's."""
 
-    def __init__(self, segment: Segment, nests: Nests, steps: Sequence[Step]) -> None:
+    def __init__(self, segment: Segment, nests: Nests, steps: Sequence[ScheduleStep]) -> None:
         super().__init__(segment.stages, segment.outputs)
         self.nests, self.steps = nests, steps
 
@@ -71,7 +70,7 @@ def cut_as_scheduled(fusion: Fusion, target: Target) -> tuple[Fusion, list[Segme
 
     A segment whose loops the user has left alone still goes to the schedulers.
     """
-    steps = list(map(Step.from_data, fusion.schedule))
+    steps = fusion.schedule
     fusion, nests = insert_derived_tensors(fusion, nests_of(fusion))
     parts = _group_nests(fusion, nests)
     if apart := [p for p in parts if _is_untouched(p, nests) and _is_better_apart(p, target)]:

@@ -13,17 +13,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from fusedsl.analysis.body import Body
-from fusedsl.ir.domain import ParallelType
-from fusedsl.schedule.steps import (
-    ComputeAt,
-    ComputeWith,
-    Merge,
-    Parallelize,
-    Reorder,
-    Split,
-    Stage,
-    Step,
-)
+from fusedsl.ir.fusion import ScheduleStep
+from fusedsl.machine.facts import Target
 from fusedsl.segment.axes import Access, Axis, stride_in
 from fusedsl.segment.segment import Segment
 
@@ -48,9 +39,8 @@ class Tiling:
     # For some of `outer`: the tiles that one shared iteration covers, in loops of each stage's own.
     blocks: Mapping[Axis, int] = field(default_factory=dict)
     # If set, all the above is about this part of the segment. The other stages compute, in each
-    # shared iteration, the window that it reads, in vectors of `window_lanes`.
+    # shared iteration, the window that it reads, in whole vectors.
     anchors: Segment | None = None
-    window_lanes: int = 1
     window_operations: float = 0  # of all those stages, with halos and masked lanes
     # For an axis of `spans`: how many neighbouring programs start together, ahead of later axes.
     groups: Mapping[Axis, int] = field(default_factory=dict)
@@ -127,10 +117,10 @@ class _Band(IntEnum):
 
 
 _PARALLEL_TYPES = {
-    _Band.GRID: ParallelType.GRID,
-    _Band.GROUP: ParallelType.GRID,
-    _Band.TILE: ParallelType.TILE,
-    _Band.VECTOR: ParallelType.VECTORIZE,
+    _Band.GRID: "grid",
+    _Band.GROUP: "grid",
+    _Band.TILE: "unroll",
+    _Band.VECTOR: "vectorize",
 }
 
 
@@ -141,14 +131,14 @@ class _Loop(NamedTuple):
     extent: int
 
 
-def steps_of(tiling: Tiling, whole: Segment, longest_chain: int) -> list[Step]:
+def steps_of(tiling: Tiling, whole: Segment, target: Target) -> list[ScheduleStep]:
     """Write the steps that give each stage its loops, and that place it in those it shares."""
     segment = tiling.anchors or whole
-    steps: list[Step] = []
+    steps: list[ScheduleStep] = []
     leaders: dict[Hashable, str] = {}  # the first stage of each pass
     first, passes = segment.stages[0].tensor.name, segment.passes_along(tiling.streams)
     for stage in segment.stages:
-        writer, name = _NestWriter(stage, tiling, segment, longest_chain), stage.tensor.name
+        writer, name = _NestWriter(stage, tiling, segment, target.longest_chain), stage.tensor.name
         bands = [loop.band for loop in writer.write()]
         steps += writer.steps
         shared = sum(band <= _Band.OUTER for band in bands)
@@ -158,25 +148,25 @@ def steps_of(tiling: Tiling, whole: Segment, longest_chain: int) -> list[Step]:
         else:
             own_pass, deepest = segment.sweeps[stage], _Band.INNER
         if (leader := leaders.setdefault(own_pass, name)) != name:
-            steps.append(ComputeWith(name, leader, sum(band <= deepest for band in bands)))
+            steps.append(("compute_with", name, leader, sum(band <= deepest for band in bands)))
         elif name != first:
-            steps.append(ComputeWith(name, first, shared))
+            steps.append(("compute_with", name, first, shared))
     for stage in whole.stages:
         if stage not in tiling.tiles:
-            steps += _vectorize_window(stage, tiling.window_lanes)
-            steps.append(ComputeAt(stage.tensor.name, first, shared))
+            steps += _vectorize_window(stage, target.lanes)
+            steps.append(("compute_at", stage.tensor.name, first, shared))
     return steps
 
 
-def _vectorize_window(stage: Body, lanes: int) -> list[Step]:
+def _vectorize_window(stage: Body, lanes: int) -> list[ScheduleStep]:
     """Lay vectors along the last axis of `stage` that has more than one element."""
     name, axes = stage.tensor.name, range(len(stage.variables))
     order = tuple(sorted(axes, key=lambda axis: stage.variables[axis].extent > 1))
     if not order:
         return []
     lanes = min(lanes, power_of_two_above(stage.variables[order[-1]].extent))
-    vector = Parallelize(name, len(order), ParallelType.VECTORIZE.value)
-    return [Reorder(name, order), Split(name, len(order) - 1, lanes), vector]
+    vector = ("parallelize", name, len(order), "vectorize")
+    return [("reorder", name, order), ("split", name, len(order) - 1, lanes, True), vector]
 
 
 def _cut_into_chains(count: int, longest: int) -> list[int]:
@@ -193,7 +183,7 @@ class _NestWriter:
         self.stage, self.tiling, self.segment = stage, tiling, segment
         self.name, self.longest_chain = stage.tensor.name, longest_chain
         self.labels: list[Hashable] = list(stage.variables)
-        self.steps: list[Step] = [Stage(self.name)]
+        self.steps: list[ScheduleStep] = [("stage", self.name)]
 
     def write(self) -> list[_Loop]:
         """Regroup the stage's loops as the segment's axes, split those, and sort them by band."""
@@ -215,7 +205,7 @@ class _NestWriter:
         self._reorder(loops)
         for place, loop in enumerate(loops):
             if loop.band in _PARALLEL_TYPES:
-                self.steps.append(Parallelize(self.name, place, _PARALLEL_TYPES[loop.band].value))
+                self.steps.append(("parallelize", self.name, place, _PARALLEL_TYPES[loop.band]))
         return loops
 
     def _loops_of(self, axis: Axis) -> Iterator[tuple[_Band, int]]:
@@ -261,15 +251,17 @@ class _NestWriter:
 
     def _split(self, label: Hashable, parts: Sequence[Hashable], extents: Sequence[int]) -> None:
         place = self.labels.index(label)
-        self.steps += [Split(self.name, place, extent) for extent in reversed(extents[1:])]
+        self.steps += [
+            ("split", self.name, place, extent, True) for extent in reversed(extents[1:])
+        ]
         self.labels[place : place + 1] = parts
 
     def _merge(self, parts: Sequence[Hashable], label: Hashable) -> None:
         place = self.labels.index(parts[0])
-        self.steps += [Merge(self.name, place)] * (len(parts) - 1)
+        self.steps += [("merge", self.name, place)] * (len(parts) - 1)
         self.labels[place : place + len(parts)] = [label]
 
     def _reorder(self, labels: Sequence[Hashable]) -> None:
         if list(labels) != self.labels:
-            self.steps.append(Reorder(self.name, tuple(map(self.labels.index, labels))))
+            self.steps.append(("reorder", self.name, tuple(map(self.labels.index, labels))))
             self.labels = list(labels)

@@ -8,7 +8,7 @@ from jax import lax
 
 from fusedsl import Fusion, MapFusion
 from fusedsl.ir.serialize import load, schema
-from fusedsl.schedule.steps import STEPS, Step
+from fusedsl.schedule.steps import STEPS, apply_steps
 from tests.helpers.json_mutants import SAVED
 
 RECORDS = schema.EXPRS | schema.VIEWS | schema.MONOIDS | schema.FRAMES
@@ -26,8 +26,10 @@ def test_a_record_has_each_field_of_its_class_and_a_reader_for_it(tag):
 
 
 def test_each_step_has_the_fields_and_types_of_its_entry():
-    hints = {name: get_type_hints(step) for name, step in STEPS.items()}
-    found = {name: {f: hints[name][f] for f in arguments_of(STEPS[name])} for name in STEPS}
+    found = {name: get_type_hints(step) | {"tensor": str} for name, step in STEPS.items()}
+    for hints in found.values():
+        hints.pop("nests", None)
+        hints.pop("return")
     assert found == schema.STEPS
 
 
@@ -59,14 +61,11 @@ def test_renamed_and_reordered_fields_change_nothing_that_is_saved(monkeypatch):
     assert record.build(dict(saved)) == Broadcast((1,), (3, 4))
     assert list(record.values_of(Broadcast((1,), (3, 4))).items()) == saved
 
-    monkeypatch.setitem(STEPS, "split", STEPS["split"])  # so that it is put back
+    def split(nests, tensor, inner, factor, axis):
+        taken.append((tensor.name, inner, factor, axis))
 
-    @dataclass(frozen=True)
-    class Split(Step, name="split"):
-        inner: bool
-        factor: int
-        axis: int
-
-    data = ("split", "T1", 0, 8, True)
-    assert Step.from_data(data) == Split("T1", True, 8, 0)
-    assert Step.from_data(data).as_data() == data
+    taken, fusion = [], Fusion()
+    monkeypatch.setitem(STEPS, "split", split)
+    fusion.input((16,), "float32")
+    apply_steps([("split", "T0", 0, 8, True)], fusion)
+    assert taken == [("T0", True, 8, 0)]

@@ -53,7 +53,7 @@ def schedule(segment: Segment, target: Target) -> Tiling | Refusal:
     blocks = {axis: ceil_div(side, tile_side(axis, tile)) for axis, side in sides.items()}
     spans = cut_blocks_into_programs(anchors, target, tile, blocks, segment.cost)
     work = sum(_lane_operations(s, sizes[s], sides, target.lanes) for s in windowed)
-    tiling = Tiling("stencil", tiles, spans, anchors.axes, blocks, anchors, target.lanes, work)
+    tiling = Tiling("stencil", tiles, spans, anchors.axes, blocks, anchors, work)
     return checked(tiling, anchors, target)
 
 
