@@ -124,7 +124,7 @@ def _any_variant(draw: random.Random) -> Any:
     """Return a stand-in for the autotuner that picks any legal variant."""
 
     def variant_for(source: KernelSource, job: Job) -> Variant:
-        part = extract_segment(source.part.as_segment(), "trial")
+        part, _ = extract_segment(source.part.as_segment(), "trial")
         choices = list(variants(part.fusion, job.target).values())
         return next(x for x in [draw.choice(choices), choices[0]] if try_plan(part, *x))
 

@@ -16,7 +16,7 @@ from fusedsl.ir.nodes import OverwriteOp, ViewOp
 from fusedsl.ir.tensor import TensorView, define, redefine
 from fusedsl.machine.facts import Target
 from fusedsl.passes.pipeline import optimize
-from fusedsl.schedule.planning import ExtractedSegment, clone, plan
+from fusedsl.schedule.planning import Variant, choose_schedule, extract_segment
 from fusedsl.schedule.segmenting import cut_into_segments
 from fusedsl.segment.segment import Segment
 from fusedsl.support.options import Options
@@ -43,11 +43,10 @@ def scheduled(fusion: Fusion, *arguments: Any, backend: str | None = None) -> Fu
     for segment in cut_into_segments(whole, target)[1]:
         if not isinstance(segment, Segment):
             raise FusionError(f"{fusion.name} has no schedule, since XLA runs its {segment.label}")
-        cloner = clone(segment, whole.name)
-        names = {new.name: old.name for old, new in cloner.moved.items()}
-        stages = [cloner.moved[stage.tensor] for stage in segment.stages]
-        for step in plan(ExtractedSegment(cloner.fusion, stages), target).steps:
-            steps.append(tuple(names.get(word, word) for word in step))
+        part, moved = extract_segment(segment, whole.name)
+        names = {new.name: old.name for old, new in moved.items()}
+        plan, _ = choose_schedule(part, Variant(target))
+        steps += [tuple(names.get(word, word) for word in step) for step in plan.steps]
     whole.set_schedule(steps)
     return whole
 
@@ -69,12 +68,12 @@ def _optimize_for(
     return optimize(known, chosen.target), chosen.target
 
 
-def _extract_with_names(part: Segment, name: str, whole: Fusion) -> Fusion:
-    cloner = clone(part, name)
-    for old, new in cloner.moved.items():
+def _extract_with_names(segment: Segment, name: str, whole: Fusion) -> Fusion:
+    part, moved = extract_segment(segment, name)
+    for old, new in moved.items():
         new.name = old.name
-    cloner.fusion.container.counts |= whole.container.counts
-    return cloner.fusion
+    part.fusion.container.counts |= whole.container.counts
+    return part.fusion
 
 
 def _in_saved_form(expr: Expr, inputs: Sequence[TensorView]) -> Sequence[TensorView]:

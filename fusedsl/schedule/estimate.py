@@ -1,4 +1,4 @@
-"""The time of a segment under a tiling, by which the schedulers compete.
+"""The work of a segment under a tiling, by which the schedulers compete.
 
 It counts vector instructions. For a batch of 3-by-3 matmuls on 16 lanes, the matmul scheduler pads
 each to 4 x 4 x 4 and fills 4 lanes, while `short_rows` gives each lane a matrix and fills them all.
@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from fusedsl.analysis.body import Body
-from fusedsl.machine.cost import Work, seconds
+from fusedsl.machine.cost import Work
 from fusedsl.machine.facts import Target
 from fusedsl.schedule.tiling import Tiling
 from fusedsl.segment.axes import Axis, stride_in
@@ -17,12 +17,8 @@ from fusedsl.segment.segment import Segment
 PACKING = 2  # more instructions for each vector of a matmul's tiles: a store and a second load
 
 
-def estimate_seconds(segment: Segment, tiling: Tiling, target: Target) -> float:
-    """Estimate the time of the kernel that `tiling` makes of `segment`."""
-    return target.speeds.launch_seconds + seconds(estimate_work(segment, tiling, target), target)
-
-
 def estimate_work(segment: Segment, tiling: Tiling, target: Target) -> Work:
+    """Estimate the work of the kernel that `tiling` makes of `segment`."""
     tiled = tiling.anchors or segment
     instructions = sum(_count_instructions(tiled, s, tiling, target) for s in tiled.stages)
     operations = instructions * target.lanes + tiling.window_operations  # masked lanes count too

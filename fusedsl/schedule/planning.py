@@ -43,13 +43,10 @@ class Plan(NamedTuple):
     steps: Sequence[ScheduleStep]
 
 
-def extract_segment(segment: Segment, name: str) -> ExtractedSegment:
-    cloner = clone(segment, name)
-    return ExtractedSegment(cloner.fusion, [cloner.moved[stage.tensor] for stage in segment.stages])
-
-
-def clone(segment: Segment, name: str) -> Cloner:
-    """Copy `segment` to a new Fusion. The cloner maps the old tensors to the new."""
+def extract_segment(
+    segment: Segment, name: str
+) -> tuple[ExtractedSegment, dict[TensorView, TensorView]]:
+    """Copy `segment` to a new Fusion. Also return the clone of each tensor."""
     cloner = Cloner(name, segment.inputs)
     made = {t for stage in segment.stages for t in (*stage.tensors, *stage.inlined)}
     exprs = sorted({t.definition for t in made if t.definition}, key=lambda expr: expr.position)
@@ -58,14 +55,8 @@ def clone(segment: Segment, name: str) -> Cloner:
             with FusionGuard(cloner.fusion), located_at(None):
                 cloner.moved[operand] = constant(0, operand.dtype, operand.shape)
     cloner.copy(exprs)
-    cloner.finish(segment.outputs)
-    return cloner
-
-
-def plan(part: ExtractedSegment, target: Target, passed_over: int = 0) -> Plan:
-    planned = try_plan(part, target, passed_over)
-    assert isinstance(planned, Plan), f"a segment that was accepted has no schedule: {planned}"
-    return planned
+    stages = [cloner.moved[stage.tensor] for stage in segment.stages]
+    return ExtractedSegment(cloner.finish(segment.outputs), stages), cloner.moved
 
 
 def try_plan(part: ExtractedSegment, target: Target, passed_over: int) -> Plan | Refusal:
@@ -102,17 +93,17 @@ class KernelSource:
 
     @staticmethod
     def of(segment: Segment) -> "KernelSource":
-        cloner = clone(segment, segment.fusion.name)
-        part = ExtractedSegment(cloner.fusion, [cloner.moved[x.tensor] for x in segment.stages])
+        part, moved = extract_segment(segment, segment.stages[0].tensor.fusion.name)
         if not isinstance(segment, UserSegment):
             return KernelSource(structure(part.fusion), part)
         own = {stage.tensor for stage in segment.stages}
         places = {tensor: at for tensor, at in segment.nests.places.items() if tensor in own}
-        nests = move_nests(replace(segment.nests, places=places), cloner.moved)
+        nests = move_nests(replace(segment.nests, places=places), moved)
         return KernelSource(object(), part, (Plan(BY_HAND, segment.steps), nests))
 
 
 def choose_schedule(part: ExtractedSegment, variant: Variant) -> tuple[Plan, Nests]:
     """Ask the schedulers for steps, and apply those to the segment's Fusion."""
-    chosen = plan(part, *variant)
+    chosen = try_plan(part, *variant)
+    assert isinstance(chosen, Plan), f"a segment that was accepted has no schedule: {chosen}"
     return chosen, apply_steps(chosen.steps, part.fusion)

@@ -251,9 +251,7 @@ class _NestWriter:
 
     def _split(self, label: Hashable, parts: Sequence[Hashable], extents: Sequence[int]) -> None:
         place = self.labels.index(label)
-        self.steps += [
-            ("split", self.name, place, extent, True) for extent in reversed(extents[1:])
-        ]
+        self.steps += [("split", self.name, place, n, True) for n in reversed(extents[1:])]
         self.labels[place : place + 1] = parts
 
     def _merge(self, parts: Sequence[Hashable], label: Hashable) -> None:

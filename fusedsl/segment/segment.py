@@ -10,7 +10,6 @@ from functools import cached_property
 
 from fusedsl.analysis.body import Body, Read
 from fusedsl.analysis.legality import SharedLoop, why_not_share
-from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.index import DynamicIndex, Index, Var, position_in, unflatten
 from fusedsl.ir.tensor import TensorView
 from fusedsl.machine.cost import cost_of
@@ -35,10 +34,6 @@ class Segment:
         read = dict.fromkeys(read.tensor for stage in stages for read in stage.reads)
         read |= dict.fromkeys(s.overwritten for s in stages if s.overwritten is not None)
         self.inputs = [tensor for tensor in read if tensor not in self.stage_of]
-
-    @property
-    def fusion(self) -> Fusion:
-        return self.stages[0].tensor.fusion
 
     @property
     def outline(self) -> Hashable:
@@ -97,11 +92,14 @@ class Segment:
         common = (axis for axis in self.axes if len(axis.sub_axes) == len(self.stages))
         return [axis for axis in common if all(axis in x.aligned for x in self.dependences)]
 
+    def summed_bytes(self, axis: Axis) -> int:
+        """Return the size of the results of the stages that reduce `axis`."""
+        return sum(stage.tensor.nbytes for stage in self.stages if axis in self.reduced_by[stage])
+
     @cached_property
     def partial_bytes(self) -> int:
         """The least bytes of partial results that each program leaves, if there are several."""
-        reducing = ([s for s in self.stages if x in self.reduced_by[s]] for x in self.independent)
-        return min((sum(s.tensor.nbytes for s in stages) for stages in reducing), default=0)
+        return min(map(self.summed_bytes, self.independent), default=0)
 
     @cached_property
     def sweeps(self) -> dict[Body, tuple[int, frozenset[Axis]]]:

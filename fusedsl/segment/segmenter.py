@@ -23,11 +23,10 @@ from fusedsl.ir.tensor import TensorView, stored_as
 from fusedsl.machine.cost import LEAST_COPY, MODEL_ERROR, Work, seconds
 from fusedsl.machine.facts import Target
 from fusedsl.segment.materialize import choose_materialized, needed_by_xla
-from fusedsl.segment.ordering import OrderedGraph
+from fusedsl.segment.ordering import Group, OrderedGraph
 from fusedsl.segment.segment import Segment
 from fusedsl.support import limits
 
-Group = frozenset[Expr]  # the definitions of some materialized tensors
 WorkOf = Callable[[Segment], Work | None]  # as one kernel, or None if no scheduler takes it
 
 # These two bound the search, and so the time to compile.

@@ -56,7 +56,7 @@ def partition(fusion: Fusion, job: Job, compile_fusion: Callable[[Fusion, Job], 
         return compile_fusion(local, replace(job, name=local.name))
 
     def call_for(segment: Segment) -> _ShardedSegment:
-        alone = extract_segment(segment, f"{fusion.name}_{len(calls)}").fusion
+        alone = extract_segment(segment, f"{fusion.name}_{len(calls)}")[0].fusion
         if (key := structure(alone)) not in calls:
             calls[key] = _ShardedSegment(alone, needs_kernels, compile_shard)
         return calls[key]

@@ -141,7 +141,7 @@ def test_equal_layers_are_scheduled_and_compiled_once(monkeypatch, cpu):
         return fuse(model)
 
     stack(1)(X[:127])  # loads what all kernels share
-    scheduled, loaded = counted(planning, "plan"), counted(linking, "load_handler")
+    scheduled, loaded = counted(planning, "try_plan"), counted(linking, "load_handler")
     stack(2)(X)
     assert scheduled
     scheduled.clear()

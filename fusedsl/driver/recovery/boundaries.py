@@ -31,7 +31,7 @@ class Recovery:
     ) -> XlaFallback | Fusion:
         """Return what stands in for the result of the stage that failed on `source`, or raise."""
         if isinstance(source, Segment):
-            alone = extract_segment(source, job.name).fusion
+            alone = extract_segment(source, job.name)[0].fusion
             return self._fall_back(alone, error, job, compiler.make_kernels)
         if isinstance(source, Fusion):
             _, refusal, run = self._fall_back(source, error, job, compiler.compile_fusion)

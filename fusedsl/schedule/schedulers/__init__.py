@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 
 from fusedsl.analysis.legality import hazard
 from fusedsl.errors import Refusal
+from fusedsl.machine.cost import seconds
 from fusedsl.machine.facts import Target
-from fusedsl.schedule.estimate import estimate_seconds
+from fusedsl.schedule.estimate import estimate_work
 from fusedsl.schedule.schedulers import (
     columns,
     matmul,
@@ -71,6 +72,8 @@ def _rank_tilings(rivals: Iterable[Scheduler], segment: Segment, target: Target)
     head_start = CLEARLY_CHEAPER if front in (matmul.schedule, *_BUILT_IN) else 0
 
     def bid(tiling: Tiling) -> float:
-        return estimate_seconds(segment, tiling, target) * (head_start if tiling is first else 1)
+        work = estimate_work(segment, tiling, target)
+        time = target.speeds.launch_seconds + seconds(work, target)
+        return time * (head_start if tiling is first else 1)
 
     return sorted(offers.values(), key=bid)

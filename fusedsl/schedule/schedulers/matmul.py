@@ -121,12 +121,8 @@ def _assign_roles(
     whole.update(*rematerialized.values())  # every kernel must sum these in the same order
     inside = [axis for axis in segment.axes if axis not in segment.independent]
     streams = [axis for axis in inside if axis in flowing and axis not in whole]
-
-    def summed_bytes(axis: Axis) -> int:
-        return sum(s.tensor.nbytes for s in segment.stages if axis in segment.reduced_by[s])
-
     # A sum is live throughout its loop, so the loop with the largest sums goes innermost.
-    outer = sorted(segment.independent, key=lambda a: (summed_bytes(a), a in tiled))
+    outer = sorted(segment.independent, key=lambda a: (segment.summed_bytes(a), a in tiled))
     first = matmuls[0]
     sides = [a for a in (*outer, *streams, *inside) if a in tiled and a in first.m + first.n]
     if not is_chain:

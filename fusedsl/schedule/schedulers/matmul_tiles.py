@@ -145,8 +145,7 @@ class _Tiler(ABC):
         only_reduced = not any(k in segment.kept_by(stage) for stage in segment.stages)
         if only_reduced and k.extent <= LONGEST_RECOMPUTED:
             return 1  # the backward pass may rematerialize it, and must sum in the same order
-        partial_bytes = sum(s.tensor.nbytes for s in segment.stages if k in segment.reduced_by[s])
-        traffic_ratio = segment.bytes_moved / partial_bytes
+        traffic_ratio = segment.bytes_moved / segment.summed_bytes(k)
         to_fill_machine = ceil_div(2 * self.target.processors, programs)
         wanted = max(to_fill_machine, traffic_ratio * PARTIALS_SHARE)
         work_limit = segment.cost / self.min_work_per_program / programs
