@@ -52,7 +52,7 @@ def partition(fusion: Fusion, job: Job, compile_fusion: Compile) -> Fusion:
     calls: dict[Hashable, _ShardedSegment] = {}
 
     def call_for(segment: Segment) -> _ShardedSegment:
-        alone = extract_segment(segment, f"{fusion.name}_{len(calls)}").fusion
+        alone = extract_segment(segment, f"{fusion.name}_{len(calls)}")[0].fusion
         if (key := structure(alone)) not in calls:
             calls[key] = _ShardedSegment(alone, job, compile_fusion)
         return calls[key]
