@@ -19,7 +19,7 @@ from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.fusion import Expr, uses_in
 from fusedsl.ir.matmul import is_matmul, is_recomputed, sides_of
 from fusedsl.ir.monoids import BinaryReduction
-from fusedsl.ir.nodes import ElementwiseOp, FullOp, IotaOp, ReductionOp, ViewOp
+from fusedsl.ir.nodes import ElementwiseOp, FullOp, IotaOp, ReductionOp, ViewOp, is_view
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Broadcast, Copy, DynamicSlice, Gather, Reshape, Slice, Transpose
 
@@ -36,9 +36,8 @@ _LEAST_SPREAD = 5  # features. With fewer, a kernel has code for each, and those
 
 def is_tilewise(expr: Expr | None) -> bool:
     """Tell whether each element of the result needs just one element of each operand."""
-    if isinstance(expr, ViewOp):
-        return isinstance(expr.view, Broadcast | Copy | Reshape | Transpose)
-    return isinstance(expr, ElementwiseOp) or terms_of(expr) == 1
+    rearranges = is_view(expr, Broadcast | Copy | Reshape | Transpose)
+    return rearranges or isinstance(expr, ElementwiseOp) or terms_of(expr) == 1
 
 
 def terms_of(expr: Expr | None) -> int | None:
@@ -164,7 +163,7 @@ def find_chains(
 
 def _picks_from_rows(expr: Expr, arrays: Set[TensorView]) -> bool:
     """Tell whether `expr` takes one element a row, which `gather_to_reduce` makes a reduction."""
-    if not (isinstance(expr, ViewOp) and isinstance(expr.view, DynamicSlice | Gather | Slice)):
+    if not is_view(expr, DynamicSlice | Gather | Slice):
         return False
     x, *indices = expr.inputs
     is_one_a_row = any(row > 1 and expr.output.size * row == x.size for row in x.sizes)

@@ -57,7 +57,7 @@ def _bind_to_primitive(known: Fusion, options: Options) -> Callable[..., Any]:
     known.aliases = {made[new]: taken[old] for new, old in pairs if new in made and old in taken}
 
     def body(*arrays: Any) -> list[Any]:
-        return evaluate(known, arrays)
+        return evaluate(known, *arrays)
 
     body.__name__ = known.name
     name = name_of(body)

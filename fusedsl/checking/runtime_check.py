@@ -11,7 +11,6 @@ from jax import lax
 from jax.extend.core import Jaxpr
 
 from fusedsl.backends.xla.evaluate import evaluate
-from fusedsl.backends.xla.unfused import unfused
 from fusedsl.checking.estimates import difference
 from fusedsl.checking.reference import estimate_results
 from fusedsl.ir.dtypes import F64, I64, U32, U64
@@ -51,7 +50,7 @@ def with_runtime_check(
     def run(*args: Any) -> list[Any]:
         calls: list[tuple[_Comparison, Any, Any]] = []  # each with its operands and results
         recording = rewrite(program.fusion, functools.partial(_record_kernel_calls, calls))
-        results = evaluate(recording, args)
+        results = evaluate(recording, *args)
         if jaxpr is not None:
             subject = f"no kernel of {program.fusion.name} differs alone, but the whole call"
             calls.append((_Comparison(subject, jaxpr, (), left_to_xla), args, results))
@@ -118,7 +117,8 @@ def _record_kernel_calls(
 
 
 def _comparison_for(source: CompiledKernel, operands: Sequence[Any]) -> _Comparison:
-    jaxpr, consts = flatten_to_operands(jax.make_jaxpr(unfused(source.fusion))(*operands))
+    traced = jax.make_jaxpr(functools.partial(evaluate, source.fusion))(*operands)
+    jaxpr, consts = flatten_to_operands(traced)
     last = source.part.fusion.outputs[-1].definition
     where = describe(last.location if last else None)
     return _Comparison(f"the kernel {source.report.name}, from {where},", jaxpr, consts)

@@ -17,8 +17,8 @@ from fusedsl.errors import Refusal
 from fusedsl.frontend.rules import Imported, imports
 from fusedsl.ir.dtypes import BF16, BOOL, F16, F32, FLOATS, DType, widened
 from fusedsl.ir.matmul import PRECISIONS, Dot
-from fusedsl.ir.nodes import ElementwiseOp, ReductionOp
-from fusedsl.ir.tensor import TensorView, define
+from fusedsl.ir.nodes import ReductionOp
+from fusedsl.ir.tensor import TensorView, define, operands_of
 from fusedsl.ops.elementwise import convert
 from fusedsl.ops.reductions import reduce
 from fusedsl.ops.views import broadcast_in_dim
@@ -109,10 +109,8 @@ def _matmul(
 
 def _undo_widening(x: TensorView, dtype: DType) -> TensorView:
     """Return `x` as it was before it was widened from `dtype`, in which matmuls are faster."""
-    match x.definition:
-        case ElementwiseOp(operation="convert", inputs=(source,)) if source.dtype == dtype:
-            return source if x.dtype == widened(dtype) else x
-    return x
+    sources = operands_of(x, "convert") if x.dtype == widened(dtype) else ()
+    return next((source for source in sources if source.dtype == dtype), x)
 
 
 def _broadcast_operands(

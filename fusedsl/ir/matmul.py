@@ -10,16 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
-
 from fusedsl.ir import dtypes
 from fusedsl.ir.dtypes import DType
 from fusedsl.ir.fusion import Expr
 from fusedsl.ir.monoids import Algebra, BinaryReduction, Monoid, SharedState, Sides, State
-from fusedsl.ir.nodes import FullOp, ReductionOp, ViewOp
-from fusedsl.ir.tensor import TensorView
+from fusedsl.ir.nodes import FullOp, ReductionOp
+from fusedsl.ir.tensor import TensorView, unbroadcast
 from fusedsl.ir.value_ranges import Range
-from fusedsl.ir.views import Broadcast
 
 PRECISIONS = ("default", "high", "highest")  # as in JAX: a GPU may round float32 operands
 
@@ -91,23 +88,6 @@ def sides_of(matmul: Expr) -> tuple[int, int, int]:
     return m, n, k
 
 
-def multiply_matrices(matmul: ReductionOp, operands: Sequence[Any]) -> Any:
-    """Run a matmul as JAX's own, since XLA might store the M x N x K terms of a sum."""
-    assert isinstance(matmul.monoid, Dot)
-    every = range(matmul.inputs[0].ndim)
-    left, right = map(varying_axes, matmul.inputs)
-    right |= set(every) - left
-    arguments = []
-    for operand, own in zip(operands, (left, right), strict=True):
-        arguments += [operand[tuple(slice(None) if a in own else 0 for a in every)], sorted(own)]
-    kept = [axis for axis in every if axis not in matmul.axes]
-    dtype, precision = matmul.output.dtype, matmul.monoid.precision
-    return jnp.einsum(*arguments, kept, precision=precision, preferred_element_type=dtype)
-
-
 def varying_axes(operand: TensorView) -> set[int]:
     """Return the axes along which an operand of a matmul is not broadcast."""
-    match operand.definition:
-        case ViewOp(view=Broadcast(axes=axes)):
-            return set(axes)
-    return set() if isinstance(operand.definition, FullOp) else set(range(operand.ndim))
+    return set() if isinstance(operand.definition, FullOp) else set(unbroadcast(operand)[1])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from types import UnionType
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -222,3 +223,7 @@ class ControlFlowOp(OpaqueOp):
 @dataclass(eq=False, repr=False)
 class GlueOp(OpaqueOp):
     """A step that no kernel could do, such as a fence, a collective, a constant or a retyping."""
+
+
+def is_view(expr: Expr | None, kind: type | UnionType) -> TypeGuard[ViewOp]:
+    return isinstance(expr, ViewOp) and isinstance(expr.view, kind)

@@ -12,7 +12,16 @@ from fusedsl.errors import FusionError
 from fusedsl.ir.domain import IterDomain, TensorDomain
 from fusedsl.ir.extent import Shape
 from fusedsl.ir.fusion import Expr, Fusion, TensorType, Val, active_fusion, current_location
-from fusedsl.ir.nodes import OpaqueOp, OverwriteOp, ReductionOp, ViewOp
+from fusedsl.ir.nodes import (
+    ElementwiseOp,
+    FullOp,
+    Literal,
+    OpaqueOp,
+    OverwriteOp,
+    ReductionOp,
+    ViewOp,
+    is_view,
+)
 from fusedsl.ir.views import Broadcast, Reshape
 from fusedsl.support import limits
 
@@ -151,10 +160,30 @@ def redefine(expr: Expr, inputs: Sequence[TensorView]) -> tuple[TensorView, ...]
 
 def stored_as(tensor: TensorView) -> TensorView:
     """Return the earliest tensor that has the same bytes in the same order."""
-    while (
-        isinstance(expr := tensor.definition, ViewOp)
-        and isinstance(expr.view, Reshape | Broadcast)
-        and expr.inputs[0].size == tensor.size
-    ):
-        tensor = expr.inputs[0]
+    while is_view(x := tensor.definition, Reshape | Broadcast) and x.inputs[0].size == tensor.size:
+        tensor = x.inputs[0]
+    return tensor
+
+
+def literal_of(tensor: TensorView) -> Literal | None:
+    return tensor.definition.literal if isinstance(tensor.definition, FullOp) else None
+
+
+def operands_of(tensor: TensorView, operation: str) -> Sequence[TensorView]:
+    """Return the operands of `tensor` if that elementwise operation makes it, and else none."""
+    expr = tensor.definition
+    return expr.inputs if isinstance(expr, ElementwiseOp) and expr.operation == operation else ()
+
+
+def unbroadcast(tensor: TensorView) -> tuple[TensorView, tuple[int, ...]]:
+    """Return what `tensor` is a broadcast of, or else itself, and the axes that this lies along."""
+    match tensor.definition:
+        case ViewOp(inputs=(core,), view=Broadcast(axes=axes)):
+            return core, axes
+    return tensor, tuple(range(tensor.ndim))
+
+
+def before_broadcasts(tensor: TensorView) -> TensorView:
+    while is_view(tensor.definition, Broadcast):
+        [tensor] = tensor.definition.inputs
     return tensor

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from fusedsl.ir.edit.mutator import Mutator
 from fusedsl.ir.fusion import Expr
 from fusedsl.ir.nodes import ReductionOp
-from fusedsl.ir.tensor import TensorView
+from fusedsl.ir.tensor import TensorView, operands_of
 from fusedsl.ops.elementwise import apply, where
 from fusedsl.ops.reductions import reduce
-from fusedsl.passes.matching import WIDE_SUMS, leaves_cache, operands_of, without_axes
+from fusedsl.passes.matching import WIDE_SUMS, leaves_cache, without_axes
 
 Scaling = tuple[str, *tuple[TensorView, ...]]  # an operation and its operands after the first
 

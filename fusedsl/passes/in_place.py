@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fusedsl.ir.edit.mutator import Mutator
 from fusedsl.ir.fusion import Expr, Fusion
-from fusedsl.ir.nodes import OpaqueOp, OverwriteOp, ViewOp
+from fusedsl.ir.nodes import OpaqueOp, OverwriteOp, ViewOp, is_view
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ir.views import Update
 
@@ -40,5 +40,4 @@ class _UpdateInPlace(Mutator):
 
 
 def _is_small_update(expr: Expr) -> bool:
-    is_update = isinstance(expr, ViewOp) and isinstance(expr.view, Update)
-    return is_update and expr.inputs[1].size <= expr.output.size * LARGEST_SHARE
+    return is_view(expr, Update) and expr.inputs[1].size <= expr.output.size * LARGEST_SHARE

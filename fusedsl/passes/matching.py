@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from fusedsl.ir.dtypes import F32, F64
 from fusedsl.ir.monoids import BinaryReduction
-from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp
-from fusedsl.ir.tensor import TensorView
-from fusedsl.ir.views import Broadcast
+from fusedsl.ir.nodes import ReductionOp
+from fusedsl.ir.tensor import TensorView, unbroadcast
 from fusedsl.ops.views import broadcast_in_dim
 
 # The roundings of a 16-bit float are too coarse to move.
@@ -20,17 +19,10 @@ def leaves_cache(expr: ReductionOp, cache_bytes: int) -> bool:
     return math.prod(x.sizes[min(expr.axes, default=x.ndim) :]) * x.dtype.itemsize > cache_bytes
 
 
-def operands_of(tensor: TensorView, operation: str) -> Sequence[TensorView]:
-    """Return the operands of `tensor` if that elementwise operation makes it, and else none."""
-    expr = tensor.definition
-    return expr.inputs if isinstance(expr, ElementwiseOp) and expr.operation == operation else ()
-
-
 def without_axes(tensor: TensorView, axes: Sequence[int]) -> TensorView | None:
     """Return `tensor` without `axes`, if it is a broadcast along all of them."""
-    match tensor.definition:
-        case ViewOp(inputs=(core,), view=Broadcast(axes=own)) if set(own).isdisjoint(axes):
-            kept = [axis for axis in range(tensor.ndim) if axis not in axes]
-            shape = tuple(tensor.shape[axis] for axis in kept)
-            return broadcast_in_dim(core, shape, [kept.index(axis) for axis in own])
-    return None
+    core, own = unbroadcast(tensor)
+    if not set(own).isdisjoint(axes):
+        return None
+    kept = [axis for axis in range(tensor.ndim) if axis not in axes]
+    return broadcast_in_dim(core, tuple(tensor.shape[a] for a in kept), list(map(kept.index, own)))

@@ -19,9 +19,8 @@ from fusedsl.ir.dtypes import FLOATS, widened
 from fusedsl.ir.edit.mutator import Mutator
 from fusedsl.ir.fusion import postorder
 from fusedsl.ir.monoids import Unrolled, fold_in_halves
-from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp
-from fusedsl.ir.tensor import TensorView, redefine
-from fusedsl.ir.views import Broadcast
+from fusedsl.ir.nodes import ElementwiseOp, ReductionOp
+from fusedsl.ir.tensor import TensorView, redefine, unbroadcast
 from fusedsl.ops.elementwise import apply, convert
 from fusedsl.ops.views import broadcast_in_dim, reshape, slice_along, transpose
 from fusedsl_primitives import is_repeated_by_choice
@@ -104,10 +103,7 @@ def _elementwise_operands(x: TensorView) -> Sequence[TensorView]:
 
 def _slices(x: TensorView, axes: Sequence[int]) -> dict[tuple[int, ...], TensorView]:
     """Return `x` at each point of `axes`. A broadcast is sliced before it is repeated."""
-    core, own = x, tuple(range(x.ndim))
-    match x.definition:
-        case ViewOp(inputs=(source,), view=Broadcast(axes=spread)):
-            core, own = source, spread
+    core, own = unbroadcast(x)
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     shape = tuple(x.sizes[axis] for axis in kept)
     places = [kept.index(axis) for axis in own if axis in kept]

@@ -20,8 +20,17 @@ from fusedsl.ir.folding import exact_reciprocal, fold_constants
 from fusedsl.ir.fusion import Expr, Fusion
 from fusedsl.ir.matmul import Dot
 from fusedsl.ir.monoids import BinaryReduction
-from fusedsl.ir.nodes import ElementwiseOp, FullOp, IotaOp, Literal, OpaqueOp, ReductionOp, ViewOp
-from fusedsl.ir.tensor import TensorView, define
+from fusedsl.ir.nodes import (
+    ElementwiseOp,
+    FullOp,
+    IotaOp,
+    Literal,
+    OpaqueOp,
+    ReductionOp,
+    ViewOp,
+    is_view,
+)
+from fusedsl.ir.tensor import TensorView, define, literal_of
 from fusedsl.ir.views import Broadcast, Concatenate, Reshape, Transpose
 from fusedsl.support import limits
 
@@ -35,10 +44,6 @@ class Spread(NamedTuple):
 
 def simplify(fusion: Fusion) -> Fusion:
     return rewrite(fusion, _Simplifier().rebuild)
-
-
-def literal_of(tensor: TensorView) -> Literal | None:
-    return tensor.definition.literal if isinstance(tensor.definition, FullOp) else None
 
 
 def _pick(shape: Shape, axes: Sequence[int]) -> Shape:
@@ -91,7 +96,7 @@ class _Simplifier(StrictVisitor):
         return self._make(FullOp((), literal, shape))[0]
 
     def _reshape(self, x: TensorView, shape: Shape) -> TensorView:
-        if isinstance(x.definition, ViewOp) and isinstance(x.definition.view, Reshape):
+        if is_view(x.definition, Reshape):
             x = x.definition.inputs[0]
         return x if x.shape == shape else self._make(ViewOp((x,), Reshape(shape)))[0]
 

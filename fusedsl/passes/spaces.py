@@ -17,11 +17,10 @@ from typing import TypeVar
 from fusedsl.analysis.axis_map import Sizes, sole_source, splits_for_divisions, sub_axes_in
 from fusedsl.ir.index import Var, position_in
 from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp
-from fusedsl.ir.tensor import TensorView
+from fusedsl.ir.tensor import TensorView, literal_of
 from fusedsl.ir.views import Reshape, View
 from fusedsl.ops.creation import constant
 from fusedsl.ops.views import broadcast_in_dim, reshape
-from fusedsl.passes.simplify import literal_of
 
 Layout = tuple[tuple[int, ...], ...]  # for each axis of a tensor, the axes of a space that make it
 T = TypeVar("T")

@@ -11,10 +11,9 @@ from fusedsl.ir.edit.mutator import Mutator
 from fusedsl.ir.folding import exact_reciprocal
 from fusedsl.ir.monoids import Welford
 from fusedsl.ir.nodes import Literal, ReductionOp
-from fusedsl.ir.tensor import TensorView, define
+from fusedsl.ir.tensor import TensorView, define, literal_of, operands_of
 from fusedsl.ops.elementwise import apply, where
-from fusedsl.passes.matching import WIDE_SUMS, leaves_cache, operands_of, without_axes
-from fusedsl.passes.simplify import literal_of
+from fusedsl.passes.matching import WIDE_SUMS, leaves_cache, without_axes
 
 
 @dataclass

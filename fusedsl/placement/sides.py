@@ -13,8 +13,9 @@ from fusedsl.analysis.axis_map import axis_map, long_axes
 from fusedsl.frontend.equations import is_random
 from fusedsl.ir.dtypes import HALVES
 from fusedsl.ir.fusion import Expr
-from fusedsl.ir.nodes import ElementwiseOp, FullOp, ReductionOp, ViewOp
+from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp
 from fusedsl.ir.operations import OPERATIONS
+from fusedsl.ir.tensor import before_broadcasts, literal_of
 from fusedsl.machine.cost import Work
 from fusedsl.machine.facts import Execution, Target
 from fusedsl.placement.graph import Kind, Node
@@ -121,8 +122,8 @@ def _count_operations(expr: Expr, side: Side, target: Target) -> float:
     each: float = 0
     match expr:
         case ElementwiseOp(operation=name):
-            is_expanded = name == "pow" and side.expands_powers and _has_constant_exponent(expr)
-            name = "sqrt" if is_expanded else name
+            if name == "pow" and side.expands_powers:
+                name = "sqrt" if literal_of(before_broadcasts(expr.inputs[1])) else name
             each = side.operations.get(name, side.arithmetic * OPERATIONS[name].cost)
         case ReductionOp(inputs=(terms, *_), axes=axes):
             has_rows = terms.ndim - 1 in axes and terms.size >= side.least_vector_reduction
@@ -134,13 +135,6 @@ def _count_operations(expr: Expr, side: Side, target: Target) -> float:
             is_far = expr.output.nbytes > target.fast_memory
             each = side.operations.get("transpose", 0) + is_far * side.far_transpose
     return each * max(expr.output.size, _LEAST_ELEMENTS) if each else 0
-
-
-def _has_constant_exponent(power: Expr) -> bool:
-    source = power.inputs[1].definition
-    while source is not None and source.label == "broadcast":
-        source = source.inputs[0].definition
-    return isinstance(source, FullOp)
 
 
 def _keeps_rows(transpose: Expr) -> bool:

@@ -84,4 +84,4 @@ class Program:
         return sum(t.nbytes for t in moved) + sum(x.report.bytes_moved for x in self.kernel_calls)
 
     def __call__(self, *args: Any) -> list[Any]:
-        return evaluate(self.fusion, args)
+        return evaluate(self.fusion, *args)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from fusedsl.ir.fusion import Expr, Location
-from fusedsl.ir.nodes import ElementwiseOp, FullOp, OpaqueOp, ReductionOp, ViewOp
+from fusedsl.ir.nodes import ElementwiseOp, FullOp, OpaqueOp, ReductionOp, is_view
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Broadcast, Reshape
@@ -43,8 +43,7 @@ def rows_of(program: Program) -> list[Row]:
 
 
 def _is_shown(expr: Expr) -> bool:
-    is_free = isinstance(expr, ViewOp) and isinstance(expr.view, Broadcast | Reshape)
-    return not is_free and not isinstance(expr, FullOp)
+    return not is_view(expr, Broadcast | Reshape) and not isinstance(expr, FullOp)
 
 
 def _operation_names(call: KernelCall) -> list[str]:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from fusedsl.api.fuse import fuse
-from fusedsl.backends.xla.unfused import unfused
+from fusedsl.backends.xla.evaluate import evaluate
 from fusedsl.errors import FusionError
 from fusedsl.report.kernels import Kernel
 from fusedsl.tuning import trials
@@ -58,7 +58,8 @@ def _time_beside_jit(kernel: Kernel) -> tuple[float, float]:
     call = kernel._call
     with jax.enable_x64(any(x.dtype.itemsize == 8 for x in call.inputs) or jax.enable_x64.value):
         args = trials.make_arguments(call.inputs)
-        ours, plain = jax.jit(functools.partial(call.run)), jax.jit(unfused(kernel.fusion))
+        ours = jax.jit(functools.partial(call.run))
+        plain = jax.jit(functools.partial(evaluate, kernel.fusion))
         times = trials.race({"kernel": lambda: ours(*args), "jit": lambda: plain(*args)})
     return times["kernel"], times["jit"]
 

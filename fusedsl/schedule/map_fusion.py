@@ -21,7 +21,7 @@ from fusedsl.analysis.regions import window_read
 from fusedsl.errors import FusionError, Refusal
 from fusedsl.ir.fusion import Expr, Fusion, ScheduleStep, exprs_behind
 from fusedsl.ir.index import Index, position_in
-from fusedsl.ir.nodes import ExtentOp, ReductionOp, ViewOp
+from fusedsl.ir.nodes import ExtentOp, ReductionOp, is_view
 from fusedsl.ir.serialize import schema
 from fusedsl.ir.serialize.load import parse_json
 from fusedsl.ir.tensor import TensorView
@@ -225,10 +225,8 @@ class _Pair:
         """Return the input that `tensor` replaces: as an output, or as a step in updating one."""
         for output, overwritten in self.fusion.aliases.items():
             version = self.fusion.outputs[output]
-            while version is not tensor and isinstance(expr := version.definition, ViewOp):
-                if not isinstance(expr.view, Update):
-                    break
-                version = expr.inputs[0]
+            while version is not tensor and is_view(version.definition, Update):
+                version = version.definition.inputs[0]
             if version is tensor:
                 return self.fusion.inputs[overwritten]
         return None

@@ -6,9 +6,8 @@ a = x + 1; b = exp(x); f(a, b), g(a, b)      `a` is computed twice, and `b` is m
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from functools import partial, reduce
-from types import UnionType
 from typing import NamedTuple
 
 from fusedsl.analysis.body import Compute
@@ -16,7 +15,15 @@ from fusedsl.analysis.inlining import TangledIndexError, inline_producers, own_l
 from fusedsl.analysis.legality import hazard
 from fusedsl.analysis.never_stored import LEAST_PAIR_GROWTH
 from fusedsl.ir.fusion import Expr, Fusion, uses_in
-from fusedsl.ir.nodes import ElementwiseOp, FullOp, OpaqueOp, OverwriteOp, ReductionOp, ViewOp
+from fusedsl.ir.nodes import (
+    ElementwiseOp,
+    FullOp,
+    OpaqueOp,
+    OverwriteOp,
+    ReductionOp,
+    ViewOp,
+    is_view,
+)
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView, stored_as
 from fusedsl.ir.views import Broadcast, Gather, Reshape, Slice, Transpose, Window
@@ -103,19 +110,15 @@ def _is_transposed_for_pairs(
     expr: Expr, uses: dict[TensorView, list[Expr]], in_tiles: Set[TensorView]
 ) -> bool:
     """Tell whether `expr` lays out features, which each pair would otherwise have to gather."""
-    if not (isinstance(expr, ViewOp) and isinstance(expr.view, Transpose)):
+    if not is_view(expr, Transpose):
         return False
     readers = uses[expr.output]
-    if len(readers) < 2 or expr.output in in_tiles or not _are_views(readers, Slice):
+    if len(readers) < 2 or expr.output in in_tiles or not all(is_view(e, Slice) for e in readers):
         return False
-    while readers and _are_views(readers, Slice | Reshape):
+    while readers and all(is_view(e, Slice | Reshape) for e in readers):
         readers = [reader for view in readers for reader in uses[view.output]]
     least = LEAST_PAIR_GROWTH * expr.output.size
-    return any(_are_views([e], Broadcast) and e.output.size >= least for e in readers)
-
-
-def _are_views(exprs: Iterable[Expr], kind: type | UnionType) -> bool:
-    return all(isinstance(expr, ViewOp) and isinstance(expr.view, kind) for expr in exprs)
+    return any(is_view(e, Broadcast) and e.output.size >= least for e in readers)
 
 
 def worth_staging(fusion: Fusion, chosen: set[TensorView]) -> set[TensorView]:
@@ -161,7 +164,7 @@ def _worth_keeping(target: Target, tensor: TensorView, cone: Cone, uses: Sequenc
     if size <= 1:  # no loop changes it
         return len(cone.arithmetic) > cost.SCALAR_OPERATIONS and len(uses) > 1
     views = [use for use in uses if isinstance(use, ViewOp)]
-    repeating = (v for v in views if isinstance(v.view, Broadcast | Gather | Window))
+    repeating = (v for v in views if is_view(v, Broadcast | Gather | Window))
     if any(v.output.size >= 2 * size for v in repeating):
         return cone.operations(size) > cost.CHEAP_OPERATIONS
     if len(uses) == 1:

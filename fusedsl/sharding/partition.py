@@ -11,14 +11,14 @@ from typing import Any
 
 import jax
 
-from fusedsl.backends.xla.unfused import fenced, guarded
+from fusedsl.backends.xla.evaluate import fenced, guarded
 from fusedsl.errors import Refusal
 from fusedsl.ir.dtypes import BOOL
 from fusedsl.ir.edit.cloner import Cloner, extract, rewrite
 from fusedsl.ir.edit.removal import drop_unread_inputs
 from fusedsl.ir.fusion import Expr, Fusion, TensorType, exprs_behind
 from fusedsl.ir.identity import structure
-from fusedsl.ir.nodes import ElementwiseOp, GlueOp, OpaqueOp, ReductionOp, ViewOp, XlaOp
+from fusedsl.ir.nodes import ElementwiseOp, GlueOp, OpaqueOp, ReductionOp, XlaOp, is_view
 from fusedsl.ir.tensor import TensorView, add_input, define, redefine
 from fusedsl.ir.views import Broadcast, Reshape, Transpose
 from fusedsl.ops.creation import constant
@@ -67,7 +67,7 @@ def _keep_or_leave_to_xla(
 ) -> Sequence[TensorView]:
     if isinstance(expr, OpaqueOp) or works_on_any_shards(expr):
         return redefine(expr, operands)
-    is_free = isinstance(expr, ViewOp) and isinstance(expr.view, Reshape)
+    is_free = is_view(expr, Reshape)
     if strict and not is_free:
         return redefine(expr, operands)
     # Arithmetic ends in a kernel's call, and a fence after that would only cost communication.
@@ -146,7 +146,7 @@ def _untangle(fusion: Fusion) -> tuple[Fusion, list[int]]:
 
     def copy_afresh(tensor: TensorView, copies: dict[TensorView, TensorView]) -> TensorView:
         if tensor not in copies and (expr := tensor.definition) is not None:
-            behind = {} if _moves_axes(expr) else copies
+            behind = {} if is_view(expr, Broadcast | Transpose) else copies
             copies[tensor] = redefine(expr, [copy_afresh(x, behind) for x in expr.inputs])[0]
         elif tensor not in copies:
             sources.append(position[tensor])
@@ -154,14 +154,11 @@ def _untangle(fusion: Fusion) -> tuple[Fusion, list[int]]:
         return copies[tensor]
 
     def rule(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
-        if _moves_axes(expr) and not any(isinstance(e, ReductionOp) for e in exprs_behind([expr])):
+        moves_axes = is_view(expr, Broadcast | Transpose)
+        if moves_axes and not any(isinstance(e, ReductionOp) for e in exprs_behind([expr])):
             operands = [copy_afresh(expr.inputs[0], {})]
         return redefine(expr, operands)
 
     cloner = Cloner(fusion.name, fusion.inputs, rule)
     copy = cloner.finish(fusion.outputs)
     return copy, [sources[place] for place in drop_unread_inputs(copy)]
-
-
-def _moves_axes(expr: Expr) -> bool:
-    return isinstance(expr, ViewOp) and isinstance(expr.view, Broadcast | Transpose)

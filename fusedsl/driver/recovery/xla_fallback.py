@@ -5,11 +5,10 @@ equality, as in the gradient of `max`, and XLA rounds differently from the other
 """
 
 from collections.abc import Sequence
-from typing import TypeGuard
 
 from jax import lax
 
-from fusedsl.backends.xla.unfused import run_by_xla
+from fusedsl.backends.xla.evaluate import run_by_xla
 from fusedsl.compiler import make_kernels
 from fusedsl.driver.recovery.padding import Run, compile_padded
 from fusedsl.errors import DeclinedError, Refusal
@@ -17,8 +16,8 @@ from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.edit.cloner import extract, rewrite
 from fusedsl.ir.fusion import Expr, Fusion
 from fusedsl.ir.matmul import is_recomputed
-from fusedsl.ir.nodes import ElementwiseOp, FullOp, GlueOp, OpaqueOp, ReductionOp, ViewOp
-from fusedsl.ir.tensor import TensorView, define, redefine
+from fusedsl.ir.nodes import ElementwiseOp, FullOp, GlueOp, OpaqueOp, ReductionOp, is_view
+from fusedsl.ir.tensor import TensorView, before_broadcasts, define, redefine
 from fusedsl.ir.views import Broadcast
 from fusedsl.program.calls import XlaFallback
 from fusedsl.program.job import Job
@@ -52,9 +51,10 @@ def _compile_one_by_one(fusion: Fusion, only_rounding: bool, job: Job) -> Progra
         return Program(make_kernels(alone, unguarded))
 
     def call_alone(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
-        if isinstance(expr, OpaqueOp | FullOp) or _is_broadcast(expr):
+        # The broadcasts of a matmul are far too large to store.
+        if isinstance(expr, OpaqueOp | FullOp) or is_view(expr, Broadcast):
             return redefine(expr, operands)
-        sources = (map(_before_broadcasts, tensors) for tensors in (expr.inputs, operands))
+        sources = (map(before_broadcasts, tensors) for tensors in (expr.inputs, operands))
         pairs = zip(*sources, strict=True)
         stored = {old: new for old, new in pairs if not isinstance(old.definition, FullOp)}
         alone, types = extract(name, list(stored), expr.outputs), tuple(expr.result_types())
@@ -87,14 +87,3 @@ def _can_be_padded(expr: Expr) -> bool:
 def _with_fence(run: Run) -> Run:
     """Keep XLA from merging `run` with its readers, which would change how it is rounded."""
     return lambda *operands: fence(*lax.optimization_barrier(run(*operands)))
-
-
-def _is_broadcast(expr: Expr | None) -> TypeGuard[ViewOp]:
-    """Tell whether `expr` is a broadcast. Those of a matmul are far too large to store."""
-    return isinstance(expr, ViewOp) and isinstance(expr.view, Broadcast)
-
-
-def _before_broadcasts(tensor: TensorView) -> TensorView:
-    while _is_broadcast(tensor.definition):
-        [tensor] = tensor.definition.inputs
-    return tensor

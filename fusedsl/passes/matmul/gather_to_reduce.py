@@ -15,7 +15,7 @@ from fusedsl.analysis.never_stored import Followers, matmuls_behind
 from fusedsl.ir.dtypes import I32
 from fusedsl.ir.edit.mutator import Mutator
 from fusedsl.ir.fusion import Expr
-from fusedsl.ir.nodes import ElementwiseOp, ViewOp
+from fusedsl.ir.nodes import ElementwiseOp, ViewOp, is_view
 from fusedsl.ir.tensor import TensorView, redefine
 from fusedsl.ir.views import DynamicSlice, Gather, Slice, View
 from fusedsl.ops.creation import constant, iota
@@ -35,7 +35,7 @@ class ReducePicks(Mutator):
             steps = 0 if expr in matmuls else max(self._steps.get(x, 0) for x in expr.inputs)
             if steps < limits.SEARCHED_OPERATIONS:  # `pick_from` recurses along the path
                 self._followers[expr.output], self._steps[expr.output] = matmuls, steps + 1
-        elif isinstance(expr, ViewOp) and isinstance(expr.view, Gather | DynamicSlice | Slice):
+        elif is_view(expr, Gather | DynamicSlice | Slice):
             return _reduce_pick(expr, self._followers)
         return None
 

@@ -18,8 +18,7 @@ from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.formulas import Formula, call, number
 from fusedsl.ir.monoids import BinaryReduction
 from fusedsl.ir.nodes import ReductionOp
-from fusedsl.ir.tensor import TensorView
-from fusedsl.passes.matching import operands_of
+from fusedsl.ir.tensor import TensorView, operands_of
 from fusedsl.passes.spaces import Placed, Space
 from fusedsl.support import limits
 
