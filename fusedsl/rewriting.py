@@ -1,9 +1,18 @@
 """What it takes to write a pass."""
 
-from fusedsl.ir.edit.mutator import Mutator, StrictMutator, StrictVisitor, Visitor
 from fusedsl.ir.fusion import Expr
-from fusedsl.ir.nodes import ElementwiseOp, FullOp, IotaOp, OpaqueOp, ReductionOp, ViewOp
+from fusedsl.ir.nodes import (
+    ElementwiseOp,
+    FullOp,
+    IotaOp,
+    OpaqueOp,
+    ReductionOp,
+    StrictVisitor,
+    ViewOp,
+    Visitor,
+)
 from fusedsl.ir.verifier import verify
+from fusedsl.passes.mutator import Mutator, StrictMutator
 
 __all__ = [
     "ElementwiseOp",

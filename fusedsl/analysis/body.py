@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fusedsl.ir.dtypes import DType
-from fusedsl.ir.index import Coordinates, DynamicIndex, Index, Predicate, Var, flatten
+from fusedsl.ir.index import Coordinates, Index, Predicate, Var, flatten
 from fusedsl.ir.nodes import Literal, OverwriteOp, ReductionOp
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView
@@ -29,9 +29,8 @@ class Node:
         return ()
 
     def sources(self) -> Iterator[Node]:
-        """Yield the nodes that this one needs."""
-        for index in self.indices:
-            yield from (leaf.source for leaf in index.leaves if isinstance(leaf, DynamicIndex))
+        """Return the nodes that this one needs."""
+        return (leaf.source for index in self.indices for leaf in index.data)
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +140,7 @@ class Body:
         """A key that is equal for nests that differ only in arithmetic and in tensors' names."""
 
         def text(index: Index) -> Hashable:
-            data = sorted((x.name, x.extent) for x in index.leaves if isinstance(x, DynamicIndex))
+            data = ((leaf.name, leaf.extent) for leaf in index.data)
             return str(index).replace(f"{self.tensor.name}_", "v"), *data
 
         indices = [*self.element, *(index for node in self.nodes for index in node.indices)]

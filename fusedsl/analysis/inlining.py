@@ -60,7 +60,7 @@ def inline_producers(
         results = (inliner.element(expr.inputs[1], at),)
     else:
         results = (inliner.element(tensor, at, inline=True),)
-    starts = [leaf.source for i in element for leaf in i.leaves if isinstance(leaf, DynamicIndex)]
+    starts = [leaf.source for index in element for leaf in index.data]
     live = set(postorder([*results, *starts], lambda node: list(node.sources())))
     nodes = tuple(node for node in inliner.nodes.values() if node in live)
     return Body(tensor, variables, reduced, nodes, results, element, frozenset(inliner.inlined))

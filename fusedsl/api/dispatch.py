@@ -100,7 +100,7 @@ class Fused:
 
     def clear_cache(self) -> None:
         """Forget every trace and compilation of the function."""
-        for jitted in self._jits.values():
+        for jitted in self._jits.copy().values():  # another thread may be adding one
             getattr(jitted, "jitted_fn", jitted).clear_cache()
         self._stager.has_traces = False
         self._stager.watch.variants.clear()

@@ -16,7 +16,6 @@ from fusedsl.api.tracing import error_at_caller, name_of
 from fusedsl.errors import FusionError
 from fusedsl.ir.fusion import Fusion, Pass
 from fusedsl.support.options import Options
-from fusedsl_primitives import UNSUPPORTED_JAX
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -95,7 +94,9 @@ def fuse(fn_or_fusion: Any = _NOT_GIVEN, **options: Any) -> Any:
 
 def _fuse(fn: Any, options: Options, jit_options: Mapping[str, Any]) -> Fused:
     if isinstance(fn, Fusion):
-        return _fuse_fusion(fn, options, jit_options)
+        from fusedsl.api.fusions import fuse_fusion  # the language is slow to import
+
+        return fuse_fusion(fn, options, jit_options)
     if not callable(fn):
         raise error_at_caller(
             f"fuse takes a function or a Fusion, not {fn!r}; options go by keyword"
@@ -118,19 +119,3 @@ def _call_method(model: Any) -> Callable[..., Any]:
         others = inspect.signature(model).parameters.values()
         method.__signature__ = inspect.Signature([first, *others])
     return method
-
-
-def _fuse_fusion(fusion: Fusion, options: Options, jit_options: Mapping[str, Any]) -> Fused:
-    """Fuse a Fusion. Its Python numbers stay static, to serve as extents and in assumptions."""
-    from fusedsl.backends.xla.evaluate import as_function
-    from fusedsl.frontend.complex_ends import call_on_parts, has_complex_ends
-
-    if has_complex_ends(fusion):
-        on_parts = call_on_parts(fusion, lambda real: _fuse_fusion(real, options, {}))
-        return Fused(on_parts, None, jit_options, traced=())
-    if (fusion.schedule or fusion.aliases) and not UNSUPPORTED_JAX:
-        from fusedsl.api.user_schedule import call_by_hand
-
-        return Fused(call_by_hand(fusion, options), None, jit_options, traced=(float,))
-    function = as_function(fusion)
-    return Fused(function, KernelCompiler(name_of(function), options), jit_options, traced=())

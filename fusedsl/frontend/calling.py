@@ -1,6 +1,6 @@
 """Checking and ordering the arguments of a call to a Fusion that was built by hand."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -28,7 +28,24 @@ def scalar_inputs(fusion: Fusion) -> dict[TensorView, Scalar]:
     return {s.source: s for s in fusion.container.of(Scalar) if s.source is not None}
 
 
-def order_arguments(fusion: Fusion, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def with_signature_of(
+    fusion: Fusion, run: Callable[[list[Any], list[Any]], Sequence[Any]]
+) -> Callable[..., Any]:
+    """Return a function that is called like `fusion`. Several results come as a tuple.
+
+    `run` gets the arguments in order, once as they were given and once as arrays.
+    """
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        arguments = _order_arguments(fusion, args, kwargs)
+        results = run(arguments, _as_arrays(fusion, arguments))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    function.__name__ = function.__qualname__ = fusion.name
+    return function
+
+
+def _order_arguments(fusion: Fusion, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """Return one argument for each input. Scalars may be given by name; keys become their data."""
     inputs = {scalar.name: tensor for tensor, scalar in scalar_inputs(fusion).items()}
     for keyword in kwargs.keys() - inputs.keys():
@@ -42,7 +59,7 @@ def order_arguments(fusion: Fusion, args: Sequence[Any], kwargs: Mapping[str, An
     ]
 
 
-def as_arrays(fusion: Fusion, arguments: Sequence[Any]) -> list[Any]:
+def _as_arrays(fusion: Fusion, arguments: Sequence[Any]) -> list[Any]:
     """Return the arguments as arrays. Each must have the dtype and the rank of its input."""
     for dtype in {tensor.dtype for tensor in fusion.container.of(TensorView)}:
         if jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype:

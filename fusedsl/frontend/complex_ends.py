@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from fusedsl.frontend.calling import as_arrays, order_arguments, verified_copy
+from fusedsl.frontend.calling import verified_copy, with_signature_of
 from fusedsl.ir.dtypes import COMPLEX, PART_OF
 from fusedsl.ir.edit.attributes import substitute
 from fusedsl.ir.edit.cloner import Copier
@@ -29,19 +29,17 @@ def call_on_parts(fusion: Fusion, compile_: Callable[[Fusion], Any]) -> Callable
     fusion = verified_copy(fusion)
     compiled = compile_(_Splitter(fusion).copy_all())
 
-    def function(*args: Any, **kwargs: Any) -> Any:
-        arguments, reals = order_arguments(fusion, args, kwargs), []
-        for given, array in zip(arguments, as_arrays(fusion, arguments), strict=True):
+    def run(arguments: list[Any], arrays: list[Any]) -> list[Any]:
+        reals = []
+        for given, array in zip(arguments, arrays, strict=True):
             reals += [array.real, array.imag] if array.dtype in COMPLEX else [given]
         rest = iter(jax.tree.leaves(compiled(*reals)))
-        results = [
+        return [
             lax.complex(next(rest), next(rest)) if tensor.dtype in COMPLEX else next(rest)
             for tensor in fusion.outputs
         ]
-        return results[0] if len(results) == 1 else tuple(results)
 
-    function.__name__ = function.__qualname__ = fusion.name
-    return function
+    return with_signature_of(fusion, run)
 
 
 class _Splitter(Copier):

@@ -139,6 +139,11 @@ class Index:
         return frozenset(atom for atom in self.atoms() if not isinstance(atom, FloorDiv))
 
     @cached_property
+    def data(self) -> list[DynamicIndex]:
+        """List its leaves that come from data. Unlike `leaves`, they have an order."""
+        return sorted((x for x in self.leaves if isinstance(x, DynamicIndex)), key=lambda x: x.name)
+
+    @cached_property
     def length(self) -> int:
         """Return how many terms it has, those inside divisions included."""
         inner = (atom.numerator.length for atom, _ in self.terms if isinstance(atom, FloorDiv))

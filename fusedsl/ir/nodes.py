@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from fusedsl.errors import Refusal
+from fusedsl.errors import FusionError, Refusal
 from fusedsl.ir.dtypes import COMPLEX_OF, PART_OF, DType
 from fusedsl.ir.extent import Scalar, Shape
 from fusedsl.ir.fusion import Expr, TensorType
@@ -227,3 +227,23 @@ class GlueOp(OpaqueOp):
 
 def is_view(expr: Expr | None, kind: type | UnionType) -> TypeGuard[ViewOp]:
     return isinstance(expr, ViewOp) and isinstance(expr.view, kind)
+
+
+class Visitor:
+    """Calls `visit_<Class>`, for a node's class or the nearest base that has one, or ignores it."""
+
+    def visit(self, node: Any, *arguments: Any) -> Any:
+        for kind in type(node).__mro__:
+            if handler := getattr(self, f"visit_{kind.__name__}", None):
+                return handler(node, *arguments)
+        return self.unhandled(node)
+
+    def unhandled(self, node: Any) -> Any:
+        return None
+
+
+class StrictVisitor(Visitor):
+    """A Visitor that must have a handler for every node that it meets."""
+
+    def unhandled(self, node: Any) -> Any:
+        raise FusionError(f"{type(self).__name__} has no visit_{type(node).__name__} for {node}")

@@ -12,9 +12,9 @@ from fusedsl.ir import dtypes, nodes, views
 from fusedsl.ir.declarations import alias_fault
 from fusedsl.ir.dtypes import BOOL
 from fusedsl.ir.edit.attributes import needed_by, vals_in
-from fusedsl.ir.edit.mutator import Visitor
 from fusedsl.ir.extent import Scalar, Shape, may_equal, may_match
 from fusedsl.ir.fusion import Expr, Fusion, Statement
+from fusedsl.ir.nodes import Visitor
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView
 

@@ -107,8 +107,7 @@ class Extension:
 
 def dynamic_in(indices: Iterable[Index]) -> list[DynamicIndex]:
     """Return the parts of `indices` that come from data, in the same order in every process."""
-    leaves = (leaf for index in indices for leaf in sorted(index.leaves, key=lambda x: x.name))
-    return [leaf for leaf in leaves if isinstance(leaf, DynamicIndex)]
+    return [leaf for index in indices for leaf in index.data]
 
 
 def tile_of(indices: Iterable[Index]) -> Tile:

@@ -16,11 +16,11 @@ from collections.abc import Callable
 from typing import Any
 
 from fusedsl.ir.dtypes import widened
-from fusedsl.ir.edit.mutator import Mutator
 from fusedsl.ir.nodes import ElementwiseOp
 from fusedsl.ir.tensor import TensorView, literal_of
 from fusedsl.ops.creation import constant
 from fusedsl.ops.elementwise import apply, convert
+from fusedsl.passes.mutator import Mutator
 
 SMALL_EXPONENTS = tuple(halves / 2 for halves in range(-6, 9))  # -3, -2.5, ..., 4
 

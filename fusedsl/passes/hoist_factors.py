@@ -8,13 +8,13 @@ a sum of differences could cancel, and regrouping a product could overflow.
 
 from collections.abc import Sequence
 
-from fusedsl.ir.edit.mutator import Mutator
 from fusedsl.ir.fusion import Expr
 from fusedsl.ir.nodes import ReductionOp
 from fusedsl.ir.tensor import TensorView, operands_of
 from fusedsl.ops.elementwise import apply, where
 from fusedsl.ops.reductions import reduce
 from fusedsl.passes.matching import WIDE_SUMS, leaves_cache, without_axes
+from fusedsl.passes.mutator import Mutator
 
 Scaling = tuple[str, *tuple[TensorView, ...]]  # an operation and its operands after the first
 

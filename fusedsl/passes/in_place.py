@@ -5,11 +5,11 @@ update(cache, row, (step, 0)), a new array     ->     overwrite(cache, row, (ste
 
 from dataclasses import dataclass
 
-from fusedsl.ir.edit.mutator import Mutator
 from fusedsl.ir.fusion import Expr, Fusion
 from fusedsl.ir.nodes import OpaqueOp, OverwriteOp, ViewOp, is_view
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ir.views import Update
+from fusedsl.passes.mutator import Mutator
 
 # If the array is needed afterwards, XLA copies it first. Beyond this share, one pass is cheaper.
 LARGEST_SHARE = 1 / 2

@@ -16,13 +16,13 @@ from fusedsl.analysis.never_stored import MOST_FEATURES, find_chains, find_follo
 from fusedsl.frontend.equations import REDUCTIONS
 from fusedsl.frontend.importer import ImportedJaxpr
 from fusedsl.ir.dtypes import FLOATS, widened
-from fusedsl.ir.edit.mutator import Mutator
 from fusedsl.ir.fusion import postorder
 from fusedsl.ir.monoids import Unrolled, fold_in_halves
 from fusedsl.ir.nodes import ElementwiseOp, ReductionOp
 from fusedsl.ir.tensor import TensorView, redefine, unbroadcast
 from fusedsl.ops.elementwise import apply, convert
 from fusedsl.ops.views import broadcast_in_dim, reshape, slice_along, transpose
+from fusedsl.passes.mutator import Mutator
 from fusedsl_primitives import is_repeated_by_choice
 
 _MOST_INTERLEAVED = 4  # features, which a vector can pick out of a few whole loads

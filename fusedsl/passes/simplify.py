@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from fusedsl.analysis.axis_map import long_axes, rearrangement
 from fusedsl.ir.edit.cloner import rewrite
-from fusedsl.ir.edit.mutator import StrictVisitor
 from fusedsl.ir.extent import Shape
 from fusedsl.ir.folding import exact_reciprocal, fold_constants
 from fusedsl.ir.fusion import Expr, Fusion
@@ -27,6 +26,7 @@ from fusedsl.ir.nodes import (
     Literal,
     OpaqueOp,
     ReductionOp,
+    StrictVisitor,
     ViewOp,
     is_view,
 )

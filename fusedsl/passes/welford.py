@@ -7,13 +7,13 @@ The new reduction does not wait for the mean, so the two share one pass over `x`
 
 from dataclasses import dataclass
 
-from fusedsl.ir.edit.mutator import Mutator
 from fusedsl.ir.folding import exact_reciprocal
 from fusedsl.ir.monoids import Welford
 from fusedsl.ir.nodes import Literal, ReductionOp
 from fusedsl.ir.tensor import TensorView, define, literal_of, operands_of
 from fusedsl.ops.elementwise import apply, where
 from fusedsl.passes.matching import WIDE_SUMS, leaves_cache, without_axes
+from fusedsl.passes.mutator import Mutator
 
 
 @dataclass

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from fusedsl.analysis.body import Body, Read
 from fusedsl.analysis.legality import SharedLoop, why_not_share
-from fusedsl.ir.index import DynamicIndex, Index, Var, position_in, unflatten
+from fusedsl.ir.index import Index, Var, position_in, unflatten
 from fusedsl.ir.tensor import TensorView
 from fusedsl.machine.cost import cost_of
 from fusedsl.segment.axes import Access, Axis, SubAxes, match_axes, touched_bytes
@@ -184,6 +184,6 @@ class Segment:
 
 def _elements_of(access: Access) -> Hashable:
     """Return a key that is equal for nests that read one slice, each with its own variables."""
-    if any(isinstance(leaf, DynamicIndex) for leaf in access.offset.leaves):
+    if access.offset.data:
         return access.tensor, access.offset
     return access.tensor, access.offset.bounds, touched_bytes(access)

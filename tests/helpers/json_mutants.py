@@ -20,7 +20,7 @@ import jax
 import numpy as np
 
 from fusedsl import Fusion, FusionError, FusionGuard, MapFusion, explain, fuse, ops
-from fusedsl.backends.xla.evaluate import as_function
+from fusedsl.api.fusions import as_function
 from fusedsl.errors import InternalError
 from fusedsl.ir.extent import Scalar
 from fusedsl.ir.operations import OPERATIONS

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from fusedsl import Fusion, FusionError, FusionGuard, explain, fuse, ops
-from fusedsl.backends.xla.evaluate import as_function
+from fusedsl.api.fusions import as_function
 from fusedsl.frontend.specialize import specialize
 from fusedsl.rewriting import verify
 from tests.helpers.built_fusions import built, labels, softmax

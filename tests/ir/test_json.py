@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fusedsl import Fusion, FusionError, FusionGuard, ops
-from fusedsl.backends.xla.evaluate import as_function
+from fusedsl.api.fusions import as_function
 from fusedsl.ir.serialize import schema
 from fusedsl.schedule.steps import STEPS
 from tests.helpers import json_mutants

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from fusedsl import Fusion, FusionError, FusionGuard, explain, fuse, ops
-from fusedsl.backends.xla.evaluate import as_function
+from fusedsl.api.fusions import as_function
 from fusedsl.ir import dtypes
 from tests.helpers.built_fusions import JaxNumpy, built, check, in_jax
 from tests.helpers.checking import assert_keeps_promise, assert_same_bits, op_by_op, random

@@ -6,8 +6,6 @@ from typing import Any
 
 from jax import lax
 
-from fusedsl.frontend.calling import as_arrays, order_arguments, verified_copy
-from fusedsl.frontend.specialize import specialize
 from fusedsl.ir import nodes
 from fusedsl.ir.dtypes import COMPLEX_OF, F64, I64, U64
 from fusedsl.ir.edit.cloner import rewrite
@@ -20,20 +18,6 @@ from fusedsl.ir.views import DynamicSlice, Gather, Update
 from fusedsl_primitives import as_whole_array, fence, plain_settings
 
 _WIDE = frozenset({F64, I64, U64, COMPLEX_OF[F64]})
-
-
-def as_function(fusion: Fusion) -> Callable[..., Any]:
-    """Return what `fusion` computes now as a JAX function. Several results come as a tuple."""
-    fusion = verified_copy(fusion)
-
-    def function(*args: Any, **kwargs: Any) -> Any:
-        arguments = order_arguments(fusion, args, kwargs)
-        arrays = as_arrays(fusion, arguments)
-        results = evaluate(specialize(fusion, arguments), *arrays)
-        return results[0] if len(results) == 1 else tuple(results)
-
-    function.__name__ = function.__qualname__ = fusion.name
-    return function
 
 
 def evaluate(fusion: Fusion, *args: Any) -> list[Any]:

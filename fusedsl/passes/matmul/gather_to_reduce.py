@@ -13,7 +13,6 @@ from functools import cache
 from fusedsl.analysis.lines import counted_axis
 from fusedsl.analysis.never_stored import Followers, matmuls_behind
 from fusedsl.ir.dtypes import I32
-from fusedsl.ir.edit.mutator import Mutator
 from fusedsl.ir.fusion import Expr
 from fusedsl.ir.nodes import ElementwiseOp, ViewOp, is_view
 from fusedsl.ir.tensor import TensorView, redefine
@@ -22,6 +21,7 @@ from fusedsl.ops.creation import constant, iota
 from fusedsl.ops.elementwise import apply, where
 from fusedsl.ops.reductions import reduce
 from fusedsl.ops.views import broadcast_in_dim, reshape, transpose, view
+from fusedsl.passes.mutator import Mutator
 from fusedsl.support import limits
 
 

@@ -6,12 +6,12 @@ Only a `Dot` is tiled for a matrix unit or a micro-kernel, and may use FMA.
 """
 
 from fusedsl.ir.dtypes import widened
-from fusedsl.ir.edit.mutator import Mutator
 from fusedsl.ir.matmul import Dot, sides_of
 from fusedsl.ir.nodes import ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView, define, operands_of, redefine
 from fusedsl.ir.views import Broadcast
 from fusedsl.passes.matching import WIDE_SUMS
+from fusedsl.passes.mutator import Mutator
 
 SHORTEST_SIDE = 8  # of M, N and K: with a shorter one, too little is reused to pay for tiles
 

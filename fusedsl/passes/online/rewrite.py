@@ -20,7 +20,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from fusedsl.errors import Refusal
 from fusedsl.ir import formulas
 from fusedsl.ir.dtypes import BOOL, FLOATS, DType, widened
-from fusedsl.ir.edit.mutator import Mutator
 from fusedsl.ir.formulas import Formula, call, number, renumber, variables_in
 from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, describe, located_at
 from fusedsl.ir.matmul import Dot, is_matmul
@@ -32,6 +31,7 @@ from fusedsl.ops.creation import constant
 from fusedsl.ops.elementwise import apply, convert, where
 from fusedsl.ops.reductions import reduce
 from fusedsl.passes.matching import leaves_cache
+from fusedsl.passes.mutator import Mutator
 from fusedsl.passes.online.match import Anchor, Chain, Layer, find_anchor, is_extremum, take_apart
 from fusedsl.passes.spaces import Placed, Space, flat, over
 from fusedsl.support import limits

@@ -1,4 +1,4 @@
-"""Visitors call one method for each kind of node, and mutators so change a Fusion in place.
+"""A mutator is a visitor that changes a Fusion in place.
 
 Statements never change: those that read a new value are rebuilt.
 """
@@ -10,27 +10,9 @@ from fusedsl.errors import FusionError
 from fusedsl.ir.edit.attributes import read_by, substitute, vals_in, with_counterparts
 from fusedsl.ir.extent import Scalar, combine, formulas_behind, kind_of, may_match
 from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, Val, exprs_behind, located_at
+from fusedsl.ir.nodes import StrictVisitor, Visitor
 from fusedsl.ir.tensor import TensorView, define
-
-
-class Visitor:
-    """Calls `visit_<Class>`, for a node's class or the nearest base that has one, or ignores it."""
-
-    def visit(self, node: Any, *arguments: Any) -> Any:
-        for kind in type(node).__mro__:
-            if handler := getattr(self, f"visit_{kind.__name__}", None):
-                return handler(node, *arguments)
-        return self.unhandled(node)
-
-    def unhandled(self, node: Any) -> Any:
-        return None
-
-
-class StrictVisitor(Visitor):
-    """A Visitor that must have a handler for every node that it meets."""
-
-    def unhandled(self, node: Any) -> Any:
-        raise FusionError(f"{type(self).__name__} has no visit_{type(node).__name__} for {node}")
+from fusedsl.ops.ranges import full
 
 
 class Mutator(Visitor):
@@ -45,6 +27,9 @@ class Mutator(Visitor):
     def register(self, old: Val, new: Any) -> None:
         """Let whatever reads `old` read `new` instead, bar what `new` is computed from."""
         _check_replacement(old, new)
+        if isinstance(old, Scalar) and old.source is not None:  # which is what operations read
+            with FusionGuard(old.fusion):
+                self._registered[old.source] = full((), new, old.source.dtype)
         self._registered[old] = new
 
     def mutated(self, val: Any) -> Any:

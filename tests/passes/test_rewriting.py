@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fusedsl import Fusion, FusionError, FusionGuard, fuse, ops
-from fusedsl.backends.xla.evaluate import as_function
+from fusedsl.api.fusions import as_function
 from fusedsl.ir.tensor import define
 from fusedsl.ir.views import Slice
 from fusedsl.passes import pipeline
@@ -114,6 +114,42 @@ def test_a_handler_may_register_a_scalar():
 
     computes(Registering()(fusion), lambda x: jnp.exp(x) * len(x), X[0])
     assert "full(19)" in str(fusion)
+
+
+@pytest.mark.parametrize(
+    ("new", "factor"),
+    [
+        (lambda x, s, t: 2.0, 2.0),
+        (lambda x, s, t: t, 7.0),
+        (lambda x, s, t: s + t, 12.0),
+        (lambda x, s, t: x.shape[0] / 2, 9.5),
+    ],
+)
+@pytest.mark.parametrize("in_handler", [False, True])
+def test_a_scalar_argument_is_replaced_wherever_it_is_read(new, factor, in_handler):
+    with FusionGuard(Fusion()) as fusion:
+        x, s, t = fusion.input((None,), "float32"), fusion.scalar(float), fusion.scalar(float)
+        fusion.output(ops.exp(x) * s + (s + 1))
+
+    class Replacing(Mutator):
+        def visit_ElementwiseOp(self, expr):
+            if in_handler and expr.operation == "exp":
+                self.register(s, new(x, s, t))
+
+    mutator = Replacing()
+    if not in_handler:
+        mutator.register(s, new(x, s, t))
+    result = fuse(mutator(fusion), strict=True)(X[0], 5.0, 7.0)
+    np.testing.assert_allclose(result, np.exp(X[0]) * factor + (factor + 1), rtol=1e-6)
+
+
+def test_a_complex_argument_is_replaced_too():
+    with FusionGuard(Fusion()) as fusion:
+        x, s = fusion.input((None,), "float32"), fusion.scalar(complex)
+        fusion.output(x * s)
+    mutator = Mutator()
+    mutator.register(s, 2 + 3j)
+    np.testing.assert_allclose(fuse(mutator(fusion), strict=True)(X[0], 5j), X[0] * (2 + 3j))
 
 
 def test_replacing_an_extent_rebuilds_shapes_and_domains():
