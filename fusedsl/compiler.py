@@ -16,11 +16,11 @@ from fusedsl.jaxpr.residuals import find_tiled
 from fusedsl.kernel.lowering.lower import Lowered, lower
 from fusedsl.passes.pipeline import optimize, run_user_passes
 from fusedsl.passes.short_sums import sums_to_unroll
-from fusedsl.program.calls import CompiledKernel, KernelReport, replace_with_calls
 from fusedsl.program.double_buffering import double_buffer_loops
 from fusedsl.program.horizontal import fuse_horizontally
 from fusedsl.program.job import Job, falls_back_to_xla
 from fusedsl.program.overwriting import declare_aliases, overwrite_inputs
+from fusedsl.program.program import CompiledKernel, KernelReport, replace_with_calls
 from fusedsl.schedule.planning import KernelSource, Plan, Variant, choose_schedule
 from fusedsl.schedule.segmenting import cut_into_segments, segments_due
 from fusedsl.segment.segment import Segment

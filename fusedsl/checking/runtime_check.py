@@ -10,17 +10,15 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr
 
-from fusedsl.backends.xla.evaluate import evaluate
+from fusedsl.backends.xla.evaluate import evaluate, reduce_arrays
 from fusedsl.checking.estimates import difference
 from fusedsl.checking.reference import estimate_results
 from fusedsl.ir.dtypes import F64, I64, U32, U64
 from fusedsl.ir.edit.cloner import rewrite
 from fusedsl.ir.fusion import Expr, describe
-from fusedsl.ir.jax_algebra import reduce_arrays
 from fusedsl.ir.monoids import CombinePartials
 from fusedsl.ir.tensor import TensorView, redefine
-from fusedsl.program.calls import CompiledKernel, KernelCall
-from fusedsl.program.program import Program
+from fusedsl.program.program import CompiledKernel, KernelCall, Program
 from fusedsl.support.faults import warn
 from fusedsl_primitives.inlining import flatten_to_operands
 

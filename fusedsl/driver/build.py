@@ -18,10 +18,9 @@ from fusedsl.errors import FusionError, Refusal
 from fusedsl.frontend.importer import ImportedJaxpr, has_known_shapes, import_whole
 from fusedsl.ir.fusion import Fusion
 from fusedsl.placement.choose import Setting
-from fusedsl.program.calls import KernelCall
 from fusedsl.program.job import Job
 from fusedsl.program.overwriting import run_after_caller
-from fusedsl.program.program import Program
+from fusedsl.program.program import KernelCall, Program
 from fusedsl.support import switches
 from fusedsl.support.options import Options
 from fusedsl_primitives import Loop, Site

@@ -1,23 +1,24 @@
 """Specializing a Fusion for one call: extents become integers, and scalars become constants."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from fusedsl.analysis.assumptions import AssumedRanges
 from fusedsl.errors import FusionError
 from fusedsl.ir.declarations import alias_fault
-from fusedsl.ir.dtypes import U32
+from fusedsl.ir.dtypes import ALL, BOOL, F64, FLOATS, NUMBERS, U32
 from fusedsl.ir.edit.attributes import with_counterparts
 from fusedsl.ir.edit.cloner import Copier
 from fusedsl.ir.extent import KINDS, Scalar, kind_of, value_of
 from fusedsl.ir.fusion import Assumption, Expr, Fusion, describe
-from fusedsl.ir.nodes import ExtentOp, FullOp, IotaOp, Literal, ReductionOp, ViewOp
+from fusedsl.ir.nodes import ElementwiseOp, ExtentOp, FullOp, IotaOp, Literal, ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView
+from fusedsl.ir.value_ranges import Range, result_range
 from fusedsl.ir.verifier import fault_of
-from fusedsl.ir.views import Broadcast
+from fusedsl.ir.views import Broadcast, Copy
 from fusedsl.ops.creation import check_fits
 from fusedsl.ops.random import MOST_DRAWS
 
@@ -115,7 +116,7 @@ class _Specializer(Copier):
     def __init__(self, fusion: Fusion, arguments: Sequence[Any]) -> None:
         super().__init__(fusion)
         self.bound = bind(fusion, arguments)
-        self.ranges = AssumedRanges(fusion.assumptions)
+        self.ranges = _AssumedRanges(fusion.assumptions)
 
     def counterpart(self, val: Any) -> Any:
         return known([val], self.bound)[0] if isinstance(val, Scalar) else self.moved[val]
@@ -149,3 +150,63 @@ def _late_fault(expr: Expr, old: Expr) -> str | None:
         case IotaOp(shape=(int() as count,), dtype=dtype) if dtype == U32 and count > MOST_DRAWS:
             return f"uint32 counts, and one key gives, {MOST_DRAWS:,} numbers at most"
     return None
+
+
+class _AssumedRanges:
+    """Follows assumptions through a copy of a Fusion, one expression at a time.
+
+    assume_non_negative(x);  abs(x + 1), x < 0   ->   x + 1, False
+    """
+
+    def __init__(self, assumptions: Iterable[Assumption]) -> None:
+        self._least: dict[TensorView, float] = {}  # of the original's tensors
+        self._ranges: dict[TensorView, Range] = {}  # of the copy's
+        self._from_assumed: set[TensorView] = set()  # only these may lose the sign of a zero
+        for kind, (value, *_) in assumptions:
+            tensor = value.source if isinstance(value, Scalar) else value
+            if kind != "equal" and isinstance(tensor, TensorView) and tensor.dtype in NUMBERS:
+                step = jnp.finfo(tensor.dtype).smallest_subnormal if tensor.dtype in FLOATS else 1
+                least = float(step) if kind == "positive" else 0.0
+                self._least[tensor] = max(least, self._least.get(tensor, 0.0))
+
+    def follow(self, original: TensorView, copy: TensorView) -> None:
+        """Find the range of `copy`, from its operands and from what is assumed of `original`."""
+        if not self._least:
+            return
+        operands = copy.definition.inputs if copy.definition else ()
+        ranges = tuple(self._ranges[x] for x in operands)
+        match copy.definition:
+            case FullOp(literal=literal):
+                found = Range.of(literal.value, copy.dtype)
+            case ElementwiseOp(operation=operation):
+                found = result_range(operation, ranges, copy.dtype)
+            case ViewOp():  # its indices count too, which only widens the range
+                lows, highs, nans = zip(*ranges, strict=True)
+                found = Range(min(lows), max(highs), any(nans))
+            case _:
+                found = Range.any(copy.dtype if copy.dtype in ALL else F64)
+        if original in self._least:
+            found = Range(self._least[original], Range.any(copy.dtype).high)
+        if original in self._least or not self._from_assumed.isdisjoint(operands):
+            self._from_assumed.add(copy)
+        self._ranges[copy] = found
+
+    def simplify(self, expr: Expr) -> Expr:
+        """Return `expr`, or a simpler expression with its result. Neither is in a Fusion yet."""
+        if not isinstance(expr, ElementwiseOp) or self._from_assumed.isdisjoint(expr.inputs):
+            return expr
+        ranges = tuple(self._ranges[x] for x in expr.inputs)
+        if any(x.may_be_nan for x in ranges):
+            return expr
+        result = result_range(expr.operation, ranges, expr.dtype)
+        has_zero = any(x.is_only(0) for x in ranges)
+        is_sign_test = expr.operation == "sign" or (expr.dtype == BOOL and has_zero)
+        match expr.operation, ranges:
+            case "abs", [x] if x.low >= 0:
+                return ViewOp(expr.inputs, Copy())
+            case "max" | "min", [a, b] if a.low >= 0 >= b.high or b.low >= 0 >= a.high:
+                smaller, larger = expr.inputs[::-1] if a.low >= 0 >= b.high else expr.inputs
+                return ViewOp((larger if expr.operation == "max" else smaller,), Copy())
+            case _ if result.low == result.high and is_sign_test:
+                return FullOp((), Literal.of(result.low, expr.dtype), expr.inputs[0].shape)
+        return expr

@@ -1,4 +1,4 @@
-"""The kinds of expression. There are few: variety lives in operations, views and monoids."""
+"""The kinds of expression, and their visitors. Variety lives in operations, views and monoids."""
 
 from __future__ import annotations
 

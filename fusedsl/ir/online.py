@@ -8,6 +8,8 @@ Here `x` is the key, `exp(u)` the term, and the factors are the repair. The pivo
 are measured, is the running extremum made finite. passes/online/ derives terms and repairs.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,11 +19,60 @@ from typing import Any
 import numpy as np
 
 from fusedsl.ir.dtypes import BOOL, F32, F64, FLOATS, DType
-from fusedsl.ir.formulas import Call, Formula, evaluate
 from fusedsl.ir.matmul import Dot
 from fusedsl.ir.monoids import Algebra, Arithmetic, Monoid, Sides, State
 from fusedsl.ir.nodes import Literal
 from fusedsl.ir.value_ranges import Range, RangeArithmetic
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node of a formula, whose variables are numbers: `call("div", 0, 1)` is `x0 / x1`."""
+
+    operation: str
+    operands: tuple[Formula, ...]
+
+
+# Unlike the nodes of a loop body, a formula reads no tensor and compares by value, so it can be
+# part of a monoid and be saved with it.
+Formula = Call | Literal | int
+
+
+def call(operation: str, *operands: Formula) -> Call:
+    return Call(operation, operands)
+
+
+def number(value: float) -> Literal:
+    return Literal.of(value, F64)
+
+
+def evaluate(formula: Formula, do: Arithmetic, variables: Sequence[Any], dtype: DType) -> Any:
+    """Compute `formula` with the arithmetic `do`. Its constants take the type `dtype`."""
+    match formula:
+        case Call(operation, operands):
+            return do.compute(operation, *(evaluate(x, do, variables, dtype) for x in operands))
+        case Literal():
+            return do.constant(formula.value, dtype)
+    return variables[formula]
+
+
+def parts_of(formula: Formula) -> Iterator[Formula]:
+    """Yield every part of `formula` after its operands."""
+    if isinstance(formula, Call):
+        for operand in formula.operands:
+            yield from parts_of(operand)
+    yield formula
+
+
+def variables_in(formula: Formula) -> set[int]:
+    return {part for part in parts_of(formula) if isinstance(part, int)}
+
+
+def renumber(formula: Formula, numbers: dict[int, int]) -> Formula:
+    if isinstance(formula, Call):
+        return call(formula.operation, *(renumber(x, numbers) for x in formula.operands))
+    return numbers[formula] if isinstance(formula, int) else formula
+
 
 Repair = tuple[tuple[int, Formula], ...]  # a sum's new value: old sums, each with its factor
 _TERM_OPERATIONS = {"add", "mul", "div", "neg", "abs", "sqrt", "exp", "exp2", "log", "pow"}

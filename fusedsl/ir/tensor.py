@@ -1,4 +1,4 @@
-"""Tensors, and how an expression comes to define them."""
+"""Tensors, how an expression comes to define them, and what they are made from."""
 
 from __future__ import annotations
 

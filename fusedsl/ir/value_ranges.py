@@ -127,7 +127,7 @@ def _with_slack(exact: Range, dtype: DType) -> Range:
 
 
 class RangeArithmetic(NamedTuple):
-    """Evaluates a formula of ir/formulas.py on ranges, in one float type."""
+    """Evaluates a formula of ir/online.py on ranges, in one float type."""
 
     dtype: DType
 

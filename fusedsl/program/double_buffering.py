@@ -10,8 +10,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 import fusedsl_primitives as primitives
 from fusedsl.ir.tensor import stored_as
 from fusedsl.machine.cost import LEAST_COPY
-from fusedsl.program.calls import KernelCall
-from fusedsl.program.program import Program
+from fusedsl.program.program import KernelCall, Program
 from fusedsl_primitives import Site
 
 

@@ -14,8 +14,8 @@ from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, located_at, uses_in
 from fusedsl.ir.nodes import OpaqueOp
 from fusedsl.ir.tensor import TensorView, define, stored_as
 from fusedsl.kernel.aliasing import joint_aliases
-from fusedsl.program.calls import KernelCall, KernelReport
 from fusedsl.program.job import Job
+from fusedsl.program.program import KernelCall, KernelReport
 
 FEWEST = 4  # siblings that are worth compiling once more
 TEMPORARY_SHARE = 1 / 16  # of a kernel's traffic, at most: all siblings' results are live at once

@@ -13,7 +13,7 @@ from fusedsl.backends.base import Backend, Launcher
 from fusedsl.ir.fusion import Fusion
 from fusedsl.machine.facts import Target
 from fusedsl.placement.choose import Setting
-from fusedsl.program.calls import CompiledKernel
+from fusedsl.program.program import CompiledKernel
 from fusedsl.schedule.planning import KernelSource, Variant
 from fusedsl.support.options import Options
 from fusedsl_primitives import Loop, Site

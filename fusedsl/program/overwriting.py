@@ -25,9 +25,8 @@ from fusedsl.ir.fusion import Expr, Fusion
 from fusedsl.ir.nodes import GlueOp, OpaqueOp
 from fusedsl.ir.tensor import TensorView, define, redefine, stored_as
 from fusedsl.kernel.nodes import Kernel
-from fusedsl.program.calls import KernelCall
 from fusedsl.program.job import Job
-from fusedsl.program.program import Program, ShardedCall
+from fusedsl.program.program import KernelCall, Program, ShardedCall
 from fusedsl_primitives import Site, fence
 
 Pairs = tuple[tuple[int, int], ...]  # each a result, and the operand that it is written over

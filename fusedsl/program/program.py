@@ -1,18 +1,157 @@
-"""A compiled fusion: a Fusion in which only kernels, XLA's operations and free views are left."""
+"""A compiled fusion: calls of kernels in place of segments, beside XLA's operations and views."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from jax.extend.core import JaxprEqn
 
+from fusedsl.backends.base import Backend, Launcher
 from fusedsl.backends.xla.evaluate import evaluate
-from fusedsl.errors import FusionError
+from fusedsl.errors import FusionError, Refusal
 from fusedsl.frontend.equations import is_fusible_name
-from fusedsl.ir.fusion import Fusion, describe
-from fusedsl.ir.nodes import OpaqueOp, XlaOp
-from fusedsl.program.calls import KernelCall
+from fusedsl.ir.edit.cloner import Cloner
+from fusedsl.ir.fusion import (
+    Expr,
+    Fusion,
+    FusionGuard,
+    ScheduleStep,
+    TensorType,
+    describe,
+    located_at,
+)
+from fusedsl.ir.monoids import CombinePartials
+from fusedsl.ir.nodes import OpaqueOp, ReductionOp, XlaOp
+from fusedsl.ir.tensor import TensorView, define
+from fusedsl.kernel.lowering.lower import Lowered
+from fusedsl.kernel.nodes import Buffer, Kernel
+from fusedsl.machine.facts import Target
+from fusedsl.passes.online.rewrite import why_waiting
+from fusedsl.schedule.planning import ExtractedSegment, Plan
+from fusedsl.schedule.schedulers.matmul import has_matmul
+from fusedsl.schedule.segmenting import Parts
+from fusedsl.segment.segment import Segment
 from fusedsl_primitives import Layout, user_location
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    name: str
+    scheduler: str
+    backend: str
+    bytes_moved: int
+    note: str = ""  # why it is on another back end than was asked for, or takes another pass
+
+    @staticmethod
+    def of(
+        name: str, segment: Segment, plan: Plan, lowered: Lowered, backend: Backend
+    ) -> KernelReport:
+        partials = (buffer for buffers in lowered.unfinished.values() for buffer in buffers)
+        moved = segment.bytes_moved + sum(buffer.nbytes for buffer in partials)
+        waits = why_waiting(stage.reduction for stage in segment.stages)
+        notes = filter(None, [backend.note, _why_read_again(segment, backend.target), *waits])
+        return KernelReport(name, plan.scheduler, backend.name, moved, "; ".join(notes))
+
+
+def _why_read_again(segment: Segment, target: Target) -> str:
+    is_reread = segment.revisited and segment.revisited >= segment.reduced
+    if not is_reread or has_matmul(segment) or segment.bytes_behind_result <= target.fast_memory:
+        return ""
+    return (
+        f"the {segment.bytes_behind_result:,} bytes behind each result outgrow the cache, "
+        "so they are read again after the reduction"
+    )
+
+
+class CompiledKernel(NamedTuple):
+    """A kernel, at each stage on its way."""
+
+    report: KernelReport
+    part: ExtractedSegment  # the segment on its own, with the source lines of one call
+    steps: Sequence[ScheduleStep]
+    fusion: Fusion  # the equal segment that was lowered, which may be another call's
+    lowered: Lowered
+    kernel: Kernel  # as emitted
+    backend: Backend
+    launcher: Launcher
+
+    def own(self, expr: Expr) -> Expr:
+        """Return the counterpart in `part` of an expression of `fusion`."""
+        return self.part.fusion.exprs()[self.fusion.exprs().index(expr)]
+
+    def call(self, operands: Sequence[TensorView]) -> Sequence[TensorView]:
+        """Define its call in the active Fusion, and the last step of each split reduction."""
+        lowered, report = self.lowered, self.report
+        types = tuple(TensorType(buffer.shape, buffer.dtype) for buffer in lowered.kernel.outputs)
+        updated = tuple(pair[::-1] for pair in lowered.kernel.alias_numbers.items())
+        opaque = tuple(operands), report.name, self.launcher, types
+        call = KernelCall(*opaque, report, (self,), taken_over=updated)
+        tensors = dict(zip(lowered.kernel.outputs, define(call), strict=True))
+        results = {tensor: tensors[buffer] for tensor, buffer in lowered.results.items()}
+        for expr, buffers in lowered.unfinished.items():
+            partials = tuple(tensors[buffer] for buffer in buffers)
+            programs = tuple(range(partials[0].ndim - expr.output.ndim))
+            with located_at(self.own(expr).location):
+                finished = define(ReductionOp(partials, CombinePartials(expr.monoid), programs))
+            results.update(zip(expr.outputs, finished, strict=True))
+        return [results[tensor] for tensor in self.fusion.outputs]
+
+
+class XlaFallback(NamedTuple):
+    """What runs a Fusion whose kernels could not be made."""
+
+    fusion: Fusion
+    refusal: Refusal
+    run: Callable[..., list[Any]]
+
+    def call(self, operands: Sequence[TensorView]) -> Sequence[TensorView]:
+        """Define its call in the active Fusion."""
+        outputs = self.fusion.outputs
+        label = ", ".join(dict.fromkeys(x.definition.label for x in outputs if x.definition))
+        types = tuple(x.type for x in outputs)
+        return define(XlaOp(tuple(operands), label, self.run, types, self.refusal))
+
+
+@dataclass(eq=False, repr=False)
+class KernelCall(OpaqueOp):
+    report: KernelReport
+    members: tuple[CompiledKernel, ...]  # several after horizontal fusion
+
+    def by_member(
+        self, operands: Iterable[T], results: Iterable[T]
+    ) -> Iterator[tuple[CompiledKernel, list[T], dict[Buffer, T]]]:
+        """Yield each member with its operands, and with its results by their buffers."""
+        given, made = iter(operands), iter(results)
+        for member in self.members:
+            own = [next(given) for _ in member.fusion.inputs]
+            yield member, own, {buffer: next(made) for buffer in member.lowered.kernel.outputs}
+
+
+def replace_with_calls(
+    fusion: Fusion, parts: Parts, kernels: Mapping[Segment, Any]
+) -> tuple[Fusion, bool]:
+    """Copy a Fusion with `kernel.call(...)` for each of these segments.
+
+    Also tell whether it is finished: whether only calls and free views are left in it.
+    """
+    cloner, is_finished = Cloner(fusion.name, fusion.inputs), not fusion.schedule
+    for part in parts:
+        if isinstance(part, OpaqueOp):
+            cloner.copy([part])
+        elif (kernel := kernels.get(part)) is None:
+            cloner.clones_of(part.outputs)
+            is_finished = False
+        else:
+            operands, last = cloner.clones_of(part.inputs), part.stages[-1].tensor.definition
+            with FusionGuard(cloner.fusion), located_at(last.location if last else None):
+                cloner.moved.update(zip(part.outputs, kernel.call(operands), strict=True))
+            is_finished &= not (isinstance(kernel, CompiledKernel) and kernel.lowered.unfinished)
+    cloner.fusion.aliases = dict(fusion.aliases)
+    return cloner.finish(fusion.outputs), is_finished
 
 
 @dataclass(frozen=True)
@@ -23,7 +162,7 @@ class Fallback:
     remedy: str
 
     @classmethod
-    def beside_refs(cls, eqn: JaxprEqn) -> "Fallback":
+    def beside_refs(cls, eqn: JaxprEqn) -> Fallback:
         """Describe an equation of a fused function that runs outside any fusion."""
         reason = "a custom_vjp takes a Ref, so JAX runs its rules and all else that takes one"
         remedy = "let the rule close over the Ref"
@@ -41,12 +180,12 @@ class Fallback:
 class ShardedCall(OpaqueOp):
     """Kernels that are generated once XLA has chosen shardings."""
 
-    on_shards: Callable[[Layout], "Program"]
+    on_shards: Callable[[Layout], Program]
     # Gives `run` and `on_shards` for kernels that write these results over these operands, if safe.
-    overwriting: Callable[[tuple[tuple[int, int], ...]], tuple[Any, Callable[[Layout], "Program"]]]
+    overwriting: Callable[[tuple[tuple[int, int], ...]], tuple[Any, Callable[[Layout], Program]]]
 
     @property
-    def on_one_device(self) -> "Program":
+    def on_one_device(self) -> Program:
         return self.on_shards(Layout(devices=1))
 
 

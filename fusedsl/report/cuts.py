@@ -14,8 +14,7 @@ from fusedsl.ir.monoids import CombinePartials
 from fusedsl.ir.nodes import ControlFlowOp, OpaqueOp, XlaOp
 from fusedsl.ir.tensor import TensorView, stored_as
 from fusedsl.kernel.nodes import Buffer
-from fusedsl.program.calls import CompiledKernel, KernelCall
-from fusedsl.program.program import Program, ShardedCall
+from fusedsl.program.program import CompiledKernel, KernelCall, Program, ShardedCall
 from fusedsl.report.calls import Call
 from fusedsl.report.gradients import are_parts_of_one
 from fusedsl.report.kernels import group_by, results_by_buffer, splice

@@ -9,8 +9,7 @@ from fusedsl.ir.nodes import ElementwiseOp, FullOp, OpaqueOp, ReductionOp, is_vi
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Broadcast, Reshape
-from fusedsl.program.calls import CompiledKernel, KernelCall
-from fusedsl.program.program import Program, ShardedCall
+from fusedsl.program.program import CompiledKernel, KernelCall, Program, ShardedCall
 from fusedsl.report.grouping import tally
 from fusedsl.report.kernels import locations_of, results_by_buffer, sort_locations
 

@@ -12,8 +12,7 @@ from fusedsl.kernel.nodes import Buffer, walk
 from fusedsl.kernel.printer import format_kernel
 from fusedsl.kernel.tiles import shape_of, size_of
 from fusedsl.ops.views import reshape
-from fusedsl.program.calls import CompiledKernel, KernelCall
-from fusedsl.program.program import Program, kernel_calls_in
+from fusedsl.program.program import CompiledKernel, KernelCall, Program, kernel_calls_in
 from fusedsl.schedule.planning import ExtractedSegment
 from fusedsl.schedule.steps import text_of
 

@@ -23,10 +23,9 @@ from fusedsl.ir.tensor import TensorView, add_input, define, redefine
 from fusedsl.ir.views import Broadcast, Reshape, Transpose
 from fusedsl.ops.creation import constant
 from fusedsl.passes.simplify import simplify
-from fusedsl.program.calls import replace_with_calls
 from fusedsl.program.job import Job, with_result_barrier
 from fusedsl.program.overwriting import Pairs, overwrite_inputs
-from fusedsl.program.program import Program, ShardedCall
+from fusedsl.program.program import Program, ShardedCall, replace_with_calls
 from fusedsl.schedule.planning import extract_segment
 from fusedsl.schedule.segmenting import cut_into_segments
 from fusedsl.segment.segment import Segment

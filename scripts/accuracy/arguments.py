@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fusedsl.ir.dtypes import F64, HALVES, DType
-from fusedsl.kernel.math import angles
+from fusedsl.kernel.math import trigonometric
 
 RANDOM_VALUES = 1 << 20
 NEIGHBOURS = 8  # on each side of an edge
@@ -111,7 +111,7 @@ def many_arguments(dtype: DType, arity: int) -> np.ndarray:
         return np.hstack([few, pairs, pairs[::-1], _random_pairs(rng, dtype, RANDOM_VALUES)])
     if dtype in HALVES:
         return few
-    counts = np.arange(1, angles.LARGE / (math.pi / 2), dtype=np.longdouble)
+    counts = np.arange(1, trigonometric.LARGE / (math.pi / 2), dtype=np.longdouble)
     right_angles = _rounded(counts * np.arccos(np.longdouble(0)), dtype)
     return np.hstack([few[0], right_angles, random_floats(rng, dtype, RANDOM_VALUES)])[None]
 

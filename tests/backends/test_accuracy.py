@@ -8,7 +8,7 @@ from jax import lax
 
 from fusedsl.backends.gpu.cards import has_triton
 from fusedsl.ir.dtypes import BF16, F16, F32, F64
-from fusedsl.kernel.math import angles
+from fusedsl.kernel.math import trigonometric
 from scripts.accuracy.__main__ import LAST_HEADING, PAGE, table
 from scripts.accuracy.arguments import edges, few_arguments, random_floats, special_floats
 from scripts.accuracy.errors import ulps
@@ -70,7 +70,7 @@ def test_remainders_are_exact_on_both_sides_of_the_long_division(dtype):
 def test_the_digits_of_two_over_pi():
     with mp.workprec(1200):
         digits = int(mp.ldexp(2 / mp.pi, 1163))
-    assert sum((word % 2**32) << 32 * k for k, word in enumerate(angles.WORDS)) == digits
+    assert sum((word % 2**32) << 32 * k for k, word in enumerate(trigonometric.WORDS)) == digits
 
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)

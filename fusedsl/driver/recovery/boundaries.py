@@ -12,8 +12,8 @@ from fusedsl.driver.recovery.xla_fallback import fallback_for
 from fusedsl.errors import DeclinedError, FusionError, InternalError, Refusal
 from fusedsl.frontend.importer import as_one_xla_call, import_whole
 from fusedsl.ir.fusion import Fusion, Location
-from fusedsl.program.calls import XlaFallback
 from fusedsl.program.job import Job
+from fusedsl.program.program import XlaFallback
 from fusedsl.schedule.planning import extract_segment
 from fusedsl.segment.segment import Segment
 from fusedsl.support import faults

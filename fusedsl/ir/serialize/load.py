@@ -16,9 +16,9 @@ from fusedsl.ir import dtypes
 from fusedsl.ir.declarations import assume
 from fusedsl.ir.edit.attributes import vals_in
 from fusedsl.ir.extent import ARITHMETIC, Scalar, combine, kind_of, shared_constant
-from fusedsl.ir.formulas import Call, Formula
 from fusedsl.ir.fusion import Assumption, Fusion, FusionGuard, TensorType, Val, is_free_name
 from fusedsl.ir.nodes import Literal
+from fusedsl.ir.online import Call, Formula
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.serialize import schema
 from fusedsl.ir.serialize.save import check_formula_length

@@ -11,9 +11,9 @@ from jax import lax
 from fusedsl.errors import FusionError
 from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.extent import Scalar
-from fusedsl.ir.formulas import Call, parts_of
 from fusedsl.ir.fusion import Expr, Fusion, Val
 from fusedsl.ir.nodes import Literal
+from fusedsl.ir.online import Call, parts_of
 from fusedsl.ir.serialize import schema
 from fusedsl.ir.tensor import TensorView
 from fusedsl.support import limits

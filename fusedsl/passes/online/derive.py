@@ -17,9 +17,8 @@ from typing import Any, NamedTuple
 import sympy
 
 from fusedsl.errors import Refusal
-from fusedsl.ir.formulas import Call, Formula, call, number, variables_in
 from fusedsl.ir.nodes import Literal
-from fusedsl.ir.online import Frame, Repair
+from fusedsl.ir.online import Call, Formula, Frame, Repair, call, number, variables_in
 
 
 class Derivation(NamedTuple):

@@ -15,9 +15,9 @@ from typing import NamedTuple, cast
 
 from fusedsl.errors import Refusal
 from fusedsl.ir.dtypes import FLOATS
-from fusedsl.ir.formulas import Formula, call, number
 from fusedsl.ir.monoids import BinaryReduction
 from fusedsl.ir.nodes import ReductionOp
+from fusedsl.ir.online import Formula, call, number
 from fusedsl.ir.tensor import TensorView, operands_of
 from fusedsl.passes.spaces import Placed, Space
 from fusedsl.support import limits

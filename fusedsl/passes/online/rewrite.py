@@ -18,14 +18,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusedsl.errors import Refusal
-from fusedsl.ir import formulas
+from fusedsl.ir import online
 from fusedsl.ir.dtypes import BOOL, FLOATS, DType, widened
-from fusedsl.ir.formulas import Formula, call, number, renumber, variables_in
 from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, describe, located_at
 from fusedsl.ir.matmul import Dot, is_matmul
 from fusedsl.ir.monoids import BinaryReduction
 from fusedsl.ir.nodes import ReductionOp
-from fusedsl.ir.online import OnlineReduction, Repair
+from fusedsl.ir.online import Formula, OnlineReduction, Repair, call, number, renumber, variables_in
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.ops.creation import constant
 from fusedsl.ops.elementwise import apply, convert, where
@@ -150,7 +149,7 @@ def _make_plan(chain: Chain | Refusal) -> _Plan | Refusal:
 
 def _has_poles(formula: Formula) -> bool:
     """Tell whether an underflow far from the pivot makes the term NaN, as in `p * log(p)`."""
-    calls = (part for part in formulas.parts_of(formula) if isinstance(part, formulas.Call))
+    calls = (part for part in online.parts_of(formula) if isinstance(part, online.Call))
     return any(x.operation in ("log", "div") and 0 in variables_in(x.operands[-1]) for x in calls)
 
 
@@ -247,7 +246,7 @@ class _Rewrite:
         chain = plan.chain
         values = [None, *(self._variable(node, pivot) for node in chain.variables)]
         factors = (
-            formulas.evaluate(x, _OnTensors, values, self.dtype) for x in plan.derivation.factors
+            online.evaluate(x, _OnTensors, values, self.dtype) for x in plan.derivation.factors
         )
         parts = (apply("mul", *pair) for pair in zip(sums, factors, strict=True))
         total = functools.reduce(operator.add, parts)

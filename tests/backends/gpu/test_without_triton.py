@@ -7,7 +7,7 @@ import pytest
 from fusedsl import Fusion, FusionError, FusionGuard, explain, fuse, ops
 from fusedsl.backends import registry
 from fusedsl.backends.gpu import cards
-from fusedsl.driver.recovery.padding import compile_padded
+from fusedsl.driver.recovery.xla_fallback import compile_padded
 from fusedsl.frontend.importer import import_jaxpr
 from fusedsl.ir.matmul import is_recomputed
 from fusedsl.machine.facts import GPU
