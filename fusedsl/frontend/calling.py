@@ -1,4 +1,4 @@
-"""Checking and ordering the arguments of a call to a Fusion that was built by hand."""
+"""The signature of a Fusion that was built by hand, which checks and orders a call's arguments."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from fusedsl.errors import FusionError
 from fusedsl.frontend.random import is_default_key
 from fusedsl.ir.edit.cloner import Copier
-from fusedsl.ir.extent import Scalar, kind_of
+from fusedsl.ir.extent import kind_of
 from fusedsl.ir.fusion import Fusion
-from fusedsl.ir.tensor import TensorView
+from fusedsl.ir.tensor import TensorView, scalar_inputs
 from fusedsl.ir.verifier import verify
 from fusedsl.ops.creation import check_fits
 
@@ -22,10 +22,6 @@ def verified_copy(fusion: Fusion) -> Fusion:
         raise FusionError(f"{fusion.name} has no output: call fusion.output(...)")
     verify(fusion)
     return Copier(fusion).copy_all()
-
-
-def scalar_inputs(fusion: Fusion) -> dict[TensorView, Scalar]:
-    return {s.source: s for s in fusion.container.of(Scalar) if s.source is not None}
 
 
 def with_signature_of(

@@ -9,9 +9,9 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, get_args, get_type_hints
 
+import fusedsl_primitives as primitives  # an unsupported JAX has only some of its names
 from fusedsl.errors import Refusal
 from fusedsl.ir.tensor import TensorView
-from fusedsl_primitives import is_any_order
 
 # A rule takes the primitive's operands, and by keyword the parameters that it knows.
 Imported = TensorView | Sequence[TensorView] | Refusal
@@ -23,7 +23,7 @@ RULES: dict[str, Callable[..., Imported]] = {}
 # For each parameter, a test of whether a value of it leaves every primitive's result unchanged.
 _IS_HARMLESS: dict[str, Callable[[Any], bool]] = {
     "accuracy": lambda value: value is None,
-    "reduction_order": is_any_order,
+    "reduction_order": lambda order: primitives.is_any_order(order),
     # The result's type records these.
     **dict.fromkeys(("out_sharding", "sharding", "weak_type"), lambda _: True),
     # Promises, on which kernels do not rely, and a hint for XLA's own loop.
@@ -31,9 +31,9 @@ _IS_HARMLESS: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def imports(*primitives: str) -> Callable[[Rule], Rule]:
+def imports(*names: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(primitives, rule))
+        RULES.update(dict.fromkeys(names, rule))
         return rule
 
     return register

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from fusedsl.ir.domain import IterDomain
 from fusedsl.ir.extent import Scalar
 from fusedsl.ir.fusion import Expr, Fusion, Statement
+from fusedsl.ir.tensor import scalar_inputs
 from fusedsl.support.escaping import escape, printable
 
 _GIVEN_OUT = re.compile(r"[Te]\d+", re.ASCII)
@@ -13,7 +14,7 @@ _GIVEN_OUT = re.compile(r"[Te]\d+", re.ASCII)
 
 def to_text(fusion: Fusion, *, transforms: bool = False) -> str:
     """Print a Fusion. With `transforms`, each expression is followed by its axes and loops."""
-    scalars = {s.source: s for s in fusion.container.of(Scalar) if s.source is not None}
+    scalars = scalar_inputs(fusion)
     inputs = [
         f"{x.name} as {scalars[x]}: {scalars[x].kind.__name__}" if x in scalars else x.signature
         for x in fusion.inputs

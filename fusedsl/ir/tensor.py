@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from fusedsl.errors import FusionError
 from fusedsl.ir.domain import IterDomain, TensorDomain
-from fusedsl.ir.extent import Shape
+from fusedsl.ir.extent import Scalar, Shape
 from fusedsl.ir.fusion import Expr, Fusion, TensorType, Val, active_fusion, current_location
 from fusedsl.ir.nodes import (
     ElementwiseOp,
@@ -187,3 +187,8 @@ def before_broadcasts(tensor: TensorView) -> TensorView:
     while is_view(tensor.definition, Broadcast):
         [tensor] = tensor.definition.inputs
     return tensor
+
+
+def scalar_inputs(fusion: Fusion) -> dict[TensorView, Scalar]:
+    """Map each input that holds a scalar argument to that Scalar."""
+    return {s.source: s for s in fusion.container.of(Scalar) if s.source is not None}

@@ -29,7 +29,7 @@ def operation(function: Function) -> Function:
         fusion = active_fusion()
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, TensorView | Scalar):
-                fusion.check_owns(argument, function.__name__)
+                fusion.check_owns(argument, function.__name__.rstrip("_"))
         with fusion.container.all_or_nothing():
             return function(*args, **kwargs)
 

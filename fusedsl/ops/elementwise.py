@@ -94,31 +94,28 @@ def promote(name: str, operands: Sequence[Any], to_float: bool = False) -> list[
 
 
 def promoting_function(
-    operation: str, *, to_float: bool = False, on_bool: str | None = None, lenient: bool = False
+    operation: str, *, to_float: bool = False, on_bool: str | None = None
 ) -> Callable[..., TensorView]:
-    """Make the jax.numpy function for a row of the table. Booleans use the row `on_bool`.
-
-    A `lenient` function returns real types that the row lacks unchanged, as `floor` does integers.
-    """
-    row = OPERATIONS[operation]
+    """Make the jax.numpy function for a row of the table. Booleans use the row `on_bool`."""
 
     def function(*operands: Any) -> TensorView:
-        if len(operands) != row.arity:
-            raise FusionError(f"{operation} takes {row.arity} operands, not {len(operands)}")
+        if len(operands) != (arity := OPERATIONS[operation].arity):
+            raise FusionError(f"{operation} takes {arity} operands, not {len(operands)}")
         tensors = promote(operation, operands, to_float)
-        if lenient and tensors[0].dtype not in row.accepts + COMPLEX:
-            return tensors[0]
         return apply(on_bool if on_bool and tensors[0].dtype == BOOL else operation, *tensors)
 
     function.__name__ = function.__qualname__ = operation
     return function
 
 
-ceil = promoting_function("ceil", lenient=True)
-floor = promoting_function("floor", lenient=True)
 maximum = promoting_function("max")
 minimum = promoting_function("min")
 arctan2 = promoting_function("atan2", to_float=True)
+
+
+def absolute(x: Any) -> TensorView:
+    (x,) = promote("abs", [x])
+    return apply("abs", x) if x.dtype in OPERATIONS["abs"].accepts + COMPLEX else x
 
 
 def where(condition: Any, x: Any, y: Any) -> TensorView:

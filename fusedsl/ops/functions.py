@@ -7,7 +7,7 @@ from fusedsl.errors import FusionError
 from fusedsl.ir.dtypes import BOOL, COMPLEX, FLOATS, I32, SIGNED, UNSIGNED
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ops.creation import constant
-from fusedsl.ops.elementwise import apply, ceil, convert, floor, maximum, minimum, promote, where
+from fusedsl.ops.elementwise import absolute, apply, convert, maximum, minimum, promote, where
 
 
 def _promote_to_numbers(name: str, *operands: Any) -> list[TensorView]:
@@ -17,6 +17,24 @@ def _promote_to_numbers(name: str, *operands: Any) -> list[TensorView]:
 
 def _as_booleans(name: str, *operands: Any) -> list[TensorView]:
     return [convert(promote(name, [x])[0], BOOL) for x in operands]
+
+
+def _round_floats(operation: str, x: Any) -> TensorView:
+    (x,) = promote(operation, [x])
+    return apply(operation, x) if x.dtype in FLOATS + COMPLEX else x
+
+
+def floor(x: Any) -> TensorView:
+    return _round_floats("floor", x)
+
+
+def ceil(x: Any) -> TensorView:
+    return _round_floats("ceil", x)
+
+
+def round_(x: Any) -> TensorView:
+    """Round to the nearest integer, with ties to even."""
+    return _round_floats("round_even", x)
 
 
 def trunc(x: Any) -> TensorView:
@@ -105,7 +123,7 @@ def hypot(x: Any, y: Any) -> TensorView:
     x, y = promote("hypot", [x, y], to_float=True)
     if x.dtype in COMPLEX:
         raise FusionError(f"hypot does not take {x.dtype}")
-    x, y = apply("abs", x), apply("abs", y)
+    x, y = absolute(x), absolute(y)
     large, small = maximum(x, y), minimum(x, y)
     ratio = small / where(apply("eq", large, 0), 1, large)
     is_infinite = apply("eq", x, math.inf) | apply("eq", y, math.inf)

@@ -9,9 +9,9 @@ from typing import Any
 from fusedsl.errors import FusionError
 from fusedsl.ir.edit.attributes import read_by, substitute, vals_in, with_counterparts
 from fusedsl.ir.extent import Scalar, combine, formulas_behind, kind_of, may_match
-from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, Val, exprs_behind, located_at
+from fusedsl.ir.fusion import Assumption, Expr, Fusion, FusionGuard, Val, exprs_behind, located_at
 from fusedsl.ir.nodes import StrictVisitor, Visitor
-from fusedsl.ir.tensor import TensorView, define
+from fusedsl.ir.tensor import TensorView, define, scalar_inputs
 from fusedsl.ops.ranges import full
 
 
@@ -27,9 +27,6 @@ class Mutator(Visitor):
     def register(self, old: Val, new: Any) -> None:
         """Let whatever reads `old` read `new` instead, bar what `new` is computed from."""
         _check_replacement(old, new)
-        if isinstance(old, Scalar) and old.source is not None:  # which is what operations read
-            with FusionGuard(old.fusion):
-                self._registered[old.source] = full((), new, old.source.dtype)
         self._registered[old] = new
 
     def mutated(self, val: Any) -> Any:
@@ -84,11 +81,12 @@ class _Mutation:
         self.rebuilt: dict[Any, Any] = {}  # on new operands, or by a handler
         self.visited: dict[Expr, Expr] = {}  # in order, each with its rebuilt form
         self.has_scalars = bool(fusion.container.counts[Scalar.prefix])
+        self.arguments = scalar_inputs(fusion) if self.has_scalars else {}
         self.settled: set[Scalar] = set()  # formulas that have been rebuilt, or need not be
 
     def run(self) -> None:
-        fusion = self.fusion
-        for val in list(self.pending):
+        fusion, early = self.fusion, set(self.pending)
+        for val in early:
             fusion.check_owns(val, "register")
         fusion.inputs = [self._retype_input(tensor) for tensor in fusion.inputs]
         self._visit(fusion.exprs())
@@ -96,6 +94,10 @@ class _Mutation:
         fusion.effects = [self.visited[expr] for expr in fusion.effects]
         if self.replaced or self.rebuilt:
             self._tidy()
+        # What a handler replaces comes too late for the inputs' types, so each call checks it.
+        for extent in dict.fromkeys(vals_in(tuple(x.shape for x in fusion.inputs))):
+            if extent in self.replaced and extent not in early:
+                fusion.assumptions.append(Assumption("equal", (extent, self.replaced[extent])))
 
     def current(self, val: Any) -> Any:
         return self.replaced.get(val, self.rebuilt.get(val, val))
@@ -120,6 +122,20 @@ class _Mutation:
             formula = substitute(val.formula, self._replacement)
             if formula != val.formula:
                 self.replaced[val] = combine(*formula)
+        elif val in self.arguments and val not in self.replaced:
+            self._follow_argument(val, self.arguments[val])
+
+    def _follow_argument(self, source: TensorView, argument: Scalar) -> None:
+        """Replace the input that holds `argument`, which operations read, if that is replaced."""
+        if (new := self._replacement(argument)) is not argument:
+            start = self.fusion.container.end
+            self.replaced[source] = full((), new, source.dtype)
+            self._skip_exprs_since(start)
+
+    def _skip_exprs_since(self, start: int) -> None:
+        """Keep what was built as a replacement from being visited, or replaced in its turn."""
+        made = self.fusion.container.since(start)
+        self.visited.update({new: new for new in made if isinstance(new, Expr)})
 
     def _retype_input(self, tensor: TensorView) -> TensorView:
         type_ = substitute(tensor.type, self._replacement)
@@ -151,8 +167,8 @@ class _Mutation:
         results = expr.outputs if answer is None else _check_results(expr, answer)
         if expr is not old:  # the handler knows only the rebuilt results, and may register those
             results = [self.pending.pop(tensor, tensor) for tensor in results]
-        made = self.fusion.container.since(start)
-        self.visited.update({new: new for new in [expr, *made] if isinstance(new, Expr)})
+        self.visited[expr] = expr
+        self._skip_exprs_since(start)
         pairs = zip(old.outputs, results, strict=True)
         self.rebuilt.update({before: after for before, after in pairs if after is not before})
 

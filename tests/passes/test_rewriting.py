@@ -143,6 +143,40 @@ def test_a_scalar_argument_is_replaced_wherever_it_is_read(new, factor, in_handl
     np.testing.assert_allclose(result, np.exp(X[0]) * factor + (factor + 1), rtol=1e-6)
 
 
+def test_a_replacement_has_one_value_as_an_extent_and_as_a_number():
+    with FusionGuard(Fusion()) as fusion:
+        s, t = fusion.scalar(int), fusion.scalar(int)
+        fusion.output(ops.full((s,), s) + t)
+    mutator = Mutator()
+    mutator.register(s, t + 1)
+    mutator.register(t, 50)
+    np.testing.assert_array_equal(fuse(mutator(fusion), strict=True)(9, 2), [53, 53, 53])
+
+
+def test_registering_changes_nothing_before_the_pass():
+    with FusionGuard(Fusion()) as fusion:
+        x, s = fusion.input((None,), "float32"), fusion.scalar(float)
+        fusion.output(x * s)
+    before = fusion.to_json()
+    Mutator().register(s, 2.0)
+    assert fusion.to_json() == before
+
+
+def test_an_extent_that_a_handler_replaces_is_checked_at_the_call():
+    with FusionGuard(Fusion()) as fusion:
+        x = fusion.input((None,), "float32")
+        fusion.output(x.mean())
+
+    class Fixing(Mutator):
+        def visit_ReductionOp(self, expr):
+            self.register(x.shape[0], 3)
+
+    mean = fuse(Fixing()(fusion), strict=True)
+    assert mean(np.ones(3, "float32")) == 1
+    with pytest.raises(FusionError, match="assumes that n0 == 3, but got 6"):
+        mean(np.ones(6, "float32"))
+
+
 def test_a_complex_argument_is_replaced_too():
     with FusionGuard(Fusion()) as fusion:
         x, s = fusion.input((None,), "float32"), fusion.scalar(complex)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import fusedsl_primitives as primitives  # an unsupported JAX has only some of its names
 from fusedsl.ir import nodes
 from fusedsl.ir.dtypes import COMPLEX_OF, F64, I64, U64, DType, widened
 from fusedsl.ir.edit.cloner import rewrite
@@ -18,7 +19,6 @@ from fusedsl.ir.nodes import GlueOp, OverwriteOp, ViewOp
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView, define, redefine, unbroadcast
 from fusedsl.ir.views import DynamicSlice, Gather, Update
-from fusedsl_primitives import as_whole_array, fence, plain_settings
 
 _WIDE = frozenset({F64, I64, U64, COMPLEX_OF[F64]})
 
@@ -28,7 +28,7 @@ def evaluate(fusion: Fusion, *args: Any) -> list[Any]:
     values, exprs = dict(zip(fusion.inputs, args, strict=True)), fusion.exprs()
     tensors = (*fusion.inputs, *(tensor for expr in exprs for tensor in expr.outputs))
     # A function may have turned 64-bit types on for some of its lines only.
-    with plain_settings(x64=any(tensor.dtype in _WIDE for tensor in tensors)):
+    with primitives.plain_settings(x64=any(tensor.dtype in _WIDE for tensor in tensors)):
         for expr in exprs:
             operands = [values[operand] for operand in expr.inputs]
             if isinstance(expr, nodes.ReductionOp) and expr.monoid.sides:
@@ -90,13 +90,13 @@ def guarded(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
         case OverwriteOp(view=Update()) | ViewOp(view=Update()):
             return [operands[0], *map(fenced, operands[1:])]
         case ViewOp(view=DynamicSlice() | Gather()):
-            return [_behind(lambda x: [as_whole_array(x)], operands[0]), *operands[1:]]
+            return [_behind(lambda x: [primitives.as_whole_array(x)], operands[0]), *operands[1:]]
     return operands
 
 
 def fenced(x: TensorView) -> TensorView:
     """Return `x` as an array that XLA stores before anything reads it."""
-    return _behind(fence, x)
+    return _behind(primitives.fence, x)
 
 
 def _behind(guard: Callable[..., list[Any]], x: TensorView) -> TensorView:
