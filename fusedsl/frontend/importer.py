@@ -19,6 +19,7 @@ from fusedsl.frontend import (  # noqa: F401  (they fill the table)
     movement,
     random,
     scans,
+    scatters,
     windows,
 )
 from fusedsl.frontend.rules import RULES, Imported, parameters_for
