@@ -28,6 +28,7 @@ def long(*values):
     ("name", "number"),
     [
         ("threads", 1),
+        ("interrupted_import", 0),
         long("threads", 12),
         long("calls", 1_000_000),
         long("kernels", 2000),

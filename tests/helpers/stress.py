@@ -199,6 +199,27 @@ def interrupts(count):
     assert stopped >= 0.8 * count
 
 
+def interrupted_import(_):
+    """As llvmlite is about to release its lock, in a call that it makes while it is imported."""
+
+    def interrupt(frame, event, _):
+        if frame.f_code.co_qualname == "_LLVMLock.__exit__":
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    assert "llvmlite.binding" not in sys.modules
+    program, x = programs()[0], whole_numbers(33, 24)
+    sys.setprofile(interrupt)
+    try:
+        check(program, x)
+    except KeyboardInterrupt:
+        signal.alarm(60)  # ends the process if the other thread waits for that lock
+        with ThreadPoolExecutor(1) as other_thread:
+            other_thread.submit(check, program, x).result()
+    else:
+        raise AssertionError("nothing was interrupted")
+
+
 def one_core(is_from_the_start):
     def keep_to_one_core():
         core = min(os.sched_getaffinity(0))

@@ -50,7 +50,7 @@ def test_code_is_keyed_by_source_processor_and_versions(compiled, monkeypatch):
     assert len(compiled) == 2
     code_of(features=host().features - {"popcnt", "crc"})
     code_of(cpu_name="x86-64" if host().is_x86 else "cortex-a53")
-    monkeypatch.setattr(objects.llvmlite, "__version__", "99")
+    monkeypatch.setattr(objects, "release", {"llvmlite": "99"}.get)
     code_of()
     monkeypatch.setattr(cache, "release", lambda _: "99")
     code_of()

@@ -39,3 +39,7 @@ def _defer_interrupt() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if frames:
             handler(signal.SIGINT, frames[0])
+
+
+with exclusive():  # llvmlite calls LLVM while it is imported, so all other modules get it from here
+    import llvmlite.binding as llvm  # noqa: F401

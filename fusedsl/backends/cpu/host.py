@@ -5,9 +5,7 @@ import os
 import sys
 from dataclasses import dataclass
 
-import llvmlite.binding as llvm
-
-from fusedsl.backends.cpu.exclusive import exclusive
+from fusedsl.backends.cpu.exclusive import exclusive, llvm
 from fusedsl.errors import FusionError
 
 _V1 = frozenset({"64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2"})

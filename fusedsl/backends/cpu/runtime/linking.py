@@ -8,9 +8,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
-import llvmlite.binding as llvm
 
-from fusedsl.backends.cpu.exclusive import exclusive
+from fusedsl.backends.cpu.exclusive import exclusive, llvm
 from fusedsl.backends.cpu.host import host
 from fusedsl.backends.cpu.runtime.objects import Object, from_store
 from fusedsl.errors import InternalError

@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
-import llvmlite
-import llvmlite.binding as llvm
-
+from fusedsl.backends.cpu.exclusive import llvm
 from fusedsl.backends.cpu.host import Host, detected_features
 from fusedsl.errors import FusionError, InternalError
-from fusedsl.support.cache import Store, key_of
+from fusedsl.support.cache import Store, key_of, release
 
 STORE = Store("kernels", most_bytes=256 << 20)
 
@@ -68,7 +66,7 @@ def assembly_of(name: str, source: str, cpu: Host) -> str:
 
 
 def _key_for(source: str, cpu: Host) -> str:
-    versions = llvmlite.__version__, llvm.llvm_version_info
+    versions = release("llvmlite"), llvm.llvm_version_info
     return key_of(versions, cpu.triple, cpu.cpu_name, _flags(cpu), source)
 
 
