@@ -226,6 +226,7 @@ class GlueOp(OpaqueOp):
 
 
 def is_view(expr: Expr | None, kind: type | UnionType) -> TypeGuard[ViewOp]:
+    """Return whether `expr` is a view of this kind, such as a `Broadcast`."""
     return isinstance(expr, ViewOp) and isinstance(expr.view, kind)
 
 

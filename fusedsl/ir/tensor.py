@@ -166,6 +166,7 @@ def stored_as(tensor: TensorView) -> TensorView:
 
 
 def literal_of(tensor: TensorView) -> Literal | None:
+    """Return the number that fills `tensor` if a `FullOp` makes it, and else None."""
     return tensor.definition.literal if isinstance(tensor.definition, FullOp) else None
 
 
@@ -184,6 +185,7 @@ def unbroadcast(tensor: TensorView) -> tuple[TensorView, tuple[int, ...]]:
 
 
 def before_broadcasts(tensor: TensorView) -> TensorView:
+    """Return what a chain of broadcasts makes `tensor` from, or `tensor` if none makes it."""
     while is_view(tensor.definition, Broadcast):
         [tensor] = tensor.definition.inputs
     return tensor

@@ -5,6 +5,8 @@ LONGEST = 1000  # characters; Graphviz refuses a string of 16 KiB
 
 def escape(text: str) -> str:
     """Return `text` on one line, with Python's escapes for all unprintable characters."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
