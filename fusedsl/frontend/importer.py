@@ -22,6 +22,7 @@ from fusedsl.frontend import (  # noqa: F401  (they fill the table)
     scatters,
     windows,
 )
+from fusedsl.frontend.control_flow import import_region
 from fusedsl.frontend.rules import RULES, Imported, parameters_for
 from fusedsl.ir import dtypes
 from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, Location, TensorType, located_at
@@ -58,12 +59,16 @@ class ImportedJaxpr(NamedTuple):
         return [expr for own in self.exprs for expr in own]
 
     def with_choices(
-        self, left: Mapping[int, Refusal], unrolled: Collection[int] = ()
+        self,
+        left: Mapping[int, Refusal],
+        unrolled: Collection[int] = (),
+        regions: Collection[int] = (),
     ) -> "ImportedJaxpr":
         """Import the jaxpr again, with these choices, unless there are none."""
-        if not left and not unrolled:
+        if not (left or unrolled or regions):
             return self
-        again = import_jaxpr(self.jaxpr, self.fusion.name, self.opens_calls, left, unrolled)
+        choices = left, unrolled, regions
+        again = import_jaxpr(self.jaxpr, self.fusion.name, self.opens_calls, *choices)
         again.fusion.aliases = self.fusion.aliases
         return again
 
@@ -74,11 +79,14 @@ def import_jaxpr(
     opens_calls: bool = False,
     left: Mapping[int, Refusal] = MappingProxyType({}),
     unrolled: Collection[int] = (),
+    regions: Collection[int] = (),
 ) -> ImportedJaxpr:
     """Import a jaxpr without constants. What the language cannot say is left to XLA.
 
     So are the equations at the positions in `left`. The reductions at those in `unrolled` are to be
-    written out term by term. `opens_calls` is for a jaxpr that is only studied, and is not flat.
+    written out term by term. The loops and branches at those in `regions` are imported with their
+    bodies, if kernels can run all of those. `opens_calls` is for a jaxpr that is only studied, and
+    is not flat.
     """
     limits.check_limit(len(jaxpr.eqns), limits.FUSION_OPERATIONS, "operations in a fusion")
     if not has_known_shapes(jaxpr):
@@ -103,13 +111,44 @@ def import_jaxpr(
         for position, eqn in enumerate(jaxpr.eqns):
             start = fusion.container.end
             with located_at(primitives.user_location(eqn)):
-                results = visit(eqn, tensors, left.get(position))
+                whole = _try_region(eqn, tensors) if position in regions else None
+                results = visit(eqn, tensors, left.get(position)) if whole is None else whole
                 results = list(map(_as_unrolled, results)) if position in unrolled else results
             tensors.update(zip(eqn.outvars, results, strict=True))
             exprs.append([x for x in fusion.container.since(start) if isinstance(x, Expr)])
         with located_at(None):
             fusion.outputs = [_read(atom, tensors) for atom in jaxpr.outvars]
     return ImportedJaxpr(jaxpr, fusion, tensors, exprs, left, opens_calls)
+
+
+def import_alone(eqn: JaxprEqn) -> Fusion | Refusal:
+    """Return a Fusion of just one loop or branch, with its bodies, or why it cannot be a region."""
+    fusion = Fusion(eqn.primitive.name)
+    tensors = {var: add_input(fusion, _type_of(var)) for var in primitives.variables(eqn.invars)}
+    with FusionGuard(fusion), located_at(primitives.user_location(eqn)):
+        if isinstance(results := _import_region(eqn, tensors), Refusal):
+            return results
+    fusion.outputs += results
+    return fusion
+
+
+def regions_in(jaxpr: Jaxpr) -> list[int]:
+    """List the positions of the loops and the branches."""
+    return [n for n, eqn in enumerate(jaxpr.eqns) if builtin_name(eqn) in ("scan", "while", "cond")]
+
+
+def _try_region(eqn: JaxprEqn, tensors: Mapping[Var, TensorView]) -> Tensors | None:
+    return None if isinstance(results := _import_region(eqn, tensors), Refusal) else results
+
+
+def _import_region(eqn: JaxprEqn, tensors: Mapping[Var, TensorView]) -> Tensors | Refusal:
+    operands, types = [_read(x, tensors) for x in eqn.invars], list(map(_type_of, eqn.outvars))
+    return import_region(eqn, operands, types, _import_body)
+
+
+@primitives.cached_by_jaxpr
+def _import_body(jaxpr: Jaxpr) -> Fusion:
+    return import_jaxpr(jaxpr, "body", regions=regions_in(jaxpr)).fusion
 
 
 def _read(atom: Any, tensors: Mapping[Var, TensorView]) -> TensorView:

@@ -35,7 +35,7 @@ def import_with_keys(
     primitive: str, operands: Sequence[TensorView], params: Any, types: Sequence[TensorType]
 ) -> Imported:
     """Import a primitive that has keys among its operands or results."""
-    given = [_unwrap_keys(x) if is_default_key(x.dtype) else x for x in operands]
+    given = [_unstack_words(key_data(x)) if is_default_key(x.dtype) else x for x in operands]
     if primitive in KEY_RULES:
         results = [KEY_RULES[primitive](*given, **params)]
     elif primitive in _MOVES:
@@ -73,15 +73,23 @@ def _stack_words(words: Words) -> TensorView:
 
 
 def _wrap_keys(words: Words, type_: TensorType) -> TensorView:
-    data = _stack_words(Words(*(broadcast_to(word, type_.shape) for word in words)))
+    return wrap_key_data(_stack_words(Words(*(broadcast_to(x, type_.shape) for x in words))), type_)
+
+
+def wrap_key_data(data: TensorView, type_: TensorType) -> TensorView:
+    """Return the keys whose words are `data` if `type_` is that of keys, and else `data`."""
+    if not is_default_key(type_.dtype):
+        return data
     return define(GlueOp((data,), "wrap", _as_keys, (type_,)))[0]
 
 
-def _unwrap_keys(keys: TensorView) -> Words:
-    if isinstance(keys.definition, GlueOp) and keys.definition.run is _as_keys:
-        return _unstack_words(keys.definition.inputs[0])
-    type_ = TensorType((*keys.shape, 2), U32)
-    return _unstack_words(define(GlueOp((keys,), "unwrap", _as_data, (type_,)))[0])
+def key_data(x: TensorView) -> TensorView:
+    """Return the words of `x`, along a last axis, if it holds keys, and else `x`."""
+    if not is_default_key(x.dtype):
+        return x
+    if isinstance(x.definition, GlueOp) and x.definition.run is _as_keys:
+        return x.definition.inputs[0]
+    return define(GlueOp((x,), "unwrap", _as_data, (TensorType((*x.shape, 2), U32),)))[0]
 
 
 def _unstack_words(data: TensorView, *, impl: Any = None) -> Words:

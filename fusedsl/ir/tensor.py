@@ -146,7 +146,8 @@ def define(expr: Expr) -> tuple[TensorView, ...]:
         fusion.check_owns(operand, expr.label)
     types = expr.result_types()
     if not isinstance(expr, OpaqueOp):
-        check_shape((expr.inputs[0] if isinstance(expr, ReductionOp) else types[0]).shape)
+        for checked in expr.inputs[:1] if isinstance(expr, ReductionOp) else types:
+            check_shape(checked.shape)
     expr.location = current_location()
     expr.join(fusion)
     expr.outputs = tuple(TensorView(fusion, type_, expr) for type_ in types)

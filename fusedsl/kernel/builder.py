@@ -29,6 +29,7 @@ class _Scope:
     known: dict[tuple[Any, ...], Value] = field(default_factory=dict)
     stored: set[Buffer] = field(default_factory=set)  # so far, in it or in a block inside it
     hoisted: set[Buffer] = field(default_factory=set)  # whose loads have been moved out of it
+    floor: int = 0  # the outermost level that a value may move to: none leaves a branch
 
 
 class Builder:
@@ -62,8 +63,27 @@ class Builder:
         return self._block(nodes.IfInRange(variable, [], value), ALWAYS)
 
     @contextmanager
+    def branch(self, number: Index) -> Iterator[None]:
+        """Open a block that runs only if `number` is zero, and out of which no work is hoisted."""
+        with self.if_in_range(self.variable("branch", 1), number):
+            self._scopes[-1].floor = self.level
+            yield
+
+    def exit_unless(self, test: Value) -> None:
+        self._scopes[-1].statements.append(nodes.ExitUnless(test))
+
+    @contextmanager
+    def outside(self, level: int) -> Iterator[None]:
+        """Write into the open block of this level, before the block that is open inside it."""
+        inner = self._scopes[level + 1 :]
+        del self._scopes[level + 1 :]
+        yield
+        self._scopes += inner
+
+    @contextmanager
     def _block(self, block: nodes.Block, facts: Predicate) -> Iterator[None]:
-        self._scopes.append(_Scope(self._scopes[-1].facts & facts, block.body))
+        outer = self._scopes[-1]
+        self._scopes.append(_Scope(outer.facts & facts, block.body, floor=outer.floor))
         self._levels[block.variable] = self.level
         yield
         self._scopes.pop()
@@ -201,6 +221,7 @@ class Builder:
         return max((self._levels.get(source, 0) for source in sources), default=0)
 
     def _value(self, level: int, kind: type[Value], *content: Any, version: int = 0) -> Value:
+        level = level if kind is Constant else max(level, self._scopes[-1].floor)
         known, key = self._scopes[level].known, (kind, version, *content)
         if key not in known:
             known[key] = self._append(kind(*content), level)

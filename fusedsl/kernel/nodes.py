@@ -239,6 +239,15 @@ class ForLoop(Block):
             yield constraint - Index.of(self.variable) * step, step
 
 
+class ExitUnless(Statement):
+    """Leaves the `ForLoop` whose body it is directly in, unless `test` holds. That is one bool."""
+
+    test: Value
+
+
+UNBOUNDED = 2**61  # the extent of a loop that only an `ExitUnless` ends
+
+
 class IfInRange(Block):
     """Runs once, with `variable` equal to `value`, if that lies in the variable's range."""
 

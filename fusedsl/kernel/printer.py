@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from fusedsl.ir.index import ALWAYS, Predicate
+from fusedsl.ir.index import ALWAYS, Predicate, Var
 from fusedsl.kernel import nodes
 from fusedsl.kernel.nodes import Buffer, Kernel, Statement, Value
 from fusedsl.kernel.tiles import shape_of
@@ -69,8 +69,12 @@ def _text(statement: Statement, names: dict[Value, str]) -> str:
             return f"prefetch {buffer.name}[{offset}]"
         case nodes.Allocate(buffer=buffer):
             return f"{buffer.memory.value} {_declaration(buffer)}"
+        case nodes.ForLoop(variable=Var(extent=nodes.UNBOUNDED)):
+            return "repeat:"
         case nodes.ForLoop(variable=variable, limit=limit):
             return f"for {variable.name} < {variable.extent}{format_condition('while', limit)}:"
+        case nodes.ExitUnless(test=test):
+            return f"exit unless {names[test]}"
         case nodes.IfInRange(variable=variable, value=value):
             return f"if ({variable.name} := {value}) in range({variable.extent}):"
     raise NotImplementedError(type(statement))

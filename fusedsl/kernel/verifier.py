@@ -23,7 +23,7 @@ def verify(kernel: Kernel) -> None:
     _verify_block(kernel.body, {*kernel.inputs, *kernel.outputs, *kernel.grid})
 
 
-def _verify_block(statements: Sequence[Statement], scope: Scope) -> None:
+def _verify_block(statements: Sequence[Statement], scope: Scope, is_loop: bool = False) -> None:
     for statement in statements:
         for fault in [*_scope_faults(statement, scope), *_type_faults(statement)]:
             raise FusionError(f"a {type(statement).__name__} {fault}")
@@ -33,7 +33,9 @@ def _verify_block(statements: Sequence[Statement], scope: Scope) -> None:
             case nodes.Allocate(buffer=buffer):
                 scope.add(buffer)
             case nodes.Block(variable=variable, body=body):
-                _verify_block(body, scope | {variable})
+                _verify_block(body, scope | {variable}, isinstance(statement, nodes.ForLoop))
+            case nodes.ExitUnless() if not is_loop:
+                raise FusionError("an ExitUnless is not directly in a loop")
 
 
 def _scope_faults(statement: Statement, scope: Scope) -> Iterator[str]:
@@ -74,7 +76,9 @@ def _type_faults(statement: Statement) -> Iterator[str]:
             yield from _mismatch(value.dtype, buffer.dtype)
             if not value.tile <= tile_of(statement.indices):
                 yield f"writes several lanes of its value to one element of {buffer.name}"
-        case nodes.ForLoop() | nodes.IfInRange():
+        case nodes.ExitUnless(test=test) if test.dtype != BOOL:
+            yield from _mismatch(test.dtype, BOOL)
+        case nodes.ForLoop() | nodes.IfInRange() | nodes.ExitUnless():
             if statement.tile:
                 yield "has a condition that differs from lane to lane"
         case nodes.IndexValue() | nodes.Prefetch() | nodes.Allocate() | nodes.Extension():

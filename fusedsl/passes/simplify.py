@@ -13,6 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fusedsl.analysis.axis_map import long_axes, rearrangement
+from fusedsl.ir.control_flow import RegionOp
 from fusedsl.ir.edit.cloner import rewrite
 from fusedsl.ir.extent import Shape
 from fusedsl.ir.folding import exact_reciprocal, fold_constants
@@ -60,6 +61,8 @@ class _Simplifier(StrictVisitor):
         expr = replace(old, inputs=tuple(inputs))
         if isinstance(expr, OpaqueOp):
             return define(expr)
+        if isinstance(expr, RegionOp):
+            return define(expr.with_bodies(list(map(simplify, expr.bodies)), inputs))
         if old.output.size == 0:
             return list(map(self._unless_empty, old.outputs))
         operands = tuple(map(self._unless_empty, inputs))

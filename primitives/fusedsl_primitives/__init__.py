@@ -23,6 +23,7 @@ try:
         transposition,
     )
     from fusedsl_primitives.afterwards import called_later, count_while_loops
+    from fusedsl_primitives.bodies import flat_bodies
     from fusedsl_primitives.cards import Card, find_card
     from fusedsl_primitives.control_flow import has_bodies, is_structural, unfused_within
     from fusedsl_primitives.donation import overwrites_within, taken_over
@@ -64,6 +65,7 @@ try:
     )
     from fusedsl_primitives.unrolling import (
         Loop,
+        carries_of,
         loop_around_bodies,
         loop_body,
         two_steps_at_a_time,
@@ -112,6 +114,7 @@ __all__ = [
     "called_jaxpr",
     "called_later",
     "caller_location",
+    "carries_of",
     "count_while_loops",
     "dependents",
     "expected_overwrites",
@@ -119,6 +122,7 @@ __all__ = [
     "fence",
     "find_card",
     "fingerprint",
+    "flat_bodies",
     "flatten",
     "fused_calls",
     "fusion_p",

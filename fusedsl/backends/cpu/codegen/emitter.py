@@ -42,6 +42,7 @@ class _Emitter:
         self.accesses = Accesses(self.indices)
         self.scratch_bytes = 0
         self.label = "entry"  # of the current basic block
+        self.exits: list[str] = []  # the labels after the loops that are open
 
     def functions(self, kernel: Kernel, prefix: str, attributes: str) -> str:
         buffers = [*kernel.inputs, *kernel.outputs]
@@ -90,6 +91,8 @@ class _Emitter:
                     self._loop(statement)
                 case nodes.IfInRange():
                     self._if_in_range(statement)
+                case nodes.ExitUnless():
+                    self._exit_unless(statement)
                 case nodes.Allocate():
                     pass  # every buffer got its home before the first statement
                 case _:
@@ -122,13 +125,21 @@ class _Emitter:
         self._start(body)
         code.emit(f"%{counter} = phi i64 [{start}, %{before}], [%{counter}.next, %{latch}]")
         self.indices.variables[loop.variable] = f"%{counter}"
+        self.exits.append(done)
         self._block(loop.body)
+        self.exits.pop()
         code.emit(f"br label %{latch}")
         self._start(latch)
         code.emit(f"%{counter}.next = add nuw nsw i64 %{counter}, 1")
         more = code.assign(f"icmp slt i64 %{counter}.next, {stop}")
         code.emit(f"br i1 {more}, label %{body}, label %{done}")
         self._start(done)
+
+    def _exit_unless(self, statement: nodes.ExitUnless) -> None:
+        test, rest = self._value_in(statement.test, Chunk()), self.code.fresh("rest")
+        holds = self.code.assign(f"extractelement {test.typed}, i32 0")
+        self.code.emit(f"br i1 {holds}, label %{rest}, label %{self.exits[-1]}")
+        self._start(rest)
 
     def _if_in_range(self, case: nodes.IfInRange) -> None:
         value = self.indices.variables[case.variable] = self.indices.scalar(case.value)
