@@ -66,6 +66,8 @@ class LoopOp(RegionOp):
     num_invariants: int
     num_carries: int
 
+    detail = "invariants={num_invariants}, carries={num_carries}"
+
     @property
     def body(self) -> Fusion:
         return self.subgraphs[0].fusion
@@ -92,7 +94,7 @@ class ScanOp(LoopOp):
     reverse: bool
 
     label = "scan"
-    detail = "length={length}, reverse={reverse}"
+    detail = LoopOp.detail + ", length={length}, reverse={reverse}"
 
     @property
     def next_carries(self) -> Sequence[TensorView]:

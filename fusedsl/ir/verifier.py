@@ -9,11 +9,12 @@ from typing import Any
 
 from fusedsl.errors import FusionError
 from fusedsl.ir import dtypes, nodes, views
+from fusedsl.ir.control_flow import LoopOp, RegionOp, ScanOp, SwitchOp, WhileOp
 from fusedsl.ir.declarations import alias_fault
-from fusedsl.ir.dtypes import BOOL
+from fusedsl.ir.dtypes import BOOL, I32
 from fusedsl.ir.edit.attributes import needed_by, vals_in
 from fusedsl.ir.extent import Scalar, Shape, may_equal, may_match
-from fusedsl.ir.fusion import Expr, Fusion, Statement
+from fusedsl.ir.fusion import Expr, Fusion, Statement, TensorType
 from fusedsl.ir.nodes import Visitor
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView
@@ -141,6 +142,74 @@ class _ExprChecks(Visitor):
             yield f"it does not take {expr.inputs[0].dtype}"
         yield from _ViewChecks().visit(expr.view, *expr.inputs) or ()
         yield from shape_faults(expr.view.result_shape([x.shape for x in expr.inputs]))
+
+    def visit_ScanOp(self, expr: ScanOp) -> Faults:
+        yield from _loop_faults(expr)
+        yield from shape_faults((expr.length,))
+        whole, stacks = expr.inputs[: expr.carried.stop], expr.inputs[expr.carried.stop :]
+        for stack in stacks:
+            if not may_match(stack.shape[:1], (expr.length,)):
+                yield f"{stack.signature} has no row for each of {expr.length} steps"
+        rows = [TensorType(stack.shape[1:], stack.dtype) for stack in stacks]
+        yield from _body_faults(expr, [*(x.type for x in whole), *rows])
+        yield from _carry_faults(expr)
+
+    def visit_WhileOp(self, expr: WhileOp) -> Faults:
+        yield from _loop_faults(expr)
+        if expr.carried.stop != len(expr.inputs):
+            yield "its operands must be invariants and carries"
+        yield from _body_faults(expr, [x.type for x in expr.inputs])
+        if not expr.body.outputs or expr.test.dtype != BOOL:
+            yield "its body's first result must be a test, of bool"
+        yield from _carry_faults(expr)
+        for carry in expr.inputs[expr.carried]:
+            if not may_match(carry.shape[: expr.test.ndim], expr.test.shape):
+                yield f"the axes of its test, {list(expr.test.shape)}, must lead {carry.signature}"
+
+    def visit_SwitchOp(self, expr: SwitchOp) -> Faults:
+        if not expr.subgraphs or [x.type for x in expr.inputs[:1]] != [((), I32)]:
+            yield "it needs a branch, and an index of int32 with no axes"
+        yield from _body_faults(expr, [x.type for x in expr.inputs[1:]])
+        first = [x.type for x in expr.bodies[0].outputs]
+        for body in expr.bodies[1:]:
+            if not _may_have(body.outputs, first):
+                yield f"one branch gives {_spelled(first)}, and another {_spelled(body.outputs)}"
+
+
+def _may_have(tensors: Sequence[TensorView], types: Sequence[TensorType]) -> bool:
+    return len(tensors) == len(types) and all(
+        x.dtype == dtype and may_match(x.shape, shape)
+        for x, (shape, dtype) in zip(tensors, types, strict=True)
+    )
+
+
+def _spelled(values: Sequence[TensorView | TensorType]) -> str:
+    return f"({', '.join(f'{x.dtype}{list(x.shape)}' for x in values)})"
+
+
+def _loop_faults(loop: LoopOp) -> Faults:
+    if len(loop.subgraphs) != 1:
+        yield "it needs one body"
+    if not _may_rise(0, loop.carried.start, loop.carried.stop, len(loop.inputs)):
+        yield f"it has no {loop.num_invariants} invariants and {loop.num_carries} carries"
+
+
+def _body_faults(region: RegionOp, given: Sequence[TensorType]) -> Faults:
+    """Check each body by itself, and against the types that it is given."""
+    for body in region.bodies:
+        yield from (f"in its body, {fault}" for fault in _faults(body))
+        if not _may_have(body.inputs, given):
+            yield f"its body takes {_spelled(body.inputs)}, and is given {_spelled(given)}"
+        if body.effects or body.aliases or body.schedule:
+            yield "a body can have no effects, aliases or schedule"
+        if any(x.dtype not in dtypes.ALL for x in (*body.inputs, *body.outputs)):
+            yield "a body takes and gives real arrays"
+
+
+def _carry_faults(loop: LoopOp) -> Faults:
+    before = [x.type for x in loop.body.inputs[loop.carried]]
+    if not _may_have(loop.next_carries, before):
+        yield f"its carries go from {_spelled(before)} to {_spelled(loop.next_carries)}"
 
 
 _VIEW_OPERANDS: dict[type, int] = {views.Pad: 2, views.Gather: 2} | dict.fromkeys(

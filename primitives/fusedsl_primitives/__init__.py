@@ -23,6 +23,7 @@ try:
         transposition,
     )
     from fusedsl_primitives.afterwards import called_later, count_while_loops
+    from fusedsl_primitives.batched_loops import batched_while
     from fusedsl_primitives.bodies import flat_bodies
     from fusedsl_primitives.cards import Card, find_card
     from fusedsl_primitives.control_flow import has_bodies, is_structural, unfused_within
@@ -106,6 +107,7 @@ __all__ = [
     "Replacement",
     "Site",
     "as_whole_array",
+    "batched_while",
     "bind",
     "binder_for",
     "bytes_of",

@@ -58,6 +58,7 @@ NAMES = {
     "jax._src.xla_bridge": "canonicalize_platform register_plugin_callbacks",
     "jax.experimental.jet": "jet jet_rules",
     "jax.extend.core": "Jaxpr JaxprEqn Literal Var",
+    "jax.extend.core.primitives": "while_p",
 }
 
 

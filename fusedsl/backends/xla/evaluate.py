@@ -10,7 +10,9 @@ import numpy as np
 from jax import lax
 
 import fusedsl_primitives as primitives  # an unsupported JAX has only some of its names
+from fusedsl.backends.xla.control_flow import run_region
 from fusedsl.ir import nodes
+from fusedsl.ir.control_flow import RegionOp, nested_exprs
 from fusedsl.ir.dtypes import COMPLEX_OF, F64, I64, U64, DType, widened
 from fusedsl.ir.edit.cloner import rewrite
 from fusedsl.ir.fusion import Expr, Fusion, Location
@@ -26,7 +28,7 @@ _WIDE = frozenset({F64, I64, U64, COMPLEX_OF[F64]})
 def evaluate(fusion: Fusion, *args: Any) -> list[Any]:
     """Apply `fusion`, whose shapes must be known, to JAX values."""
     values, exprs = dict(zip(fusion.inputs, args, strict=True)), fusion.exprs()
-    tensors = (*fusion.inputs, *(tensor for expr in exprs for tensor in expr.outputs))
+    tensors = (*fusion.inputs, *(tensor for expr in nested_exprs(exprs) for tensor in expr.outputs))
     # A function may have turned 64-bit types on for some of its lines only.
     with primitives.plain_settings(x64=any(tensor.dtype in _WIDE for tensor in tensors)):
         for expr in exprs:
@@ -75,13 +77,22 @@ def _apply(expr: Expr, operands: list[Any]) -> list[Any]:
             return [lax.complex(*operands)]
         case nodes.PartOp(part=part):
             return [getattr(operands[0], part)]
+        case RegionOp():
+            return run_region(expr, operands, evaluate)
     raise NotImplementedError(type(expr))
 
 
 def run_by_xla(fusion: Fusion) -> Callable[..., list[Any]]:
     """Return `fusion` as a function, with fences where XLA is known to get an operation wrong."""
-    safe = rewrite(fusion, lambda expr, operands: redefine(expr, guarded(expr, operands)))
-    return functools.partial(evaluate, safe)
+    return functools.partial(evaluate, rewrite(fusion, _redefine_guarded))
+
+
+def _redefine_guarded(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
+    """Define `expr` on guarded operands, or with such guards throughout its bodies."""
+    if isinstance(expr, RegionOp):
+        bodies = [rewrite(body, _redefine_guarded) for body in expr.bodies]
+        return define(expr.with_bodies(bodies, operands))
+    return redefine(expr, guarded(expr, operands))
 
 
 def guarded(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
