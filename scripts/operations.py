@@ -16,6 +16,7 @@ _KINDS = {  # by the module that holds the rule
     "arithmetic": "Arithmetic and reductions",
     "scans": "Cumulative",
     "matmul": "Matmuls",
+    "linalg": "Small matrices",
     "movement": "Views",
     "indexing": "Indexing, and positions",
     "scatters": "Scatters",

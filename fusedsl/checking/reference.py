@@ -16,9 +16,11 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.lax import Precision
 
+from fusedsl.checking import factorizations
 from fusedsl.checking.estimates import Estimate, as_f64, exactly, flush_limit, widest_gap, within
 from fusedsl.checking.evaluator import Evaluator
 from fusedsl.checking.host_ops import PLACEMENTS, HostOp, to_host
+from fusedsl.frontend.linalg import LARGEST_ORDER
 from fusedsl.ir.dtypes import ALL, BF16, F16, F32, F64, FLOATS, HALVES, I32, DType, widened
 from fusedsl_primitives import is_structural, variables
 
@@ -345,6 +347,14 @@ def _least_factor(x: Estimate) -> np.ndarray:
     return np.where(size + x.error == 0, 1, np.clip(size - x.error, 0, 1))
 
 
+def _small_matrices(op: HostOp, operands: Sequence[Estimate]) -> list[Estimate]:
+    """Estimate a factor or a solve. Intervals grow too wide for those that only XLA takes."""
+    if op.result.dtype not in (F32, F64) or operands[0].value.shape[-1] > LARGEST_ORDER:
+        return _black_box(op, operands)
+    is_factor = op.name == "cholesky"
+    return (factorizations.cholesky if is_factor else factorizations.triangular_solve)(op, operands)
+
+
 FUNCTIONS = """acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erf_inv erfc exp exp2 expm1
     integer_pow log log1p log2 logistic one_minus_square pow rsqrt sin sinh tan tanh""".split()  # noqa: SIM905
 _PRIMITIVES_BY_RULE: dict[Rule, str] = {
@@ -362,6 +372,7 @@ _PRIMITIVES_BY_RULE: dict[Rule, str] = {
     _prod: "cumprod reduce_prod",
     _arg_extremum: "argmax argmin",
     _convolution: "conv_general_dilated",
+    _small_matrices: "cholesky triangular_solve",
     _bitcast: "bitcast_convert_type",
     _select: "select_n",
     elementary_function: " ".join(FUNCTIONS),

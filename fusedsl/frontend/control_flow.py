@@ -5,13 +5,14 @@ bodies become its first operands.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
 import fusedsl_primitives as primitives
 from fusedsl.errors import Refusal
 from fusedsl.frontend.random import key_data, wrap_key_data
+from fusedsl.frontend.rules import REGION_RULES, Imported
 from fusedsl.ir import dtypes
 from fusedsl.ir.control_flow import RegionOp, ScanOp, Subgraph, SwitchOp, WhileOp
 from fusedsl.ir.edit.cloner import Cloner
@@ -30,6 +31,7 @@ _PARAMETERS = {
     "while": {"cond_jaxpr", "cond_nconsts", "body_jaxpr", "body_nconsts"},
     "cond": {"branches", "branches_platforms"},
 }
+_BY_PLATFORM = Refusal("it depends on the platform")
 
 
 class _Body(NamedTuple):
@@ -45,6 +47,8 @@ def import_region(
     if eqn.effects or not _PARAMETERS[name].issuperset(eqn.params):
         return Refusal("it has effects, or a parameter that kernels do not know")
     bodies = [_Body(import_body(jaxpr), values) for jaxpr, values in primitives.flat_bodies(eqn)]
+    if not bodies:
+        return _BY_PLATFORM
     given = list(map(key_data, operands))
     made = {"scan": _scan, "while": _while, "cond": _switch}[name](eqn, given, bodies)
     for tensor in (x for body in made.bodies for x in _tensors_in(body)):
@@ -136,3 +140,16 @@ class _Region:
 
 def _is_constant(expr: Expr) -> bool:
     return isinstance(expr, GlueOp) and expr.label == "constant"
+
+
+def _platform_index(*, platforms: Any) -> Imported:
+    number = primitives.branch_for_kernels(platforms)
+    return _BY_PLATFORM if number is None else constant(number, dtypes.I32)
+
+
+def _empty(*, dtype: Any, shape: Sequence[int] = (), memory_space: Any = None) -> Imported:
+    """Fill what JAX leaves unset, such as the residuals of the branches that are not taken."""
+    return constant(0, dtypes.DType(dtype), tuple(shape))
+
+
+REGION_RULES.update(platform_index=_platform_index, empty=_empty, empty2=_empty)

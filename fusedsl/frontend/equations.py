@@ -13,6 +13,7 @@ SLICES = frozenset({"dynamic_slice", "gather", "slice"})
 MOVES = SLICES | {"concatenate", "pad", "rev", "split", "stack", "tile", "transpose", "unstack"}
 VIEWS = SAME_BYTES | MOVES | {"broadcast_in_dim", "empty", "iota"}
 REDUCTIONS = frozenset(f"reduce_{op}" for op in ("and", "max", "min", "or", "prod", "sum", "xor"))
+LAPACK_CALLS = frozenset({"cholesky", "triangular_solve"})
 # Elementwise, although JAX batches them by rules of their own.
 _ELEMENTWISE = frozenset({"add_any", "clamp", "convert_element_type", "select_n"})
 _RANDOM_PREFIXES = ("philox", "random_", "raw_bits", "threefry")

@@ -15,6 +15,7 @@ from fusedsl.frontend import (  # noqa: F401  (they fill the table)
     arithmetic,
     convolution,
     indexing,
+    linalg,
     matmul,
     movement,
     random,
@@ -23,7 +24,7 @@ from fusedsl.frontend import (  # noqa: F401  (they fill the table)
     windows,
 )
 from fusedsl.frontend.control_flow import import_region
-from fusedsl.frontend.rules import RULES, Imported, parameters_for
+from fusedsl.frontend.rules import REGION_RULES, RULES, Imported, parameters_for
 from fusedsl.ir import dtypes
 from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, Location, TensorType, located_at
 from fusedsl.ir.monoids import BinaryReduction, Unrolled
@@ -36,6 +37,7 @@ from fusedsl_primitives.builtin import builtin_name
 Tensors = Sequence[TensorView]
 Types = Sequence[TensorType]
 Run = Callable[..., list[Any]]
+Rules = Mapping[str, Callable[..., Imported]]
 
 NO_RULE = Refusal(
     "there is no kernel for this primitive",
@@ -80,6 +82,7 @@ def import_jaxpr(
     left: Mapping[int, Refusal] = MappingProxyType({}),
     unrolled: Collection[int] = (),
     regions: Collection[int] = (),
+    rules: Rules = RULES,
 ) -> ImportedJaxpr:
     """Import a jaxpr without constants. What the language cannot say is left to XLA.
 
@@ -99,7 +102,7 @@ def import_jaxpr(
     def visit(eqn: JaxprEqn, known: dict[Var, TensorView], refusal: Refusal | None) -> Tensors:
         operands = [_read(atom, known) for atom in eqn.invars]
         if not opens_calls or refusal is not None or (call := primitives.called_jaxpr(eqn)) is None:
-            return _import_equation(eqn, operands, fusion, refusal, partial(bind, eqn))
+            return _import_equation(eqn, operands, fusion, refusal, partial(bind, eqn), rules)
         body, _ = primitives.open_jaxpr(call)
         inner = {var: add_input(fusion, _type_of(var)) for var in body.constvars}
         inner.update(zip(body.invars, operands, strict=True))
@@ -148,7 +151,7 @@ def _import_region(eqn: JaxprEqn, tensors: Mapping[Var, TensorView]) -> Tensors 
 
 @primitives.cached_by_jaxpr
 def _import_body(jaxpr: Jaxpr) -> Fusion:
-    return import_jaxpr(jaxpr, "body", regions=regions_in(jaxpr)).fusion
+    return import_jaxpr(jaxpr, "body", regions=regions_in(jaxpr), rules=RULES | REGION_RULES).fusion
 
 
 def _read(atom: Any, tensors: Mapping[Var, TensorView]) -> TensorView:
@@ -214,10 +217,15 @@ def _no_kernels(dtype: Any) -> Refusal:
 
 
 def _import_equation(
-    eqn: JaxprEqn, operands: Tensors, fusion: Fusion, left: Refusal | None, in_xla: Run
+    eqn: JaxprEqn,
+    operands: Tensors,
+    fusion: Fusion,
+    left: Refusal | None,
+    in_xla: Run,
+    rules: Rules,
 ) -> Tensors:
     types = tuple(_type_of(var) for var in eqn.outvars)
-    results = _apply_rule(eqn, operands, types, left)
+    results = _apply_rule(eqn, operands, types, left, rules)
     if isinstance(results, TensorView):
         return [results]
     if not isinstance(results, Refusal):
@@ -242,10 +250,12 @@ def _why_bodies_are_unfused(eqn: JaxprEqn) -> Refusal | None:
     return Refusal(f"its body could not be made a fusion: {names}", "fuse the body on its own")
 
 
-def _apply_rule(eqn: JaxprEqn, operands: Tensors, types: Types, left: Refusal | None) -> Imported:
+def _apply_rule(
+    eqn: JaxprEqn, operands: Tensors, types: Types, left: Refusal | None, rules: Rules
+) -> Imported:
     """Apply the equation's rule. What forbids a kernel is a better reason than a choice."""
     name = builtin_name(eqn)
-    if (rule := RULES.get(name) or random.KEY_RULES.get(name)) is None:
+    if (rule := rules.get(name) or random.KEY_RULES.get(name)) is None:
         return NO_RULE
     if isinstance(params := parameters_for(rule, eqn.params), Refusal):
         return params

@@ -19,6 +19,8 @@ Rule = TypeVar("Rule", bound=Callable[..., Imported])
 
 # By name, since not every version of JAX has every primitive.
 RULES: dict[str, Callable[..., Imported]] = {}
+# These come first in the body of a region, where one operation for XLA costs the loop its kernel.
+REGION_RULES: dict[str, Callable[..., Imported]] = {}
 
 # For each parameter, a test of whether a value of it leaves every primitive's result unchanged.
 _IS_HARMLESS: dict[str, Callable[[Any], bool]] = {

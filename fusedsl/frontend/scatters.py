@@ -4,8 +4,11 @@ There are two such forms: one box for each batch element, and indices on a regul
 
     x.at[i].add(row)      ->  update(x, dynamic_slice(x, i) + row, i)
     x.at[1::2].set(y)     ->  where(pad(True, interior=1), pad(y, interior=1), x)
+
+In the body of a region, a few updates that may collide are made one after another.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +20,7 @@ from fusedsl.analysis.lines import counted_axis, is_known_true, line_of
 from fusedsl.errors import Refusal
 from fusedsl.frontend.indexing import column_of, in_range
 from fusedsl.frontend.movement import integers
-from fusedsl.frontend.rules import RULES, Imported
+from fusedsl.frontend.rules import REGION_RULES, RULES, Imported
 from fusedsl.ir.dtypes import BOOL, I32
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Concatenate, DynamicSlice, Pad, Update
@@ -29,6 +32,8 @@ MAY_COLLIDE = Refusal(
     "its updates may collide",
     "update one place in each row, or a slice; or sum over a comparison with jnp.arange",
 )
+
+_MOST_IN_TURN = 16  # boxes; each is code of its own
 
 
 @dataclass(frozen=True)
@@ -56,9 +61,14 @@ class _Scatter:
         )
 
     @property
-    def has_one_box_per_batch(self) -> bool:
-        sizes = self.indices.sizes
-        return math.prod(sizes[:-1]) == math.prod(sizes[axis] for axis in self.batches)
+    def listing_axes(self) -> dict[int, int]:
+        """Map each axis of `indices` that lists the boxes of one batch to that of `updates`."""
+        scattered = [axis for axis in range(self.updates.ndim) if axis not in self.windows]
+        return {axis: own for axis, own in enumerate(scattered) if axis not in self.batches}
+
+    @property
+    def boxes_per_batch(self) -> int:
+        return math.prod(self.indices.sizes[axis] for axis in self.listing_axes)
 
     def box(self, along: dict[int, int]) -> TensorView:
         """Return `updates` with the axes of `x`, to which `along` maps the axes of `indices`."""
@@ -81,6 +91,7 @@ def _lay_out(value: TensorView, destinations: dict[int, int], shape: tuple[Any, 
 
 def _scatter(
     operation: str | None,
+    most_in_turn: int,
     x: TensorView,
     indices: TensorView,
     updates: TensorView,
@@ -96,12 +107,12 @@ def _scatter(
         return x
     numbers = lax.ScatterDimensionNumbers(*map(integers, dimension_numbers))
     scatter = _Scatter(x, indices, updates, numbers, operation, mode)
-    if scatter.has_one_box_per_batch:
+    if scatter.boxes_per_batch == 1:
         return _update_one_box_per_batch(scatter)
     if not isinstance(result := _update_on_lattice(scatter), Refusal):
         return result
     scatter = _with_rows_as_batches(scatter)
-    return _update_one_box_per_batch(scatter) if scatter.has_one_box_per_batch else result
+    return _update_in_turn(scatter) if scatter.boxes_per_batch <= most_in_turn else result
 
 
 def _keeps_the_update(jaxpr: Any) -> bool:
@@ -125,6 +136,18 @@ def _update_one_box_per_batch(scatter: _Scatter) -> TensorView:
     if not is_known_true(inside):
         new = where(broadcast_in_dim(inside, box.shape, batch_axes), new, old)
     return view(Update(batch_axes), x, new, *starts)
+
+
+def _update_in_turn(scatter: _Scatter) -> TensorView:
+    """Update the boxes in the order of their indices, as XLA does on a CPU."""
+    x, axes = scatter.x, scatter.listing_axes
+    for positions in itertools.product(*(range(scatter.indices.sizes[axis]) for axis in axes)):
+        indices, updates = scatter.indices, scatter.updates
+        for (axis, own), at in zip(axes.items(), positions, strict=True):
+            indices = slice_along(indices, axis, at, at + 1)
+            updates = slice_along(updates, own, at, at + 1)
+        x = _update_one_box_per_batch(replace(scatter, x=x, indices=indices, updates=updates))
+    return x
 
 
 def _update_on_lattice(scatter: _Scatter) -> Imported:
@@ -178,5 +201,8 @@ def _with_rows_as_batches(scatter: _Scatter) -> _Scatter:
     return replace(scatter, indices=indices, numbers=numbers)
 
 
-RULES["scatter"] = partial(_scatter, None)
-RULES.update({f"scatter-{op}": partial(_scatter, op) for op in ("add", "sub", "mul", "min", "max")})
+_OPERATIONS = {"scatter": None} | {f"scatter-{x}": x for x in ("add", "sub", "mul", "min", "max")}
+RULES.update({name: partial(_scatter, op, 1) for name, op in _OPERATIONS.items()})
+REGION_RULES.update(
+    {name: partial(_scatter, op, _MOST_IN_TURN) for name, op in _OPERATIONS.items()}
+)

@@ -14,7 +14,7 @@ from typing import Any
 import networkx as nx
 from jax.extend.core import JaxprEqn, Var
 
-from fusedsl.frontend.equations import SLICES, elements, extents, is_fusible
+from fusedsl.frontend.equations import LAPACK_CALLS, SLICES, elements, extents, is_fusible
 from fusedsl.frontend.importer import ImportedJaxpr
 from fusedsl.frontend.matmul import Matrices
 from fusedsl.ir.fusion import Expr
@@ -77,6 +77,8 @@ class Node:
             return Kind.FUSIBLE if self.matrices and self.matrices.k == 1 else Kind.MATMUL
         if self.name.startswith(("dynamic_update_slice", "scatter")):
             return Kind.UPDATE
+        if self.name in LAPACK_CALLS:
+            return Kind.CALL
         if any(isinstance(x, ReductionOp) and x.inputs[0].size > x.output.size for x in self.exprs):
             return Kind.REDUCTION
         return Kind.FUSIBLE if self.has_kernel or is_fusible(self.eqn) else Kind.CALL

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fusedsl.analysis.axis_map import axis_map, long_axes
-from fusedsl.frontend.equations import is_random
+from fusedsl.frontend.equations import LAPACK_CALLS, extents, is_random
 from fusedsl.ir.dtypes import HALVES
 from fusedsl.ir.fusion import Expr
 from fusedsl.ir.matmul import Dot
@@ -64,6 +64,7 @@ class Side:
     widens_halves: bool = False  # a matmul without a gain works on copies in float32
     whole_loop_bytes: float = 0  # a step, up to which a whole loop is one serial function
     copies_for_updates: int = 0  # passes over the array, for each scatter
+    per_lapack_row: float = 0  # of each small matrix that a library factors or solves with
 
 
 _KERNEL_MOVES = {"transpose": 6, "pad": 3, "concatenate": 2, "gather": 3, "update": 3, "flip": 1}
@@ -158,12 +159,17 @@ def _cpu_xla(target: Target) -> Side:
         least_vector_reduction=4096,  # for which it calls a library, that reads from memory
         whole_loop_bytes=XLA_CPU.whole_loop_bytes,
         copies_for_updates=XLA_CPU.copies_for_updates,
+        per_lapack_row=100 * target.lanes,  # 25 ns, whatever the vectors
     )
 
 
 def count_arithmetic(node: Node, side: Side, target: Target) -> Work:
     if node.kind is Kind.MATMUL and node.matrices:
         return _matmul_work(node, side, target)
+    if node.name in LAPACK_CALLS and node.has_kernel and side.per_lapack_row:
+        rows = math.prod(extents(node.eqn.invars[0].aval)[:-1])
+        solved = node.size * side.per_term  # with many right-hand sides it is a matmul
+        return Work(operations=rows * side.per_lapack_row + solved)
     slowdown = side.random_slowdown if is_random(node.eqn) else 1
     return Work(operations=slowdown * sum(_count_operations(x, side, target) for x in node.exprs))
 

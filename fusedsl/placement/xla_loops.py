@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 import networkx as nx
 from jax.extend.core import Var
 
-from fusedsl.frontend.equations import SAME_BYTES, VIEWS, elements, is_arithmetic
+from fusedsl.frontend.equations import LAPACK_CALLS, SAME_BYTES, VIEWS, elements, is_arithmetic
 from fusedsl.ir.fusion import postorder
 from fusedsl.machine.cost import Work, total_work
 from fusedsl.machine.facts import Target
@@ -74,7 +74,7 @@ class XlaLoops:
         if node.kind is Kind.MATMUL:
             return node.matrices is not None and math.prod(node.matrices) <= _LARGEST_INLINE_MATMUL
         if node.kind in (Kind.CALL, Kind.UPDATE):
-            return not node.is_refused
+            return not node.is_refused and node.name not in LAPACK_CALLS
         return not self._is_library_reduction(node)
 
     def _inlines(self, var: Var, reader: Node) -> bool:

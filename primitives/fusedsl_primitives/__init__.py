@@ -24,7 +24,7 @@ try:
     )
     from fusedsl_primitives.afterwards import called_later, count_while_loops
     from fusedsl_primitives.batched_loops import batched_while
-    from fusedsl_primitives.bodies import flat_bodies
+    from fusedsl_primitives.bodies import branch_for_kernels, flat_bodies
     from fusedsl_primitives.cards import Card, find_card
     from fusedsl_primitives.control_flow import has_bodies, is_structural, unfused_within
     from fusedsl_primitives.donation import overwrites_within, taken_over
@@ -110,6 +110,7 @@ __all__ = [
     "batched_while",
     "bind",
     "binder_for",
+    "branch_for_kernels",
     "bytes_of",
     "cached_by_jaxpr",
     "call_fused",

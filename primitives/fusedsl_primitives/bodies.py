@@ -1,8 +1,8 @@
 """The bodies of loops and branches as flat jaxprs, for a compiler that takes them whole."""
 
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-import jax
 from jax._src.util import weakref_lru_cache
 from jax.extend.core import Jaxpr, JaxprEqn
 
@@ -22,15 +22,26 @@ class FlatBody(NamedTuple):
 def flat_bodies(eqn: JaxprEqn) -> list[FlatBody]:
     """Return a scan's body, a while loop's condition and body, or a cond's branches.
 
-    Of branches that are for one platform each, only this platform's is returned.
+    Of branches that are for some platforms each, only that for kernels is returned, if any is.
     """
     if (name := builtin_name(eqn)) != "cond":
         return [_flatten_body(eqn.params[key]) for key in _BODIES.get(name, ())]
-    branches, here = eqn.params["branches"], jax.default_backend().replace("gpu", "cuda")
+    branches = eqn.params["branches"]
     if platforms := eqn.params.get("branches_platforms"):
-        pairs = zip(branches, platforms, strict=True)
-        branches = [branch for branch, own in pairs if own is None or here in own][:1]
+        branches = [] if (number := branch_for_kernels(platforms)) is None else [branches[number]]
     return list(map(_flatten_body, branches))
+
+
+def branch_for_kernels(platforms: Sequence[Collection[str] | None]) -> int | None:
+    """Return the branch of a `platform_dependent` that every platform with kernels takes.
+
+    A body is imported once for all of them. None stands for the default among `platforms`.
+    """
+    cpu, cuda = (
+        next((n for n, own in enumerate(platforms) if own is None or name in own), None)
+        for name in ("cpu", "cuda")
+    )
+    return cpu if cpu == cuda else None
 
 
 @weakref_lru_cache

@@ -194,7 +194,7 @@ def test_python_control_flow_names_the_function_and_the_argument():
 )
 def test_strict_raises_fusion_error(transform):
     with pytest.raises(FusionError, match="cholesky"):
-        transform(strictly(jnp.linalg.cholesky))(jnp.eye(3))
+        transform(strictly(jnp.linalg.cholesky))(jnp.eye(9))
 
 
 def test_arrays_alone_are_traced_once_however_they_are_passed():

@@ -299,11 +299,11 @@ def test_an_inner_strict_holds_under_an_outer_fuse():
     inner = strictly(lambda x: x + 1)
     for outer in (fuse, fuse(backend="xla")):
         fused = outer(lambda x: jnp.linalg.cholesky(inner(x)))
-        report = explain(fused, jnp.eye(3))
+        report = explain(fused, jnp.eye(9))
         assert len(report.kernels) == 1 and report.fallbacks
-        assert_trees_close(fused(jnp.eye(3)), jnp.linalg.cholesky(jnp.eye(3) + 1))
+        assert_trees_close(fused(jnp.eye(9)), jnp.linalg.cholesky(jnp.eye(9) + 1))
         with pytest.raises(FusionError, match="cholesky"):
-            outer(lambda x: strictly(jnp.linalg.cholesky)(x) + 1)(jnp.eye(3))
+            outer(lambda x: strictly(jnp.linalg.cholesky)(x) + 1)(jnp.eye(9))
 
 
 def test_an_inner_back_end_holds_and_the_outer_one_fills_in():

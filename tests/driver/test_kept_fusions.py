@@ -340,7 +340,7 @@ def callback(factor):
 
 
 def library_call(factor):
-    return lambda x: jnp.linalg.cholesky(jnp.eye(7) * factor * x.max())
+    return lambda x: jnp.linalg.cholesky(jnp.eye(9) * factor * x.max())
 
 
 @pytest.mark.parametrize("make", [own_primitive, callback, library_call])

@@ -115,7 +115,7 @@ def test_explain_and_strict_see_into_bodies():
     assert report.kernels and not report.fallbacks
     with pytest.raises(FusionError, match="cholesky"):
         fuse(lambda x: lax.fori_loop(0, 2, lambda _, y: jnp.linalg.cholesky(y), x), strict=True)(
-            jnp.eye(3)
+            jnp.eye(9)
         )
 
 

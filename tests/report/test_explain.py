@@ -63,7 +63,7 @@ def test_a_fallback_has_its_operation_reason_and_line():
     def factor(x):
         return lax.linalg.cholesky(x, symmetrize_input=False)
 
-    report = explain(factor, jnp.eye(3))
+    report = explain(factor, jnp.eye(9))
     (fallback,) = [f for f in report.fallbacks if "cholesky" in f.op]
     assert fallback.reason
     assert f"test_explain.py:{inspect.getsourcelines(factor)[1] + 2}" in fallback.location
@@ -99,7 +99,7 @@ def test_errors():
     with pytest.raises(FusionError, match="takes a function"):
         explain(X)
     with pytest.raises(FusionError, match="cholesky"):
-        explain(fuse(jnp.linalg.cholesky, strict=True), jnp.eye(3))
+        explain(fuse(jnp.linalg.cholesky, strict=True), jnp.eye(9))
 
 
 LARGE = shaped((4096, 1024))
