@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core.primitives import while_p
+from jax.extend.core import primitives
 
 Body = Callable[..., Sequence[Any]]
 
@@ -17,7 +17,7 @@ def batched_while(
     Both functions take the invariants and then the carries, and close over no array.
     """
     test_jaxpr, step_jaxpr = (jax.make_jaxpr(f)(*invariants, *carries) for f in (test, step))
-    return while_p.bind(
+    return primitives.while_p.bind(
         *invariants,
         *invariants,
         *carries,
