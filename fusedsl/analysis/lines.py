@@ -3,6 +3,7 @@
 from fusedsl.analysis.affine import as_affine
 from fusedsl.analysis.body import Body, Constant
 from fusedsl.analysis.inlining import inline_producers
+from fusedsl.ir.control_flow import RegionOp
 from fusedsl.ir.fusion import exprs_behind
 from fusedsl.ir.index import Index
 from fusedsl.ir.nodes import OpaqueOp, ReductionOp
@@ -36,5 +37,6 @@ def is_known_true(condition: TensorView) -> bool:
 def _inlined_body(tensor: TensorView) -> Body:
     """Return the body of `tensor`, with every producer inlined that can be."""
     exprs = exprs_behind([tensor.definition] if tensor.definition else [])
-    held = {t for expr in exprs if isinstance(expr, OpaqueOp | ReductionOp) for t in expr.outputs}
+    stored = OpaqueOp | ReductionOp | RegionOp
+    held = {t for expr in exprs if isinstance(expr, stored) for t in expr.outputs}
     return inline_producers(tensor, {*held, *tensor.fusion.inputs})
