@@ -1,5 +1,6 @@
 """What it takes to write a pass."""
 
+from fusedsl.ir.control_flow import RegionOp, ScanOp, SwitchOp, WhileOp
 from fusedsl.ir.fusion import Expr
 from fusedsl.ir.nodes import (
     ElementwiseOp,
@@ -22,9 +23,13 @@ __all__ = [
     "Mutator",
     "OpaqueOp",
     "ReductionOp",
+    "RegionOp",
+    "ScanOp",
     "StrictMutator",
     "StrictVisitor",
+    "SwitchOp",
     "ViewOp",
     "Visitor",
+    "WhileOp",
     "verify",
 ]

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 
 from fusedsl.errors import FusionError
 from fusedsl.frontend.random import is_default_key
+from fusedsl.ir.control_flow import nested_exprs
 from fusedsl.ir.edit.cloner import Copier
 from fusedsl.ir.extent import kind_of
-from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.fusion import Expr, Fusion
 from fusedsl.ir.tensor import TensorView, scalar_inputs
 from fusedsl.ir.verifier import verify
 from fusedsl.ops.creation import check_fits
@@ -57,7 +58,8 @@ def _order_arguments(fusion: Fusion, args: Sequence[Any], kwargs: dict[str, Any]
 
 def _as_arrays(fusion: Fusion, arguments: Sequence[Any]) -> list[Any]:
     """Return the arguments as arrays. Each must have the dtype and the rank of its input."""
-    for dtype in {tensor.dtype for tensor in fusion.container.of(TensorView)}:
+    made = (x for expr in nested_exprs(fusion.container.of(Expr)) for x in expr.outputs)
+    for dtype in {tensor.dtype for tensor in (*fusion.inputs, *made)}:
         if jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype:
             raise FusionError(f"{fusion.name} computes in {dtype}, which needs jax_enable_x64")
     scalars, arrays = scalar_inputs(fusion), []

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusedsl.errors import FusionError
+from fusedsl.ir.control_flow import RegionOp
 from fusedsl.ir.declarations import alias_fault
 from fusedsl.ir.dtypes import ALL, BOOL, F64, FLOATS, NUMBERS, U32
 from fusedsl.ir.edit.attributes import with_counterparts
@@ -130,6 +131,9 @@ class _Specializer(Copier):
         if isinstance(expr, ExtentOp):
             check_fits(expr.extent, expr.dtype)
             expr = FullOp((), Literal.of(expr.extent, expr.dtype), expr.shape)
+        if isinstance(expr, RegionOp):
+            bodies = [specialize(body, expr.given_arguments()) for body in expr.bodies]
+            expr = expr.with_bodies(bodies, expr.inputs)
         if fault := fault_of(expr) or _late_fault(expr, old):
             raise FusionError(fault)
         expr = self.ranges.simplify(expr)

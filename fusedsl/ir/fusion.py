@@ -94,6 +94,7 @@ class Statement:
     fusion: Fusion
     name: str
     position: int  # in its container
+    enclosed_by: str | None = None  # the loop or branch in whose body it was built
 
     def join(self, fusion: Fusion) -> None:
         self.fusion = fusion
@@ -231,9 +232,15 @@ class Fusion:
         return statement in self.container
 
     def check_owns(self, statement: Statement, operation: str) -> None:
-        if statement not in self.container:
-            fate = "was removed from its" if statement.fusion is self else "belongs to another"
-            raise FusionError(f"{operation}: {statement.signature} {fate} Fusion")
+        if statement in self.container:
+            return
+        if statement.enclosed_by:
+            raise FusionError(
+                f"{operation}: {statement.signature} exists only in the body of a "
+                f"{statement.enclosed_by} that has ended: return it from the body"
+            )
+        fate = "was removed from its" if statement.fusion is self else "belongs to another"
+        raise FusionError(f"{operation}: {statement.signature} {fate} Fusion")
 
     def clear(self) -> None:
         """Forget everything but the name."""

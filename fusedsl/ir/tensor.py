@@ -91,7 +91,7 @@ class TensorView(Val):
     def __bool__(self) -> bool:
         raise FusionError(
             f"{self.signature} has no value while the Fusion is built, so Python cannot branch "
-            "on it: use ops.where"
+            "on it: use ops.where or ops.cond"
         )
 
     if TYPE_CHECKING:  # api/methods.py attaches these, from ops/ and schedule/methods.py

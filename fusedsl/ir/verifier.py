@@ -146,19 +146,17 @@ class _ExprChecks(Visitor):
     def visit_ScanOp(self, expr: ScanOp) -> Faults:
         yield from _loop_faults(expr)
         yield from shape_faults((expr.length,))
-        whole, stacks = expr.inputs[: expr.carried.stop], expr.inputs[expr.carried.stop :]
-        for stack in stacks:
+        for stack in expr.inputs[expr.carried.stop :]:
             if not may_match(stack.shape[:1], (expr.length,)):
                 yield f"{stack.signature} has no row for each of {expr.length} steps"
-        rows = [TensorType(stack.shape[1:], stack.dtype) for stack in stacks]
-        yield from _body_faults(expr, [*(x.type for x in whole), *rows])
+        yield from _body_faults(expr)
         yield from _carry_faults(expr)
 
     def visit_WhileOp(self, expr: WhileOp) -> Faults:
         yield from _loop_faults(expr)
         if expr.carried.stop != len(expr.inputs):
             yield "its operands must be invariants and carries"
-        yield from _body_faults(expr, [x.type for x in expr.inputs])
+        yield from _body_faults(expr)
         if not expr.body.outputs or expr.test.dtype != BOOL:
             yield "its body's first result must be a test, of bool"
         yield from _carry_faults(expr)
@@ -169,7 +167,7 @@ class _ExprChecks(Visitor):
     def visit_SwitchOp(self, expr: SwitchOp) -> Faults:
         if not expr.subgraphs or [x.type for x in expr.inputs[:1]] != [((), I32)]:
             yield "it needs a branch, and an index of int32 with no axes"
-        yield from _body_faults(expr, [x.type for x in expr.inputs[1:]])
+        yield from _body_faults(expr)
         first = [x.type for x in expr.bodies[0].outputs]
         for body in expr.bodies[1:]:
             if not _may_have(body.outputs, first):
@@ -194,8 +192,9 @@ def _loop_faults(loop: LoopOp) -> Faults:
         yield f"it has no {loop.num_invariants} invariants and {loop.num_carries} carries"
 
 
-def _body_faults(region: RegionOp, given: Sequence[TensorType]) -> Faults:
+def _body_faults(region: RegionOp) -> Faults:
     """Check each body by itself, and against the types that it is given."""
+    given = region.given_types
     for body in region.bodies:
         yield from (f"in its body, {fault}" for fault in _faults(body))
         if not _may_have(body.inputs, given):

@@ -2,6 +2,7 @@
 
 from fusedsl.ops import (
     complex_numbers,
+    control_flow,
     elementwise,
     functions,
     indexing,
@@ -19,6 +20,12 @@ imag = _operation(complex_numbers.imag)
 real = _operation(complex_numbers.real)
 view_as_complex = _operation(complex_numbers.view_as_complex)
 view_as_real = _operation(complex_numbers.view_as_real)
+
+cond = _operation(control_flow.cond)
+fori_loop = _operation(control_flow.fori_loop)
+scan = _operation(control_flow.scan)
+switch = _operation(control_flow.switch)
+while_loop = _operation(control_flow.while_loop)
 
 # Each of these is one row of ir/operations.py.
 add = _operation(_promoting("add", on_bool="or"))

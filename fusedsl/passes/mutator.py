@@ -3,23 +3,41 @@
 Statements never change: those that read a new value are rebuilt.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from fusedsl.errors import FusionError
+from fusedsl.ir.control_flow import RegionOp, Subgraph
 from fusedsl.ir.edit.attributes import read_by, substitute, vals_in, with_counterparts
+from fusedsl.ir.edit.cloner import Copier
 from fusedsl.ir.extent import Scalar, combine, formulas_behind, kind_of, may_match
 from fusedsl.ir.fusion import Assumption, Expr, Fusion, FusionGuard, Val, exprs_behind, located_at
 from fusedsl.ir.nodes import StrictVisitor, Visitor
 from fusedsl.ir.tensor import TensorView, define, scalar_inputs
 from fusedsl.ops.ranges import full
 
+_SKIPPED: ContextVar[frozenset[Subgraph]] = ContextVar("fusedsl_skipped", default=frozenset())
+
+
+@contextmanager
+def skipping_bodies_of(fusion: Fusion) -> Iterator[None]:
+    """Keep Mutators out of the bodies that `fusion` has now, since the caller has visited them."""
+    regions = fusion.container.of(RegionOp)
+    token = _SKIPPED.set(frozenset(body for region in regions for body in region.subgraphs))
+    try:
+        yield
+    finally:
+        _SKIPPED.reset(token)
+
 
 class Mutator(Visitor):
     """A pass: call it on a Fusion.
 
     It visits the expressions that the outputs need, producers first, each with its operands already
-    replaced. A handler returns what replaces the results, or None to keep them.
+    replaced. A handler returns what replaces the results, or None to keep them. The bodies of a
+    loop or a branch are visited just before it.
     """
 
     original: Expr  # the expression being visited, as it was before its operands were replaced
@@ -49,6 +67,20 @@ class Mutator(Visitor):
             self._registered.clear()
         return fusion
 
+    def _visit_body(self, body: Subgraph) -> Fusion:
+        """Return a changed copy of a body, or the body itself if no handler changes anything."""
+        if body in _SKIPPED.get():
+            return body.fusion
+        outer, copy = self._mutation, Copier(body.fusion).copy_all()
+        self._mutation = inner = _Mutation(copy, self, {})
+        vars(self)["_replacements"] = inner.pending
+        try:
+            with FusionGuard(copy):
+                inner.run()
+        finally:
+            self._mutation, vars(self)["_replacements"] = outer, outer.pending
+        return copy if inner.replaced or inner.rebuilt else body.fusion
+
     @property
     def _registered(self) -> dict[Any, Any]:
         """Return the pending replacements. A subclass need not call `super().__init__`."""
@@ -57,6 +89,9 @@ class Mutator(Visitor):
 
 class StrictMutator(Mutator, StrictVisitor):
     """A Mutator that must have a handler for every expression that it meets."""
+
+    def visit_RegionOp(self, expr: RegionOp) -> Any:
+        """Keep a loop or a branch. The expressions in its bodies need handlers."""
 
 
 def _check_replacement(old: Any, new: Any) -> None:
@@ -151,11 +186,16 @@ class _Mutation:
             changes = [self._replacement(val) is not val for val in read]
             if old not in self.visited:  # a replacement may have been computed from it
                 with located_at(old.location):
-                    self._handle(old, self._rebuild(old) if any(changes) else old)
+                    self._handle(old, self._rebuild(old, any(changes)))
 
-    def _rebuild(self, old: Expr) -> Expr:
-        expr = with_counterparts(old, self._replacement)
-        define(expr)
+    def _rebuild(self, old: Expr, reads_changes: bool) -> Expr:
+        expr = with_counterparts(old, self._replacement) if reads_changes else old
+        if isinstance(expr, RegionOp):
+            bodies = list(map(self.visitor._visit_body, expr.subgraphs))
+            if any(new is not body for new, body in zip(bodies, expr.bodies, strict=True)):
+                expr = expr.with_bodies(bodies, expr.inputs)
+        if expr is not old:
+            define(expr)
         return expr
 
     def _handle(self, old: Expr, expr: Expr) -> None:

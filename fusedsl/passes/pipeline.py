@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from fusedsl.errors import FusionError
-from fusedsl.ir.fusion import Fusion, Pass
+from fusedsl.ir.control_flow import RegionOp
+from fusedsl.ir.edit.cloner import rewrite
+from fusedsl.ir.fusion import Expr, Fusion, Pass
 from fusedsl.ir.printing import to_text
+from fusedsl.ir.tensor import TensorView, define, redefine
 from fusedsl.ir.verifier import verify
 from fusedsl.machine.facts import Target
 from fusedsl.passes.algebra import ExpandSmallPowers
@@ -13,6 +16,7 @@ from fusedsl.passes.hoist_factors import HoistFactors
 from fusedsl.passes.in_place import update_in_place
 from fusedsl.passes.matmul.gather_to_reduce import ReducePicks
 from fusedsl.passes.matmul.recognize import UseDots
+from fusedsl.passes.mutator import skipping_bodies_of
 from fusedsl.passes.online.rewrite import make_online
 from fusedsl.passes.short_sums import UnrollShortSums
 from fusedsl.passes.simplify import simplify
@@ -53,8 +57,24 @@ def _run(passes: Sequence[Callable[[Fusion], Fusion]], fusion: Fusion) -> Fusion
     return run(fusion, passes, name=fusion.name, made_by="import")
 
 
-@users_own()
 def run_user_pass(own: Pass, fusion: Fusion) -> Fusion:
+    """Run a pass once on each body of a loop or a branch, innermost first, and then on `fusion`."""
+
+    def in_bodies(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
+        if not isinstance(expr, RegionOp):
+            return redefine(expr, operands)
+        # The pass gets a copy, which it may change. It may keep its result, so that is copied too.
+        bodies = [rewrite(run_user_pass(own, rewrite(body))) for body in expr.bodies]
+        return define(expr.with_bodies(bodies, operands))
+
+    if fusion.container.of(RegionOp):
+        fusion = rewrite(fusion, in_bodies)
+    with skipping_bodies_of(fusion):
+        return _run_and_verify(own, fusion)
+
+
+@users_own()
+def _run_and_verify(own: Pass, fusion: Fusion) -> Fusion:
     """Run a pass and verify its result, or a kernel could read outside its buffers."""
     name, before = getattr(own, "__name__", type(own).__name__), _signature(fusion)
     result = own(fusion)

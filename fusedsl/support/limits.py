@@ -30,7 +30,8 @@ SCHEDULE_STEPS = 200_000
 ISL_OPERATIONS = 500_000  # for one question
 
 JSON_BYTES = 64 << 20
-JSON_DEPTH = 16
+SAVED_BODY_DEPTH = 16  # of loops and branches inside one another
+JSON_DEPTH = 16 + 4 * SAVED_BODY_DEPTH
 FORMULA_OPERATIONS = 128  # of a term or a repair of a one-pass sum
 
 

@@ -26,6 +26,19 @@ def softmax():
     return fusion
 
 
+def loops(np_, x, limit):
+    """Every kind of region, nested, with bodies that close over tensors and an extent."""
+    rows = x.shape[0]
+
+    def step(state, row):
+        total, count = state
+        doubled = np_.while_loop(lambda y: y.sum() < limit, lambda y: 2 * y + 1, abs(row))
+        total = np_.cond(row[0] > 2, lambda: total + doubled, lambda: total - rows)
+        return (total, count + 1), np_.arange(rows) * count
+
+    return np_.scan(step, (x.sum(0), 0), x, reverse=True)
+
+
 def labels(fusion):
     return [expr.label for expr in fusion.exprs()]
 
@@ -50,6 +63,11 @@ class JaxNumpy:
     erfinv = staticmethod(jax.scipy.special.erfinv)
     dynamic_slice = staticmethod(jax.lax.dynamic_slice)
     dynamic_update_slice = staticmethod(jax.lax.dynamic_update_slice)
+    scan = staticmethod(jax.lax.scan)
+    while_loop = staticmethod(jax.lax.while_loop)
+    fori_loop = staticmethod(jax.lax.fori_loop)
+    cond = staticmethod(jax.lax.cond)
+    switch = staticmethod(jax.lax.switch)
     view_as_real = staticmethod(lambda z: jnp.stack([z.real, z.imag], -1))
     view_as_complex = staticmethod(lambda x: jax.lax.complex(x[..., 0], x[..., 1]))
 

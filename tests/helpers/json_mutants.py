@@ -61,7 +61,13 @@ def pair():
 def samples():
     """The text of each, and how often it is drawn."""
     kept = {path.stem: path.read_text() for path in SAVED.glob("*.json")}
-    weights = {"fusion_v1": 3, "scheduled_v1": 3, "scheduled_v2": 2, "map_fusion_v1": 1}
+    weights = {
+        "fusion_v1": 3,
+        "scheduled_v1": 3,
+        "scheduled_v2": 2,
+        "loops_v3": 3,
+        "map_fusion_v1": 1,
+    }
     return {kept[name]: weight for name, weight in weights.items()} | {placed_boxes().to_json(): 3}
 
 

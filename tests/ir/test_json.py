@@ -12,14 +12,16 @@ from fusedsl import Fusion, FusionError, FusionGuard, ops
 from fusedsl.api.fusions import as_function
 from fusedsl.ir.serialize import schema
 from fusedsl.schedule.steps import STEPS
+from fusedsl.support import limits
 from tests.helpers import json_mutants
-from tests.helpers.built_fusions import JaxNumpy, built, softmax
+from tests.helpers.built_fusions import JaxNumpy, built, in_jax, loops, softmax
 from tests.helpers.checking import assert_same_bits, op_by_op, random
 from tests.helpers.json_mutants import outcome
 from tests.helpers.processes import finish, start
 
 # Written by the first release. Never regenerate it: add a sample for each new version beside it.
 VERSION_1 = (Path(__file__).parents[1] / "saved" / "fusion_v1.json").read_text()
+VERSION_3 = (json_mutants.SAVED / "loops_v3.json").read_text()
 X = abs(random((4, 6)))
 Z = (X[0] + 1j * X[1]).astype(np.complex64)
 
@@ -54,9 +56,62 @@ def test_a_file_of_version_1_opens_and_computes_what_it_did():
     assert fusion.name == "sampler" and fusion.aliases == {0: 0} and len(fusion.assumptions) == 3
 
 
+def test_a_file_of_version_3_opens_and_computes_what_it_did(cpu):
+    args = np.arange(15, dtype=np.int32).reshape(5, 3) % 7, np.int32(90)
+    results = cpu.fuse(Fusion.from_json(VERSION_3))(*args)
+    assert_same_bits(list(results), in_jax(loops)(*args))
+
+
+def nested(depth):
+    def inside(depth, x):
+        return ops.fori_loop(0, 2, lambda _, y: inside(depth - 1, y), x) if depth else -x
+
+    return built(lambda _, x: inside(depth, x), X)
+
+
+def test_bodies_may_nest_as_deep_as_the_limit(monkeypatch):
+    deepest = nested(limits.SAVED_BODY_DEPTH)
+    text = deepest.to_json()
+    assert Fusion.from_json(text) == deepest
+    with pytest.raises(limits.LimitError, match="17 levels of loops and branches"):
+        nested(limits.SAVED_BODY_DEPTH + 1).to_json()
+    monkeypatch.setattr(limits, "SAVED_BODY_DEPTH", 2)
+    with pytest.raises(limits.LimitError, match="3 levels of loops and branches"):
+        Fusion.from_json(text)
+
+
+def test_the_operations_of_all_bodies_count_together(monkeypatch):
+    fusion = Fusion.from_json(VERSION_3)
+    count = len(re.findall(r'"kind": "\w+", "outputs"', VERSION_3))
+    monkeypatch.setattr(limits, "FUSION_OPERATIONS", count)
+    assert Fusion.from_json(fusion.to_json()) == fusion
+    monkeypatch.setattr(limits, "FUSION_OPERATIONS", count - 1)
+    for refused in (fusion.to_json, lambda: Fusion.from_json(VERSION_3)):
+        with pytest.raises(limits.LimitError, match=f"{count} operations in a"):
+            refused()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"carries": 2', '"carries": 9', "and 9 carries"),
+        ('"carries": 2', '"carries": 3', "its body takes"),
+        ('"reverse": true', '"reverse": 1', "expected bool, found 1"),
+        ('"length": "n0"', '"length": -1', "has a negative extent"),
+        ('"name": "if_true"', '"name": 3', "a Fusion's name is a string"),
+        ('"name": "if_true",', '"name": "if_true", "schedule": [],', "'schedule' is unknown"),
+        ('"operation": "lt"', '"operation": "add"', "it cannot give bool"),
+    ],
+)
+def test_a_damaged_region_is_refused_with_the_cause(old, new, message):
+    assert old in VERSION_3
+    with pytest.raises(FusionError, match=re.escape(message)):
+        Fusion.from_json(VERSION_3.replace(old, new, 1))
+
+
 def test_the_samples_have_every_kind_of_record():
     tags = {*schema.EXPRS, *schema.VIEWS, *schema.MONOIDS, *schema.FRAMES}
-    samples = VERSION_1 + "".join(x.read_text() for x in json_mutants.SAVED.glob("*_v2.json"))
+    samples = VERSION_1 + "".join(x.read_text() for x in json_mutants.SAVED.glob("*_v[23].json"))
     found = set(re.findall(r'"kind": "(\w+)"', samples))
     assert found == tags | {"size", "argument", "formula", "input"}
 
@@ -106,9 +161,9 @@ SOFTMAX = softmax().to_json()
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 2', '"version": 3', "has version 3, and this fusedsl reads up to 2: upgrade"),
-        ('"version": 2', '"version": "2"', "'2' is no version"),
-        ('"version": 2', '"version": 2, "version": 2', "has a key twice"),
+        ('"version": 3', '"version": 4', "has version 4, and this fusedsl reads up to 3: upgrade"),
+        ('"version": 3', '"version": "3"', "'3' is no version"),
+        ('"version": 3', '"version": 3, "version": 3', "has a key twice"),
         ("fusedsl.Fusion", "onnx", "this is no saved Fusion"),
         ("\n}", "", "is not JSON, or is cut short"),
         ('"aliases"', '"alias"', "the key 'alias' is unknown"),

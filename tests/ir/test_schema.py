@@ -1,5 +1,6 @@
 """The schema of saved files agrees with the classes that it saves, and with the stored samples."""
 
+import re
 from dataclasses import dataclass, fields
 from typing import get_type_hints
 
@@ -38,10 +39,12 @@ def test_map_fusion_and_gather_have_the_fields_of_their_entries():
     assert set(lax.GatherDimensionNumbers._fields) == set(schema.GATHER_DIMENSIONS)
 
 
-@pytest.mark.parametrize("name", ["fusion_v1", "scheduled_v1", "scheduled_v2", "unrolled_v2"])
+@pytest.mark.parametrize(
+    "name", ["fusion_v1", "scheduled_v1", "scheduled_v2", "unrolled_v2", "loops_v3"]
+)
 def test_a_sample_is_written_back_byte_for_byte(name):
     text = (SAVED / f"{name}.json").read_text()
-    assert Fusion.from_json(text).to_json() == text.replace('"version": 1', '"version": 2')
+    assert Fusion.from_json(text).to_json() == re.sub(r'"version": \d', '"version": 3', text)
 
 
 def test_a_map_fusion_is_written_back_byte_for_byte():

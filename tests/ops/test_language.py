@@ -115,6 +115,7 @@ OTHERS = {
 def test_every_exported_operation_is_tested_here():
     tested = [*ON_NUMBERS, *TO_FLOAT, *BINARY, *BITWISE, *REDUCTIONS, *OTHERS]
     tested += ["view_as_real", "view_as_complex", "random"]  # in the files beside this one
+    tested += ["scan", "while_loop", "fori_loop", "cond", "switch"]
     assert set(ops.__all__) <= set(tested)
 
 

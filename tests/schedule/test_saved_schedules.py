@@ -29,6 +29,8 @@ VERSION_2 = (SAVED / "scheduled_v2.json").read_text()
 NEVER_SAVED = {
     "OverwriteOp": "`scheduled` puts a view in its place",
     "OpaqueOp": "it is only a base",
+    "RegionOp": "it is only a base",
+    "LoopOp": "it is only a base",
     "XlaOp": "`scheduled` refuses it",
     "ControlFlowOp": "`scheduled` refuses it",
     "GlueOp": "`scheduled` refuses it",

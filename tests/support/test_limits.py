@@ -121,8 +121,8 @@ def check_files():
     for read in (Fusion.from_json, lambda text: MapFusion.from_json(text, pair)):
         with pytest.raises(LimitError, match="bytes for from_json"):
             read(text + " " * limits.JSON_BYTES)
-        for nested in ("[" * 17 + "]" * 17, "[" * 10**7, '{"a":' * 10**6):
-            with pytest.raises(LimitError, match="nests past the limit of 16"):
+        for nested in ("[" * 81 + "]" * 81, "[" * 10**7, '{"a":' * 10**6):
+            with pytest.raises(LimitError, match="nests past the limit of 80"):
                 read(nested)
     for shape, message in (([1] * 10**6, "axes in a tensor"), ([2**40, 0, 2**40], "elements")):
         with pytest.raises(LimitError, match=message):

@@ -111,7 +111,7 @@ class Copier:
 
 
 def copy_fusion(fusion: Fusion) -> Fusion:
-    """Return an equal Fusion that shares nothing with this one. Every value keeps its name."""
+    """Return an equal Fusion, which shares only bodies with this one. Values keep their names."""
     copier = Copier(fusion)
     new = copier.copy_all()
     new.data = copy_data(fusion.data, copier.moved)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from jax import lax
 
 from fusedsl.errors import FusionError
 from fusedsl.ir import dtypes
+from fusedsl.ir.control_flow import Subgraph
 from fusedsl.ir.declarations import assume
 from fusedsl.ir.edit.attributes import vals_in
 from fusedsl.ir.extent import ARITHMETIC, Scalar, combine, kind_of, shared_constant
@@ -21,7 +23,7 @@ from fusedsl.ir.nodes import Literal
 from fusedsl.ir.online import Call, Formula
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.serialize import schema
-from fusedsl.ir.serialize.save import check_formula_length
+from fusedsl.ir.serialize.save import check_body_depth, check_formula_length
 from fusedsl.ir.serialize.schema import FORMAT, VERSION
 from fusedsl.ir.tensor import TensorView, check_shape, define
 from fusedsl.ir.verifier import fault_of, shape_faults, verify
@@ -163,15 +165,22 @@ def _step_argument(value: Any) -> Any:
 
 
 class _Loader:
-    def __init__(self, document: dict[str, Any]) -> None:
+    """Reads one Fusion: the file's, or a body of the one that `outer` reads."""
+
+    def __init__(self, document: dict[str, Any], outer: "_Loader | None" = None) -> None:
         self.document, self.fusion = document, Fusion(document["name"])
+        self.depth: int = outer.depth + 1 if outer else 0
+        self.operations: Iterator[int] = outer.operations if outer else count(1)  # in the file
+        check_body_depth(self.depth)
         self.vals: dict[str, Val] = {}
         self.readers: dict[str, Reader] = {  # by the types that the schema names
             "str": _text,
+            "bool": partial(_typed, kind=bool),
             "int": _integer,
             "ints": _by_axis(_integer),
             "ints by axis": _by_axis(_by_axis(_integer)),
             "number": self._number,
+            "extent": self._extent,
             "shape": _by_axis(self._extent),
             "literal": _literal,
             "dtype": _dtype,
@@ -185,6 +194,7 @@ class _Loader:
             "frame": partial(self._record, schema.FRAMES),
             "formulas": _each(_term),
             "repairs": _each(_each(_tuple_of(_integer, _term))),
+            "bodies": _each(self._body),
         }
 
     def load(self) -> Fusion:
@@ -204,6 +214,10 @@ class _Loader:
         with _inside("schedule"):
             fusion.set_schedule(steps)
         return fusion
+
+    def _body(self, saved: Any) -> Subgraph:
+        empty: dict[str, Any] = {section: [] for section in schema.SECTIONS}
+        return Subgraph(_Loader(empty | _keys(saved, list(schema.BODY)), self).load())
 
     def _section(self, key: str, read: Reader) -> list[Any]:
         with _inside(key):
@@ -243,8 +257,11 @@ class _Loader:
         expr = self._record(schema.EXPRS, {key: x for key, x in entry.items() if key != "outputs"})
         if fault := fault_of(expr):
             raise FusionError(fault)
-        operations = self.fusion.container.counts[expr.prefix] + 1
-        limits.check_limit(operations, limits.FUSION_OPERATIONS, "operations in a fusion")
+        limits.check_limit(
+            next(self.operations), limits.FUSION_OPERATIONS, "operations in a fusion"
+        )
+        if not names:
+            raise FusionError(f"{expr.label} needs a result")
         if len(define(expr)) != len(names):
             raise FusionError(f"{expr.label} has {len(expr.outputs)} results, not {len(names)}")
         for name, tensor in zip(names, expr.outputs, strict=True):

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from fusedsl.errors import FusionError
+from fusedsl.ir.control_flow import RegionOp, Subgraph
 from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.extent import Scalar
 from fusedsl.ir.fusion import Expr, Fusion, Val
@@ -23,15 +24,37 @@ _RECORDS = {
     for table in (schema.EXPRS, schema.VIEWS, schema.MONOIDS, schema.FRAMES)
     for tag, record in table.items()
 }
+_LISTED = frozenset({"bodies", "statements"})
 
 
 def to_json(fusion: Fusion) -> str:
     """Return the Fusion as JSON, one statement to a line, without `data` and source lines."""
-    operations = len(fusion.container.of(Expr))
-    limits.check_limit(operations, limits.FUSION_OPERATIONS, "operations in a saved Fusion")
-    document: dict[str, Any] = {
-        "format": schema.FORMAT,
-        "version": schema.VERSION,
+    _check_size(fusion)
+    document = {"format": schema.FORMAT, "version": schema.VERSION, **_contents(fusion)}
+    lines = [f'  "{key}": {json.dumps(document[key])}' for key in schema.HEAD]
+    lines += [f'  "{key}": {_rows(document[key], "  ")}' for key in schema.SECTIONS]
+    text = "{\n" + ",\n".join(lines) + "\n}\n"
+    limits.check_limit(len(text), limits.JSON_BYTES, "bytes from to_json")
+    return text
+
+
+def _check_size(fusion: Fusion) -> None:
+    """Refuse what could not be loaded again. The operations of all bodies count together."""
+    level, operations, depth = [fusion], 0, 0
+    while level:
+        check_body_depth(depth)
+        exprs = [expr for each in level for expr in each.container.of(Expr)]
+        operations, depth = operations + len(exprs), depth + 1
+        limits.check_limit(operations, limits.FUSION_OPERATIONS, "operations in a saved Fusion")
+        level = [body for expr in exprs if isinstance(expr, RegionOp) for body in expr.bodies]
+
+
+def check_body_depth(depth: int) -> None:
+    limits.check_limit(depth, limits.SAVED_BODY_DEPTH, "levels of loops and branches in a file")
+
+
+def _contents(fusion: Fusion) -> dict[str, Any]:
+    return {
         "name": fusion.name,
         "inputs": _plain(fusion.inputs),
         "outputs": _plain(fusion.outputs),
@@ -40,13 +63,21 @@ def to_json(fusion: Fusion) -> str:
         "assumptions": [[kind, *_plain(values)] for kind, values in fusion.assumptions],
         "schedule": _plain(fusion.schedule),
     }
-    lines = [f'  "{key}": {json.dumps(document[key])}' for key in schema.HEAD]
-    for key in schema.SECTIONS:
-        rows = ",".join(f"\n    {json.dumps(entry)}" for entry in document[key])
-        lines.append(f'  "{key}": [{rows}\n  ]' if rows else f'  "{key}": []')
-    text = "{\n" + ",\n".join(lines) + "\n}\n"
-    limits.check_limit(len(text), limits.JSON_BYTES, "bytes from to_json")
-    return text
+
+
+def _rows(entries: Sequence[Any], indent: str) -> str:
+    """Write a list with an entry to a line, for a line that starts with `indent`."""
+    inner = indent + "  "
+    rows = ",".join(f"\n{inner}{_entry(entry, inner)}" for entry in entries)
+    return f"[{rows}\n{indent}]" if rows else "[]"
+
+
+def _entry(entry: Any, indent: str) -> str:
+    """Write an entry on one line, but for the bodies of a region and the statements of a body."""
+    if not isinstance(entry, dict) or _LISTED.isdisjoint(entry):
+        return json.dumps(entry)
+    texts = {key: _rows(x, indent) if key in _LISTED else json.dumps(x) for key, x in entry.items()}
+    return "{" + ", ".join(f'"{key}": {text}' for key, text in texts.items()) + "}"
 
 
 def _statement(statement: Any) -> dict[str, Any] | None:
@@ -101,6 +132,9 @@ def _plain(value: Any) -> Any:
             parts = [x.operation if isinstance(x, Call) else x for x in parts_of(value)]
             check_formula_length(parts)
             return _plain(parts)
+        case Subgraph():
+            contents = _contents(value.fusion)
+            return {key: contents[key] for key in schema.BODY}
         case np.dtype():
             return value.name
         case Literal(dtype=dtype):

@@ -8,7 +8,7 @@ If you rename a field of a class, keep its key, and enter the new name in the re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from fusedsl.ir import matmul, monoids, nodes, online, views
+from fusedsl.ir import control_flow, matmul, monoids, nodes, online, views
 
 
 class Record(NamedTuple):
@@ -32,9 +32,10 @@ def _record(cls: type, renamed: Mapping[str, str] | None = None, **keys: str) ->
     return Record(cls, keys, renamed or {})
 
 
-FORMAT, VERSION = "fusedsl.Fusion", 2
+FORMAT, VERSION = "fusedsl.Fusion", 3
 HEAD = ("format", "version", "name", "inputs", "outputs")  # one line for each
 SECTIONS = ("statements", "aliases", "assumptions", "schedule")  # one line for each entry
+BODY = ("name", "inputs", "outputs", "statements", "assumptions")  # the keys of a region's body
 
 # The statements that are no expression. These keys follow "kind" and "name".
 DECLARATIONS = {
@@ -43,6 +44,9 @@ DECLARATIONS = {
     "formula": ("formula",),
     "input": ("shape", "dtype"),
 }
+
+_BODIES = {"bodies": "subgraphs"}
+_LOOP = _BODIES | {"invariants": "num_invariants", "carries": "num_carries"}
 
 # An expression also has the key "outputs", after "kind", for the names of its results.
 EXPRS = {
@@ -56,6 +60,25 @@ EXPRS = {
     "part": _record(nodes.PartOp, inputs="tensors", part="str"),
     "view": _record(nodes.ViewOp, inputs="tensors", view="view"),
     "reduction": _record(nodes.ReductionOp, inputs="tensors", monoid="monoid", axes="ints"),
+    "scan": _record(
+        control_flow.ScanOp,
+        _LOOP,
+        inputs="tensors",
+        invariants="int",
+        carries="int",
+        length="extent",
+        reverse="bool",
+        bodies="bodies",
+    ),
+    "while": _record(
+        control_flow.WhileOp,
+        _LOOP,
+        inputs="tensors",
+        invariants="int",
+        carries="int",
+        bodies="bodies",
+    ),
+    "switch": _record(control_flow.SwitchOp, _BODIES, inputs="tensors", bodies="bodies"),
 }
 VIEWS = {
     "copy": _record(views.Copy),
