@@ -35,6 +35,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--backend", choices=list(BACKENDS), help="only this one")
+    parser.add_argument("--loops", action="store_true", help="in every program")
     parser.add_argument("--no-shrinking", action="store_true")
     parser.add_argument("--first-failure", action="store_true", help="stop there")
     options = parser.parse_args()
@@ -47,7 +48,8 @@ def main() -> int:
     print(_summary(results))
     outcomes = [verdict.outcome for _, verdict in results]
     passed, by_hand = outcomes.count(PASSED), sum(verdict.by_hand for _, verdict in results)
-    is_too_few = passed < LEAST_PASSED * len(outcomes) or by_hand < LEAST_BY_HAND * passed
+    straight = sum(x.verdict.outcome == PASSED and not x.case.has_loops for x in results)
+    is_too_few = passed < LEAST_PASSED * len(outcomes) or by_hand < LEAST_BY_HAND * straight
     if is_too_few and len(outcomes) >= LEAST_FOR_SHARES:
         print("Too few ran to the end, or under a random schedule, for this search to mean much")
         return 1
@@ -58,7 +60,7 @@ def _search(seeds: Iterator[int], options: argparse.Namespace, results: list[Res
     deadline = time.monotonic() + options.seconds
     with closing(Worker()) as worker:
         while time.monotonic() < deadline and (seed := next(seeds, None)) is not None:
-            case = worker.call(generate, seed, options.backend)
+            case = worker.call(generate, seed, options.backend, options.loops)
             results.append(result := Result(case, worker.judge(case)))
             if result.verdict.outcome in FAILURES:
                 case, verdict = result if options.no_shrinking else _shrink_failure(result, worker)
@@ -89,8 +91,12 @@ def _summary(results: list[Result]) -> str:
         if mixed := sum(verdict.needs_xla for verdict in verdicts):
             tally += f"; {mixed} of those that passed left an operation to XLA"
         lines += [f"{backend}: {tally}; {checked:.0%} of elements checked"] if verdicts else []
+    reached = collections.Counter(part for _, verdict in results for part in verdict.reached)
+    if with_loops := sum(case.has_loops for case, _ in results):
+        names = sorted(reached.keys() - {*PARTS, SHARED_LAUNCH})
+        tally = ", ".join(f"{name} {reached[name]}" for name in names)
+        lines.append(f"Of {with_loops} programs with loops, those that reached each way: {tally}")
     if any(case.backend == "mosaic" for case, _ in results):
-        reached = collections.Counter(part for _, verdict in results for part in verdict.reached)
         tally = ", ".join(f"{part} {reached[part]}" for part in (*PARTS, SHARED_LAUNCH))
         lines.append(f"Programs that reached each part of Mosaic GPU: {tally}")
     if untried := [name for name in CPUS if not OLDER_CPUS[name] <= host().features]:

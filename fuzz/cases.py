@@ -15,6 +15,7 @@ from jax import lax
 from fuzz.data import draw_array
 
 Function = Callable[..., list[Any]]
+INDENT = "    "
 NAMESPACE: dict[str, Any] = {
     "jax": jax,
     "jnp": jnp,
@@ -41,7 +42,7 @@ class Case:
     """One program to judge. It prints as the Python that makes it."""
 
     inputs: Sequence[Input]
-    lines: Sequence[str]  # such as "v2 = v0 + v1"
+    lines: Sequence[str]  # such as "v2 = v0 + v1", and the indented ones of functions
     outputs: Sequence[str]
     before: Sequence[str] = ()  # the values of the first lines, which plain JAX makes
     after: Sequence[str] = ()  # and those of the last lines
@@ -58,11 +59,16 @@ class Case:
     sharded: bool = False  # over four devices
     donated: Sequence[str] = ()  # the inputs whose buffers its results may take
 
+    @property
+    def has_loops(self) -> bool:
+        """Tell whether the program has a loop or a branch."""
+        return any(re.search(r"lax\.(scan|\w+_loop|cond|switch)\(", x) for x in self.lines)
+
     def function(self, wrap: Callable[[Function], Function] = lambda f: f) -> Function:
         """Return the program, with `wrap` applied to the part between `before` and `after`."""
         names = [given.name for given in self.inputs]
         if not (self.before or self.after):
-            return wrap(_define(names, self.lines, self.outputs))
+            return wrap(define(names, self.lines, self.outputs))
         first = [line for line in self.lines if target_of(line) in self.before]
         last = [line for line in self.lines if target_of(line) in self.after]
         middle = [line for line in self.lines if line not in (*first, *last)]
@@ -70,8 +76,8 @@ class Case:
         operands = [name for name in dict.fromkeys(read) if name not in made]
         results = [name for name in made if name in (*self.outputs, *names_in(" ".join(last)))]
         call = f"[{', '.join(results)}] = part({', '.join(operands)})"
-        part = wrap(_define(operands, middle, results))
-        return _define(names, [*first, call, *last], self.outputs, part=part)
+        part = wrap(define(operands, middle, results))
+        return define(names, [*first, call, *last], self.outputs, part=part)
 
     def __repr__(self) -> str:
         rows = []
@@ -84,7 +90,7 @@ class Case:
         return "\n    ".join(["Case(", *rows]) + "\n)"
 
 
-def _define(
+def define(
     parameters: Sequence[str], lines: Sequence[str], results: Sequence[str], **known: Any
 ) -> Function:
     scope = NAMESPACE | known
@@ -99,6 +105,15 @@ def _format_item(item: Input | str) -> str:
 
 def target_of(line: str) -> str:
     return line.split(" = ")[0]
+
+
+def depth_of(line: str) -> int:
+    return (len(line) - len(line.lstrip())) // len(INDENT)
+
+
+def targets_of(line: str) -> list[str]:
+    """List the values that a line assigns. A `def` and a `return` assign none."""
+    return names_in(target_of(line)) if " = " in line else []
 
 
 def names_in(text: str) -> list[str]:

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from fuzz.cases import NAMESPACE, Input, names_in, target_of
 
+T = TypeVar("T")
+
+KEY = "key"  # the dtype of a value that is a random key
 FLOATS = ["float32", "bfloat16", "float16", "float64"]
 INTEGERS = [f"{sign}int{bits}" for bits in (32, 8, 16, 64) for sign in ("", "u")]
 EXTENTS = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65]
 EXTENTS += [96, 127, 128, 129, 130, 255, 256, 257, 384, 512, 1000, 1024, 2051, 4096, 8200, 40_001]
 # Row lengths whose last vector has only one or two live lanes, or only one masked lane.
 RAGGED = [17, 17, 33, 65, 65, 66, 129, 191, 257, 577, 1025]
+# What a move raises if it is not for this type or shape, or not in this version of JAX.
+NOT_FOR_THIS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, Warning)
+
+
+def draw_weighted(choose: random.Random, weights: Mapping[T, float]) -> T:
+    return choose.choices(list(weights), list(weights.values()))[0]
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,14 @@ class Value:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def type(self) -> tuple[tuple[int, ...], str]:
+        return self.shape, self.dtype
+
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        is_key = self.dtype == KEY
+        return jax.ShapeDtypeStruct(self.shape, jax.random.key(0).dtype if is_key else self.dtype)
+
     def __str__(self) -> str:
         return self.name
 
@@ -46,7 +65,8 @@ class Draft:
         self.extents = EXTENTS
         self.inputs: list[Input] = []
         self.lines: list[str] = []
-        self.values: dict[str, Value] = {}
+        self.values: dict[str, Value] = {}  # that the next line may read
+        self._numbers = itertools.count()
 
     def one_of(self, *choices: Any) -> Any:
         return self.choose.choice(choices)
@@ -83,7 +103,7 @@ class Draft:
 
     def recent(self) -> Value:
         """Draw a value, most often a late one, so that chains grow long."""
-        usable = [x for x in self.values.values() if not self._is_auxiliary(x)]
+        usable = [x for x in self.values.values() if not self.is_auxiliary(x)]
         return usable[max(0, len(usable) - 1 - int(self.choose.expovariate(0.7)))]
 
     def latest(self) -> Value:
@@ -118,15 +138,14 @@ class Draft:
         return self.input(shape, dtype, f"below {extent}")
 
     def input(self, shape: tuple[int, ...], dtype: str, kind: str | None = None) -> Value:
-        value = self._new_value(shape, dtype)
+        value = self.new_value(shape, dtype)
         kind, seed = kind or self.one_of(*self.kinds), self.between(0, 999)
         self.inputs.append(Input(value.name, shape, dtype, kind, seed))
         return value
 
     def line(self, expression: str) -> Value:
         """Add a line and return its value. If JAX refuses the expression, raise its error."""
-        operands = {name: self.values[name] for name in names_in(expression)}
-        shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in operands.items()}
+        shapes = {name: self.values[name].abstract() for name in names_in(expression)}
         result = jax.eval_shape(lambda given: eval(expression, NAMESPACE | given), shapes)
         if (
             result.size > 4 * self.largest
@@ -134,14 +153,17 @@ class Draft:
             or result.ndim > 6
         ):
             raise ValueError("it is unlike the arrays that programs have")
-        value = self._new_value(result.shape, str(result.dtype))
+        value = self.new_value(result.shape, str(result.dtype))
         self.lines.append(f"{value} = {expression}")
         return value
 
-    def _new_value(self, shape: tuple[int, ...], dtype: str) -> Value:
-        name = f"v{len(self.values)}"
+    def new_name(self) -> str:
+        return f"v{next(self._numbers)}"
+
+    def new_value(self, shape: tuple[int, ...], dtype: str) -> Value:
+        name = self.new_name()
         self.values[name] = Value(name, shape, dtype)
         return self.values[name]
 
-    def _is_auxiliary(self, x: Value) -> bool:
+    def is_auxiliary(self, x: Value) -> bool:
         return any(given.name == x.name for given in self.inputs[1:])

@@ -14,28 +14,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from fusedsl import Fusion, FusionError, fuse
+from fusedsl import FusionError, fuse
 from fusedsl.api import methods  # noqa: F401  (the importer needs the operators on tensors)
 from fusedsl.checking import reference
 from fusedsl.checking.estimates import (
     Estimate,
     difference,
     exactly,
-    flush_limit,
     same_bits,
     within,
 )
 from fusedsl.checking.host_ops import HostOp, map_in_chunks
 from fusedsl.errors import InternalError
-from fusedsl.frontend.importer import import_jaxpr
+from fusedsl.frontend.importer import import_jaxpr, regions_in
 from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.nodes import OpaqueOp, XlaOp
-from fusedsl_primitives import bind
+from fusedsl_primitives import bind, flat_bodies
 from fusedsl_primitives.inlining import flatten_to_operands
 from fuzz.cases import Case, Input
 from fuzz.gpus import Launch, gpu_of, options_for, refusing_slow_kernels
 from fuzz.machines import machine_of, shard_randomly
-from fuzz.reach import parts_reached
+from fuzz.reach import parts_reached, watching_loops
 from fuzz.schedules import SCHEDULES
 from fuzz.transforms import transformed
 from tests.simulator import Fault, Unsupported
@@ -55,8 +54,10 @@ class Verdict(NamedTuple):
     checked: float = 0.0  # the share of the results' elements that had to be exact or close
     cause: str = ""  # equal for failures that are likely the same
     by_hand: bool = False  # it ran under a random schedule, which was legal
-    reached: frozenset[str] = frozenset()  # parts of Mosaic GPU: see `fuzz.reach`
-    needs_xla: bool = False  # a GPU's kernels ran beside an operation that no back end takes
+    reached: frozenset[str] = (
+        frozenset()
+    )  # parts of Mosaic GPU, and loops' strategies: see `fuzz.reach`
+    needs_xla: bool = False  # its kernels ran beside an operation that no back end takes
 
 
 class RefusedError(Exception):
@@ -68,23 +69,22 @@ class _WrongError(Exception):
 
 
 def judge(case: Case) -> Verdict:
-    has_loop = any("fori_loop" in line for line in case.lines)
     with _x64_in_all_threads(case.x64), warnings.catch_warnings(action="error"):
         try:
             plain, inputs = transformed(case.function(), case.inputs, case.transforms)
             args = [given.draw() for given in inputs]
-            # Without jit, loops are unrolled and a gradient's terms are added as `fuse` adds them.
+            # Without jit, a gradient's terms are added as `fuse` adds them, but loops are unrolled.
             # A gradient inside comes to `fuse` with its terms grouped by the inner jits already.
-            with jax.disable_jit(has_loop or not case.is_inside):
+            with jax.disable_jit(not (case.has_loops or case.is_inside)):
                 jaxpr, consts = flatten_to_operands(jax.make_jaxpr(plain)(*args))
         except Exception as error:
             return Verdict(INVALID, f"JAX refuses it: {type(error).__name__}")
         placed = _shard_arguments(case, inputs, args)
         try:
-            needs_xla = case.backend != "cpu" and _needs_xla(import_jaxpr(jaxpr, "program").fusion)
+            needs_xla = (case.backend != "cpu" or case.has_loops) and _needs_xla(jaxpr)
             if needs_xla:  # its other operations are still worth the try
                 case = replace(case, strict=False, schedule=None)
-            with machine_of(case), gpu_of(case) as launches:
+            with machine_of(case), gpu_of(case) as launches, watching_loops() as loops:
                 by_hand = _run_by_hand(case, jaxpr, [*consts, *placed], launches)
                 results = _run_fused(case, placed) if by_hand is None else by_hand
         except RefusedError as refusal:
@@ -96,14 +96,14 @@ def judge(case: Case) -> Verdict:
             return Verdict(INVALID, str(error)) if is_xlas_fault else _verdict_for_error(error)
         try:
             expected = _estimate(case, jaxpr, [*consts, *args])
-            if case.transforms and has_loop:
-                looped = _to_numpy(plain(*map(jnp.asarray, args)))
-                expected = list(map(_allow_looped_result, expected, looped, results))
             verdict = _compare(results, expected)
-            if verdict.outcome == WRONG and case.transforms and (case.before or case.after):
+            is_derived = any("grad" in name or name == "jvp" for name in case.transforms)
+            if verdict.outcome == WRONG and is_derived and case.has_loops and not case.is_inside:
+                verdict = _compare_as_derived(case, results, jaxpr, consts, args)
+            elif verdict.outcome == WRONG and case.transforms and (case.before or case.after):
                 verdict = _compare(results, _estimate_with_a_call(case, args))
             if verdict.outcome == WRONG and case.sharded and not case.strict:
-                with jax.disable_jit():
+                with jax.disable_jit(not case.has_loops):
                     sharded = _to_numpy(plain(*placed))
                 verdict = _compare(
                     results, list(map(_allow_sharded_result, expected, sharded, results))
@@ -114,9 +114,8 @@ def judge(case: Case) -> Verdict:
             return Verdict(INVALID, f"XLA refuses it: {error}")
         if verdict.outcome == PASSED and case.backend != "cpu" and not launches:
             return Verdict(TRIVIAL) if case.strict else Verdict(REFUSED, "XLA has run all of it")
-        return verdict._replace(
-            by_hand=by_hand is not None, reached=parts_reached(launches), needs_xla=needs_xla
-        )
+        reached = parts_reached(launches) | loops
+        return verdict._replace(by_hand=by_hand is not None, reached=reached, needs_xla=needs_xla)
 
 
 def compile_plainly(case: Case) -> None:
@@ -166,9 +165,11 @@ def _verdict_for_error(error: BaseException) -> Verdict:
 
 
 def _compare(results: Sequence[Any], expected: Sequence[Estimate | None]) -> Verdict:
-    shares = []
+    shares: list[Any] = []
     for number, (result, estimate) in enumerate(zip(results, expected, strict=True)):
-        assert estimate is not None
+        if estimate is None:  # a rounding could turn a branch, or end a loop
+            shares.append(0.0)
+            continue
         if text := difference(result, estimate):
             return Verdict(WRONG, f"result {number}: {text}")
         with np.errstate(all="ignore"):
@@ -181,16 +182,23 @@ def _fuse_on(function: Any, backend: str, strict: bool = True) -> Callable[..., 
     return fuse(function, strict=strict, **options_for(backend))
 
 
-def _needs_xla(fusion: Fusion) -> bool:
-    return any(isinstance(x, XlaOp) for x in fusion.exprs())
+def _needs_xla(jaxpr: Jaxpr) -> bool:
+    """Tell whether an operation has no kernel, in a flat jaxpr or in a body at any depth."""
+    bodies = (body.jaxpr for n in regions_in(jaxpr) for body in flat_bodies(jaxpr.eqns[n]))
+    exprs = import_jaxpr(jaxpr, "program").fusion.exprs()
+    loops = ("scan", "while", "cond")
+    is_needed = any(isinstance(x, XlaOp) and x.label not in loops for x in exprs)
+    return is_needed or any(map(_needs_xla, bodies))
 
 
 def _run_by_hand(
     case: Case, jaxpr: Jaxpr, args: list[Any], launches: list[Launch]
 ) -> list[np.ndarray] | None:
     """Run under a random schedule. Return None if the case has none, or only illegal ones."""
+    if case.has_loops:
+        return None
     fusion = import_jaxpr(jaxpr, "program").fusion
-    if case.strict and _needs_xla(fusion):
+    if case.strict and any(isinstance(x, XlaOp) for x in fusion.exprs()):
         raise RefusedError("an operation has no kernel")
     is_callable = fusion.outputs and not any(isinstance(x, OpaqueOp) for x in fusion.exprs())
     if not (case.schedule and case.schedule[0] in SCHEDULES and is_callable):
@@ -209,12 +217,16 @@ def _run_by_hand(
     return None
 
 
-def _run_fused(case: Case, args: list[Any]) -> list[np.ndarray]:
+def _fused_program(case: Case) -> Callable[..., Any]:
     options = functools.partial(_fuse_on, backend=case.backend, strict=case.strict)
     wrap: Callable[..., Any] = fuse if case.defaults else options
     program = case.function() if case.is_inside else case.function(wrap)
     program = transformed(program, case.inputs, case.transforms)[0]
-    run = _jit_with_donation(case, wrap(program) if case.is_inside else program)
+    return wrap(program) if case.is_inside else program
+
+
+def _run_fused(case: Case, args: list[Any]) -> list[np.ndarray]:
+    run = _jit_with_donation(case, _fused_program(case))
     has_real_threads = not (case.guarded or options_for(case.backend)["interpret"])
     return _run_repeatedly(run, args, RUNS if has_real_threads else 1)
 
@@ -246,15 +258,18 @@ def _to_numpy(results: Any) -> list[np.ndarray]:
     return [np.asarray(result) for result in jax.tree.leaves(results)]
 
 
-def _estimate(case: Case, jaxpr: Jaxpr, args: list[Any]) -> list[Estimate | None]:
+def _estimate(
+    case: Case, jaxpr: Jaxpr, args: list[Any], **special: reference.Rule
+) -> list[Estimate | None]:
+    """Estimate the results of a flat jaxpr, with `special` rules for some primitives."""
     estimate = functools.partial(reference.estimate_results, on_gpu=case.backend != "cpu")
     if not case.strict or case.before or case.after:  # any operation may be XLA's
         ops = enumerate(map(HostOp, jaxpr.eqns))
         places = [n for n, op in ops if (op.combiner or op.name) in reference.RULES]
-        return estimate(jaxpr, args, left_to_xla=set(places))
+        return estimate(jaxpr, args, {*places, *regions_in(jaxpr)}, rules=reference.RULES | special)
     own = functools.partial(_estimate_from_own_kernel, case)
     rules = reference.RULES | dict.fromkeys(reference.FUNCTIONS, own)
-    return estimate(jaxpr, args, rules=rules)
+    return estimate(jaxpr, args, rules=rules | special)
 
 
 def _estimate_with_a_call(case: Case, args: list[Any]) -> list[Estimate | None]:
@@ -264,13 +279,21 @@ def _estimate_with_a_call(case: Case, args: list[Any]) -> list[Estimate | None]:
     return _estimate(case, jaxpr, [*consts, *args])
 
 
-def _allow_looped_result(unrolled: Any, looped: np.ndarray, result: np.ndarray) -> Estimate:
-    """Also allow what a rolled loop's derivative gives: other sums, and -0.0 or NaN by zeros."""
-    if looped.dtype not in FLOATS:
-        return unrolled
-    error = unrolled.error + (looped == 0) * flush_limit(looped.dtype)
-    value = np.where(result == looped, looped, unrolled.value)
-    return within(value, np.where(looped != looped, np.inf, error))
+def _compare_as_derived(
+    case: Case, results: Sequence[Any], plain: Jaxpr, consts: list[Any], args: list[Any]
+) -> Verdict:
+    """Judge the derivative of a loop, whose terms each fused body groups as a `jax.jit` would.
+
+    It must have the bits of the operations that were derived, and be JAX's up to that grouping.
+    """
+    with machine_of(case), gpu_of(case):
+        traced = jax.make_jaxpr(_fused_program(case))(*args)
+    derived, own = reference.flatten_through_fusions(traced)
+    if (verdict := _compare(results, _estimate(case, derived, [*own, *args]))).outcome == WRONG:
+        return verdict
+    regrouped = _estimate(case, plain, [*consts, *args], add_any=reference.regrouped_addition)
+    verdict = _compare(results, regrouped)
+    return verdict._replace(detail=verdict.detail and f"as derived, {verdict.detail}")
 
 
 def _allow_sharded_result(on_one_device: Any, sharded: np.ndarray, result: np.ndarray) -> Estimate:

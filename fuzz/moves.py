@@ -1,9 +1,9 @@
 """The lines that a program may have. A move gives an expression, which JAX may then refuse."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from fuzz.draft import FLOATS, INTEGERS, RAGGED, Draft, Value
+from fuzz.draft import FLOATS, INTEGERS, NOT_FOR_THIS, RAGGED, Draft, Value, draw_weighted
 
 Move = Callable[[Draft, Value], str]
 MOVES: dict[Move, float] = {}  # with its weight
@@ -15,6 +15,13 @@ def move(weight: float) -> Callable[[Move], Move]:
         return function
 
     return register
+
+
+def try_move(draft: Draft, moves: Mapping[Move, float], x: Value) -> Value | None:
+    try:
+        return draft.line(draw_weighted(draft.choose, moves)(draft, x))
+    except NOT_FOR_THIS:
+        return None
 
 
 _FUNCTIONS = """acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erf_inv erfc exp exp exp2
@@ -254,14 +261,14 @@ def _join(d: Draft, x: Value) -> str:
     return f"jnp.concatenate([{', '.join(map(str, d.choose.sample(parts, len(parts))))}], {axis})"
 
 
-_UPDATES = ["set", "set", "set", "add", "add", "subtract", "mul", "min", "max"]
+UPDATES = ["set", "set", "set", "add", "add", "subtract", "mul", "min", "max"]
 
 
 @move(2.5)
 def _update(d: Draft, x: Value) -> str:
     place, source = _two_slices(d, x)
     new = d.literal(x.dtype) if d.chance(0.2) else f"{d.like(x)}[{source}]"
-    return f"{x}.at[{place}].{d.one_of(*_UPDATES)}({new})"
+    return f"{x}.at[{place}].{d.one_of(*UPDATES)}({new})"
 
 
 @move(2)
@@ -294,7 +301,7 @@ def _gather(d: Draft, x: Value) -> str:
 
 @move(1.5)
 def _scatter(d: Draft, x: Value) -> str:
-    how, mode = d.one_of(*_UPDATES), d.one_of("clip", "drop")
+    how, mode = d.one_of(*UPDATES), d.one_of("clip", "drop")
     if x.ndim < 2 or d.chance(0.3):
         at = d.indices((), x.shape[0])
         return f"{x}.at[{at}].{how}({d.like(x, x.shape[1:])}, mode='{mode}')"

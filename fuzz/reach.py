@@ -1,16 +1,24 @@
-"""Tells which parts of Mosaic GPU a program has reached, from the kernels that it was given."""
+"""Tells which parts of Mosaic GPU, and which strategies for loops, a program has reached."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
 
 from fusedsl.backends.mosaic import nodes as extra
 from fusedsl.backends.mosaic.nodes import ThreadKernel
 from fusedsl.backends.mosaic.passes.rings import is_ring
+from fusedsl.driver import build
+from fusedsl.ir.control_flow import RegionOp
+from fusedsl.ir.nodes import ControlFlowOp
 from fusedsl.kernel.nodes import Allocate, Memory, MultiplyAdd, dynamic_in, walk
 from fusedsl.machine.facts import WARPGROUP
+from fusedsl.program.program import Program
 from fuzz.gpus import Launch
 
 Test = Callable[[ThreadKernel], bool]
 SHARED_LAUNCH = "a shared launch"
+XLAS_LOOP = "XLA's own loop"
 
 
 def _has(kind: type) -> Test:
@@ -65,3 +73,24 @@ def parts_reached(launches: Sequence[Launch]) -> frozenset[str]:
     parts = {name for name, test in PARTS.items() if any(map(test, kernels))}
     is_shared = any(len(members) > 1 for members in launches)
     return frozenset(parts | {SHARED_LAUNCH} if is_shared else parts)
+
+
+@contextmanager
+def watching_loops() -> Iterator[set[str]]:
+    """Yield a set that grows by the strategy of each loop or branch that is compiled."""
+    strategies: set[str] = set()
+    program_for = build.program_for
+
+    def watched(*request: Any) -> Program:
+        strategies.update(_strategies_in(program := program_for(*request)))
+        return program
+
+    with mock.patch.object(build, "program_for", watched):
+        yield strategies
+
+
+def _strategies_in(program: Program) -> Iterator[str]:
+    yield from (XLAS_LOOP for call in program.calls if isinstance(call, ControlFlowOp))
+    for kernel in (member for call in program.kernel_calls for member in call.members):
+        if any(isinstance(expr, RegionOp) for expr in kernel.fusion.exprs()):
+            yield kernel.report.scheduler

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 
-from fuzz.cases import Case, Input, names_in, target_of
+from fuzz.cases import INDENT, Case, Input, define, depth_of, names_in, targets_of
+from fuzz.transforms import BATCHES
 
-MOST_TRIES = 150
+MOST_TRIES = 250
 
 
 def shrink(case: Case, fails: Callable[[Case], bool]) -> Case:
@@ -31,10 +33,12 @@ def _smaller_cases(case: Case) -> Iterator[Case]:
     yield from (replace(case, is_inside=False), replace(case, card="H100"))
     yield from (replace(case, machine={}), replace(case, guarded=False, sharded=False))
     yield from (replace(case, before=()), replace(case, after=()), replace(case, donated=()))
-    yield from (replace(case, outputs=[target_of(line)]) for line in case.lines)
+    outermost = (name for line in case.lines if not depth_of(line) for name in targets_of(line))
+    yield from (replace(case, outputs=[name]) for name in outermost)
     yield from (replace(case, outputs=rest) for rest in _all_but_one(case.outputs) if rest)
     yield from _with_fewer_lines(case)
     yield from (replace(case, transforms=tuple(rest)) for rest in _all_but_one(case.transforms))
+    yield from _with_smaller_batches(case)
     for extent in sorted({n for given in case.inputs for n in given.shape if n > 2}, reverse=True):
         yield from (
             _replace_extent(case, extent, new)
@@ -49,23 +53,44 @@ def _all_but_one(items: Sequence) -> list[list]:
     return [[*items[:place], *items[place + 1 :]] for place in range(len(items))]
 
 
-def _with_fewer_lines(case: Case) -> Iterator[Case]:
-    """Yield cases without one line, whose result becomes an input or one of its operands."""
-    names = [target_of(line) for line in case.lines]
+def _with_smaller_batches(case: Case) -> Iterator[Case]:
+    for place, name in enumerate(case.transforms):
+        before, after = case.transforms[:place], case.transforms[place + 1 :]
+        sizes = (n for n in BATCHES if name.startswith("vmap ") and n < int(name.split()[1]))
+        yield from (replace(case, transforms=(*before, f"vmap {n}", *after)) for n in sizes)
+
+
+def _types_in(case: Case) -> dict[str, Any]:
+    """Trace the program for the type of each value that a line assigns, also in a body."""
+    types: dict[str, Any] = {}
+    lines = []
+    for line in case.lines:
+        indent = INDENT * depth_of(line)
+        lines += [line, *(f"{indent}types['{x}'] = jax.typeof({x})" for x in targets_of(line))]
+    program = define([given.name for given in case.inputs], lines, [], types=types)
     with jax.enable_x64(case.x64):
-        shapes = (jax.ShapeDtypeStruct(given.shape, given.dtype) for given in case.inputs)
-        types = jax.eval_shape(replace(case, outputs=names).function(), *shapes)
+        jax.eval_shape(program, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in case.inputs))
+    return types
+
+
+def _with_fewer_lines(case: Case) -> Iterator[Case]:
+    """Yield cases without one line, whose results become inputs, or one of its operands."""
+    types = _types_in(case)
     kinds = dict.fromkeys(x.kind for x in case.inputs if not x.kind.startswith("below"))
-    for place in reversed(range(len(names))):
-        name, before, after = names[place], case.lines[:place], case.lines[place + 1 :]
-        if name in case.outputs and not after:
+    # Without a loop there is far less left to try.
+    is_plain = [not line.lstrip().startswith("[") for line in case.lines]
+    for place in sorted(range(len(case.lines)), key=lambda n: (is_plain[n], -n)):
+        names = targets_of(case.lines[place])
+        before, after = case.lines[:place], case.lines[place + 1 :]
+        if not names or not types.keys() >= {*names} or (names[0] in case.outputs and not after):
             continue
-        for kind in [*list(kinds)[:1], "extreme"]:
-            given = Input(name, types[place].shape, str(types[place].dtype), kind)
-            yield replace(case, inputs=[*case.inputs, given], lines=[*before, *after])
-        for operand in names_in(case.lines[place])[1:]:
-            renamed = [re.sub(rf"\b{name}\b", operand, line) for line in after]
-            outputs = [operand if output == name else output for output in case.outputs]
+        for kind in [*list(kinds)[:1], *["extreme"] * (not case.has_loops)]:
+            given = [Input(x, types[x].shape, str(types[x].dtype), kind) for x in names]
+            if not any(x.dtype.startswith("key") for x in given):
+                yield replace(case, inputs=[*case.inputs, *given], lines=[*before, *after])
+        for operand in names_in(case.lines[place])[1:] if len(names) == 1 else ():
+            renamed = [re.sub(rf"\b{names[0]}\b", operand, line) for line in after]
+            outputs = [operand if output in names else output for output in case.outputs]
             yield replace(case, lines=[*before, *renamed], outputs=outputs)
 
 
@@ -78,8 +103,14 @@ def _replace_extent(case: Case, old: int, new: int) -> Case:
 
 def _without_dead_lines(case: Case) -> Case:
     live, lines = set(case.outputs), list[str]()
-    for line in reversed(case.lines):
-        if target_of(line) in live:
+    for place, line in reversed(list(enumerate(case.lines))):
+        if not live.isdisjoint(targets_of(line) or [_function_of(case.lines[: place + 1])]):
             live.update(names_in(line))
             lines.insert(0, line)
     return replace(case, inputs=[x for x in case.inputs if x.name in live], lines=lines)
+
+
+def _function_of(lines: Sequence[str]) -> str:
+    """Name the function whose `def` or `return` is the last of these lines."""
+    depth = depth_of(lines[-1]) - lines[-1].lstrip().startswith("return")
+    return next(names_in(line)[0] for line in reversed(lines) if depth_of(line) == depth)

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ import jax.numpy as jnp
 from fuzz.cases import Function, Input
 
 Transformed = tuple[Function, Sequence[Input]]
+
+BATCHES = (1, 2, 5, 16, 37, 100)  # that a name may ask for, as in "vmap 37"
 
 
 def transformed(function: Function, inputs: Sequence[Input], names: Sequence[str]) -> Transformed:
@@ -59,9 +62,9 @@ def _jvp(function: Function, inputs: Sequence[Input]) -> Transformed:
     return pushed_forward, [*inputs, *_like(inputs)]
 
 
-def _vmap(function: Function, inputs: Sequence[Input]) -> Transformed:
+def _vmap(function: Function, inputs: Sequence[Input], size: int = 0) -> Transformed:
     """Batch the inputs. Each one's seed picks its axis, so dropping another changes nothing."""
-    size = random.Random(inputs[0].seed).choice([1, 2, 3, 3, 5, 8, 17]) if inputs else 2
+    size = size or (random.Random(inputs[0].seed).choice([1, 2, 3, 3, 5, 8, 17]) if inputs else 2)
     draws = [random.Random(x.seed).choice([0, 0, len(x.shape), 1, None]) for x in inputs]
     axes = [None if a is None else min(a, len(x.shape)) for a, x in zip(draws, inputs, strict=True)]
     batched = [
@@ -76,5 +79,6 @@ TRANSFORMS: dict[str, Callable[[Function, Sequence[Input]], Transformed]] = {
     "value_and_grad": lambda function, inputs: _grad(function, inputs, keeps_results=True),
     "jvp": _jvp,
     "vmap": _vmap,
+    **{f"vmap {size}": partial(_vmap, size=size) for size in BATCHES},
     "checkpoint": lambda function, inputs: (jax.checkpoint(function), inputs),
 }

@@ -37,6 +37,10 @@ class Evaluator:
         """Return the results of an equation that is no call, loop or branch."""
         return HostOp(eqn).results(*operands, in_float64=self.in_float64)
 
+    def run_body(self, eqn: JaxprEqn, body: Any, args: Sequence[Any]) -> list[Any]:
+        """Run one of the bodies of a call, a loop or a branch."""
+        return self.run(body, args)
+
     def run(self, closed: Any, args: Sequence[Any]) -> list[Any]:
         jaxpr, consts = open_jaxpr(closed)
         given = [*(self.wrap(to_host(x)) for x in consts), *args]
@@ -60,11 +64,11 @@ class Evaluator:
         if _has_unknown(operands):
             return None
         if (body := called_jaxpr(eqn)) is not None:
-            return self.run(body, operands)
+            return self.run_body(eqn, body, operands)
         match builtin_name(eqn):
             case "cond":
                 index, branches = self.decide(operands[0]), eqn.params["branches"]
-                return None if index is None else self.run(branches[index], operands[1:])
+                return None if index is None else self.run_body(eqn, branches[index], operands[1:])
             case "while":
                 return self._run_while(eqn, operands)
             case "scan":
@@ -75,12 +79,12 @@ class Evaluator:
         split, start = eqn.params["cond_nconsts"], carries_of(eqn).start
         carries = operands[start:]
         while True:
-            [test] = self.run(eqn.params["cond_jaxpr"], operands[:split] + carries)
+            [test] = self.run_body(eqn, eqn.params["cond_jaxpr"], operands[:split] + carries)
             if test is None or (is_running := self.decide(test)) is None:
                 return None
             if not is_running.any():
                 return carries
-            results = self.run(eqn.params["body_jaxpr"], operands[split:start] + carries)
+            results = self.run_body(eqn, eqn.params["body_jaxpr"], operands[split:start] + carries)
             if _has_unknown(results):
                 return None
             carries = jax.tree.map(partial(_update_where, is_running), results, carries)
@@ -95,7 +99,7 @@ class Evaluator:
         ys = {}
         for step in reversed(steps) if eqn.params["reverse"] else steps:
             slices = jax.tree.map(itemgetter((step, ...)), xs)
-            results = self.run(eqn.params["jaxpr"], consts + carries + slices)
+            results = self.run_body(eqn, eqn.params["jaxpr"], consts + carries + slices)
             if _has_unknown(results):
                 return None
             carries, ys[step] = results[: len(at)], results[len(at) :]

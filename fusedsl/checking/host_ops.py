@@ -9,11 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn
 
+from fusedsl.checking import numpy_indexing
 from fusedsl.checking.estimates import as_f64, same_bits
 from fusedsl.ir import dtypes
-from fusedsl.ir.dtypes import ALL, F64, FLOATS, I64, U64, DType
+from fusedsl.ir.dtypes import ALL, BOOL, F64, FLOATS, I32, I64, U64, DType
 from fusedsl_primitives import bind, is_elementwise, open_jaxpr, variables
 from fusedsl_primitives.builtin import builtin_name
 from fusedsl_primitives.sites import without_mesh
@@ -65,6 +67,19 @@ def _extremum(pick: Callable[..., Any], sign: int, x: Any, axes: Any, **_: Any) 
     return np.where(best == 0, np.where(has_best_zero, sign, -sign) * 0.0, best).astype(x.dtype)
 
 
+def _dot_general(x: Any, y: Any, dimension_numbers: Any, **_: Any) -> Any:
+    summed, batch = dimension_numbers
+    left, right = list(range(x.ndim)), list(range(x.ndim, x.ndim + y.ndim))
+    for a, b in zip((*summed[0], *batch[0]), (*summed[1], *batch[1]), strict=True):
+        right[b] = a
+    free = [a for a in (*left, *right) if (a in left) != (a in right)]
+    return np.einsum(x, left, y, right, [*batch[0], *free], optimize=x.size + y.size > SHORT_CHUNK)
+
+
+def _arg_extremum(pick: Callable[..., Any], x: Any, axes: Any, index_dtype: DType) -> Any:
+    return np.asarray(pick(as_f64(x) if x.dtype in FLOATS else x, *axes), index_dtype)
+
+
 # Nothing about these is particular to JAX, and NumPy has nothing to compile.
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
@@ -83,6 +98,26 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "squeeze": lambda x, dimensions: np.squeeze(x, dimensions),
     "transpose": lambda x, permutation: x.transpose(permutation),
     "unstack": lambda x, axis: list(np.moveaxis(x, axis, 0)),
+}
+# These have JAX's bits where no number is subnormal, which XLA takes for zero.
+_UNLESS_SUBNORMAL: dict[str, Callable[..., Any]] = {
+    "argmax": partial(_arg_extremum, np.argmax),
+    "argmin": partial(_arg_extremum, np.argmin),
+}
+# These have them where the order of a sum is of no account: in integers, or as a bound in float64.
+_IN_ANY_ORDER: dict[str, Callable[..., Any]] = {
+    "dot_general": _dot_general,
+    "reduce_sum": lambda x, axes, **_: x.sum(axes, x.dtype, initial=0),
+}
+# These have them for indices of int32. Some versions of JAX wrap those of other types around.
+_AT_INDICES: dict[str, tuple[Callable[..., Any], slice]] = {
+    "dynamic_slice": (numpy_indexing.dynamic_slice, slice(1, None)),
+    "dynamic_update_slice": (numpy_indexing.dynamic_update_slice, slice(2, None)),
+    "gather": (numpy_indexing.gather, slice(1, 2)),
+}
+_SCATTERS: dict[str, Callable[..., Any] | None] = {
+    "scatter": None,
+    **{f"scatter-{name}": getattr(lax, name) for name in ("add", "sub", "mul", "min", "max")},
 }
 # For each extremum that XLA computes, the value that beats all others.
 _WINNERS = dict.fromkeys(("by max", "cummax", "reduce_window_max"), np.inf)
@@ -120,17 +155,54 @@ class HostOp:
                 params["precision"] = None
         avals: list[Any] = [var.aval for var in self.eqn.outvars]
         types = [x.dtype for x in (*operands, *avals)]
-        if self.name in _IN_NUMPY and all(dtype in ALL for dtype in types):
-            results = _IN_NUMPY[self.name](*operands, **params)
+        has_our_types = all(dtype in ALL for dtype in types)
+        if has_our_types and (function := self._in_numpy(operands, in_float64)):
+            with np.errstate(all="ignore"):
+                results = function(*operands, **params)
             return list(map(np.asarray, results if isinstance(results, list) else [results]))
         needs_x64 = in_float64 or any(dtype in (F64, I64, U64, np.complex128) for dtype in types)
         with jax.enable_x64(needs_x64 or jax.enable_x64.value):
-            if all(dtype in ALL for dtype in types) and self._is_chunkable(operands, in_float64):
+            if has_our_types and (written := self.distinct_updates(*operands)):
+                return [self._scatter(operands[0], *written)]
+            if has_our_types and self._is_chunkable(operands, in_float64):
                 return [map_in_chunks(lambda *chunks: self._bind(chunks, params)[0], operands)]
             results = self._bind(operands, params)
             if (best := _WINNERS.get(self.combiner or self.name)) and self.result.dtype in FLOATS:
                 return [self._restore_nans_and_signs(results[0], operands, params, best)]
         return results
+
+    def _in_numpy(self, operands: Sequence[Any], in_float64: bool) -> Callable[..., Any] | None:
+        """Return a function of NumPy's that gives JAX's result for these operands."""
+        name = self.name
+        if name in _AT_INDICES:
+            function, indices = _AT_INDICES[name]
+            return function if _is_plain_access(operands[0], operands[indices]) else None
+        if name in _UNLESS_SUBNORMAL:
+            return None if _has_subnormal(operands[0]) else _UNLESS_SUBNORMAL[name]
+        if name in _IN_ANY_ORDER:
+            return _IN_ANY_ORDER[name] if self._has_any_order(operands, in_float64) else None
+        return _IN_NUMPY.get(name)
+
+    def _has_any_order(self, operands: Sequence[Any], in_float64: bool) -> bool:
+        """Tell whether NumPy may take a sum. XLA adds no 0.0 to a lone term, and so keeps -0.0."""
+        params, dtype = self.eqn.params, self.result.dtype
+        axes = params["axes"] if "axes" in params else params["dimension_numbers"][0][0]
+        wanted = F64 if in_float64 and dtype in FLOATS else dtype
+        is_alike = all(x.dtype == wanted and x.ndim < 16 for x in operands)  # for einsum's letters
+        has_terms = math.prod(operands[0].shape[axis] for axis in axes) > 1
+        return is_alike and has_terms and (in_float64 if dtype in FLOATS else dtype != BOOL)
+
+    def distinct_updates(self, *operands: Any) -> tuple[Any, Any] | None:
+        """Return the flat places and the updates of a scatter, if it is known that none collide."""
+        if self.name not in _SCATTERS or not _is_plain_access(operands[0], operands[1:2]):
+            return None
+        return numpy_indexing.scattered(*operands, **self.eqn.params)
+
+    def _scatter(self, x: Any, places: Any, updates: Any) -> np.ndarray:
+        result = np.array(x).reshape(-1)
+        combine = _SCATTERS[self.name]
+        result[places] = map_in_chunks(combine, [result[places], updates]) if combine else updates
+        return result.reshape(x.shape)
 
     def _is_chunkable(self, operands: Sequence[Any], in_float64: bool) -> bool:
         """Tell whether the equation gives each element the same bits in an array of any shape."""
@@ -176,6 +248,14 @@ def to_host(value: Any) -> Any:
 
 def _is_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
+
+
+def _is_plain_access(x: Any, indices: Sequence[Any]) -> bool:
+    return bool(x.ndim and x.size) and x.dtype != BOOL and all(i.dtype == I32 for i in indices)
+
+
+def _has_subnormal(x: Any) -> bool:
+    return x.dtype in FLOATS and bool(np.any((x != 0) & (np.abs(x) < jnp.finfo(x.dtype).tiny)))
 
 
 def map_in_chunks(function: Callable[..., Any], operands: Sequence[np.ndarray]) -> np.ndarray:

@@ -7,28 +7,32 @@ that a rounding could turn either way raises no alarm, and one that it could not
 
 import itertools
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn
 from jax.lax import Precision
 
 from fusedsl.checking import factorizations
 from fusedsl.checking.estimates import Estimate, as_f64, exactly, flush_limit, widest_gap, within
 from fusedsl.checking.evaluator import Evaluator
 from fusedsl.checking.host_ops import PLACEMENTS, HostOp, to_host
+from fusedsl.checking.liberties import UNDERFLOWING, accumulations, rewritable_equations
 from fusedsl.frontend.linalg import LARGEST_ORDER
 from fusedsl.ir.dtypes import ALL, BF16, F16, F32, F64, FLOATS, HALVES, I32, DType, widened
-from fusedsl_primitives import is_structural, variables
+from fusedsl_primitives import is_structural, open_jaxpr
+from fusedsl_primitives.builtin import builtin_name
+from fusedsl_primitives.inlining import flatten_to_operands
 
 Rule = Callable[[HostOp, Sequence[Estimate]], list[Estimate]]
 
 # Errors in units of the type's epsilon. In float64 the reference is XLA's own function.
 FUNCTION_ERRORS = {BF16: 2, F16: 2, F32: 5, F64: 4096}
 SUM_ERROR = 16  # of the sum of the terms' sizes
+REGROUPING_ERROR = 4  # of the sizes of an addition's operands
 _TF32_OVERFLOW = (2 - 2**-11) * 2.0**127  # from here on, a float32 rounds to an infinity
 
 # The operands that are indices. They must be known exactly.
@@ -42,8 +46,6 @@ _INDEX_OPERANDS = {
 _STEEP = {"div": [1], "integer_pow": [0], "pow": [0], "rem": [0, 1], "atan2": [0, 1]}
 _USER_CODE = ("", "custom_partitioning", "ffi_call", "pallas_call", "pure_callback")
 _PERIODIC = ("sin", "cos", "tan")
-_UNDERFLOWING = ("mul", "div", "square", "convert_element_type")
-_SUMS = ("add", "add_any", "sub")
 
 
 @np.errstate(all="ignore")
@@ -56,19 +58,44 @@ def estimate_results(
 ) -> list[Estimate | None]:
     """Return what each result of a flat `jaxpr` may be. `left_to_xla` numbers equations.
 
-    A result is None if it depends on an effect, or on a branch that a rounding could turn.
+    The bodies of a loop or a branch are in kernels unless its own number is among those. A result
+    is None if it depends on an effect, or on a branch that a rounding could turn.
     """
-    exact = {*range(len(jaxpr.eqns))} - _rewritable_equations(jaxpr)
-    in_kernels = {id(jaxpr.eqns[n]) for n in exact if n not in left_to_xla}
-    estimator = _Estimator(in_kernels, on_gpu, rules or RULES)
+    estimator = _Estimator(_exact_equations(jaxpr, left_to_xla), on_gpu, rules or RULES)
     return estimator.run(jaxpr, [exactly(to_host(arg)) for arg in args])
+
+
+def flatten_through_fusions(closed: Any) -> tuple[Jaxpr, list[Any]]:
+    """Flatten a jaxpr, and also the fusions in it that have the options of the first."""
+    fusions = (eqn for eqn in open_jaxpr(closed)[0].eqns if builtin_name(eqn) == "fusion")
+    return flatten_to_operands(closed, next((eqn.params["compiler"] for eqn in fusions), None))
+
+
+def _exact_equations(jaxpr: Jaxpr, left_to_xla: Container[int] = ()) -> set[int]:
+    """Return the ids of the equations that must round as they are written."""
+    exact = {*range(len(jaxpr.eqns))} - rewritable_equations(jaxpr)
+    return {id(jaxpr.eqns[n]) for n in exact if n not in left_to_xla}
 
 
 @dataclass
 class _Estimator(Evaluator):
-    in_kernels: set[int]  # the ids of equations; any in the body of a loop may be XLA's
+    in_kernels: set[int]  # the ids of equations
     on_gpu: bool
     rules: Mapping[str, Rule]
+    regrouped: set[int] = field(default_factory=set)  # the ids of additions
+    # A flat copy of a body for each equation that has it, so that an id tells where it stands.
+    bodies: dict[tuple[int, int], tuple[Jaxpr, list[Estimate]]] = field(default_factory=dict)
+
+    def run_body(self, eqn: JaxprEqn, body: Any, args: Sequence[Estimate]) -> list[Any]:
+        if (key := (id(eqn), id(body))) not in self.bodies:
+            flat, consts = flatten_through_fusions(body)
+            self.bodies[key] = flat, [exactly(to_host(x)) for x in consts]
+            if id(eqn) in self.in_kernels:
+                self.in_kernels |= _exact_equations(flat)
+            if builtin_name(eqn) == "scan" or body is eqn.params.get("body_jaxpr"):
+                self.regrouped.update(map(id, accumulations(eqn, flat)))
+        flat, consts = self.bodies[key]
+        return self.run(flat, [*consts, *args])
 
     def wrap(self, array: Any) -> Estimate:
         return exactly(array)
@@ -84,33 +111,9 @@ class _Estimator(Evaluator):
         has_our_types = all(x.aval.dtype in ALL for x in (*eqn.invars, *eqn.outvars))  # type: ignore[attr-defined]
         may_use_rule = has_our_types and all(x.is_exact for x in operands[indices])
         rule = self.rules.get(op.combiner or op.name, _black_box) if may_use_rule else _black_box
+        rule = regrouped_addition if may_use_rule and id(eqn) in self.regrouped else rule
         operands[indices] = map(_clip_index, operands[indices])
         return rule(op, operands)
-
-
-def _rewritable_equations(jaxpr: Jaxpr) -> set[int]:
-    """Number the equations that a one-pass form, such as online softmax, may round otherwise."""
-    summed: set[Var] = set()
-    for eqn in reversed(jaxpr.eqns):
-        if eqn.primitive.name in ("reduce_sum", "dot_general") or summed & {*eqn.outvars}:
-            summed.update(variables(eqn.invars))
-    terms = summed & _dependents(jaxpr, "reduce_max", "reduce_min")  # are kept in float32
-    factored = _dependents(jaxpr, "dot_general") & _dependents(jaxpr, "reduce_sum")
-
-    def is_rewritable(name: str, result: Any) -> bool:
-        is_term = name in (*_SUMS, *_UNDERFLOWING) and result in terms
-        return (is_term and result.aval.dtype in HALVES) or (name in _SUMS and result in factored)
-
-    eqns = ((n, eqn.primitive.name, x) for n, eqn in enumerate(jaxpr.eqns) for x in eqn.outvars)
-    return {n for n, name, result in eqns if is_rewritable(name, result)}
-
-
-def _dependents(jaxpr: Jaxpr, *names: str) -> set[Var]:
-    found: set[Var] = set()
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name in names or found & {*variables(eqn.invars)}:
-            found.update(eqn.outvars)
-    return found
 
 
 def _may_use_tf32(eqn: JaxprEqn) -> bool:
@@ -210,12 +213,23 @@ def _correctly_rounded(op: HostOp, operands: Sequence[Estimate]) -> list[Estimat
     """Estimate an elementwise operation that has one right answer for each set of operands."""
     value = op(*np.broadcast_arrays(*_values(operands)))  # so that a division is a true one
     error = _propagated_error(op, op, value, operands)
-    if value.dtype in FLOATS and op.name in _UNDERFLOWING:
+    if value.dtype in FLOATS and op.name in UNDERFLOWING:
         nonzero = np.broadcast_arrays(*(_size(x.value) > 0 for x in operands))
         error = error + ((value == 0) & np.all(nonzero, axis=0)) * flush_limit(value.dtype)
     if value.dtype in FLOATS and op.in_xla:
         error = error + _epsilon(value.dtype) * _size(value) + (value == 0) * flush_limit(F32)
     return [within(value, error)]
+
+
+def regrouped_addition(op: HostOp, operands: Sequence[Estimate]) -> list[Estimate]:
+    """Estimate one of several additions whose terms may be grouped in any way."""
+    [(value, error)] = _correctly_rounded(op, operands)
+    if value.dtype not in FLOATS:
+        return [Estimate(value, error)]
+    limits, most = jnp.finfo(value.dtype), sum(_size(x.value) + x.error for x in operands)
+    slack = REGROUPING_ERROR * float(limits.eps) * most + float(limits.tiny)
+    error = error + np.where(np.isfinite(as_f64(value)), slack, 0)
+    return [within(value, np.where(most < float(limits.max) / 2, error, np.inf))]
 
 
 def _bitcast(op: HostOp, operands: Sequence[Estimate]) -> list[Estimate]:
@@ -317,6 +331,16 @@ def _sum(op: HostOp, operands: Sequence[Estimate], roundings: int = SUM_ERROR) -
     return [within(exact.astype(dtype), np.where(is_safe, error, np.inf))]
 
 
+def _adding_scatter(op: HostOp, operands: Sequence[Estimate]) -> list[Estimate]:
+    """Estimate a scatter that adds. Where no two updates collide, each is one addition."""
+    if op.in_xla or not op.distinct_updates(*_values(operands)):
+        return _sum(op, operands)
+    value = op(*_values(operands))
+    corners = itertools.product(*([x.value] if x.is_exact else x.bounds() for x in operands))
+    is_exact = all(x.is_exact for x in operands)
+    return [within(value, widest_gap(value, [] if is_exact else itertools.starmap(op, corners)))]
+
+
 def _convolution(op: HostOp, operands: Sequence[Estimate]) -> list[Estimate]:
     """Estimate a convolution. For some shapes XLA multiplies padding by an infinite weight."""
     [(value, error)] = _sum(op, operands)
@@ -366,7 +390,8 @@ _PRIMITIVES_BY_RULE: dict[Rule, str] = {
         select_and_gather_add slice split squeeze stack stage stop_gradient tile transpose
         unstack""",
     _sum: """cumsum dot_general fmuladd reduce_sum reduce_window_sum
-        scatter-add scatter-mul scatter-sub select_and_scatter_add""",
+        scatter-mul select_and_scatter_add""",
+    _adding_scatter: "scatter-add scatter-sub",
     partial(_sum, roundings=4 * SUM_ERROR): "polynomial",
     _extremum: "cummax cummin reduce_max reduce_min reduce_window_max reduce_window_min",
     _prod: "cumprod reduce_prod",

@@ -76,3 +76,34 @@ def test_float64_reaches_into_loops_and_past_casts():
         return lax.while_loop(lambda y: y[0] < x * 4, step, (0, x))[1]
 
     assert in_float64(creep, np.ones((), np.float32)) == [1 + 4 * 2.0**-40]
+
+
+WILD = np.array([-9, -1, 0, 2, 5, 6, 7, 2**31 - 1], np.int32)
+ACCESSES = {
+    "slice": lambda x, i, _: lax.dynamic_slice(x, (i, i // 2), (3, 30)),
+    "update": lambda x, i, _: lax.dynamic_update_slice(x, -x[:3, 5:], (i, i // 2)),
+    "column": lambda x, i, mode: x.at[:, 5 * i].get(mode=mode),
+    "elements": lambda x, i, mode: x.at[jnp.array([[i], [1]]), jnp.arange(3) * i].get(mode=mode),
+    "set": lambda x, i, mode: x.at[i, 2:].set(x[0, :-2], mode=mode),
+    "add": lambda x, i, mode: x.at[:, i].add(x[:, 0], mode=mode),
+    "max": lambda x, i, mode: x.at[i].max(x[0, ::-1], mode=mode),
+    "collisions": lambda x, i, mode: x.at[jnp.array([i, 2, 6])].mul(x[:3], mode=mode),
+    "argmax": lambda x, *_: (x.argmax(0), x.argmin(1)),
+}
+
+
+@pytest.mark.parametrize("name", ACCESSES)
+@pytest.mark.parametrize(("mode", "axis"), [("clip", None), ("drop", 1)])
+def test_what_it_does_in_numpy_has_the_bits_of_eager_jax(name, mode, axis):
+    fn = jax.vmap(lambda x, i: ACCESSES[name](x, i, mode), (axis, 0))
+    shape = (7, 33) if axis is None else (7, len(WILD), 33)
+    x = np.random.default_rng(0).choice(SPECIAL[[0, 1, 4, 5, 6, 7, 8, 9]], shape)
+    assert_same_bits(op_by_op(fn, x, WILD), eagerly(fn, x, WILD))
+
+
+def test_a_matmul_in_float64_has_the_axes_of_jaxs():
+    def product(x, y):
+        return lax.dot_general(x, y, (((3, 0), (1, 2)), ((2,), (3,))))
+
+    args = np.round(random((2, 3, 4, 5))), np.round(random((6, 5, 2, 4)))
+    np.testing.assert_array_equal(*in_float64(product, *args), product(*args))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from fusedsl.checking.estimates import difference
+from fusedsl.checking.estimates import Estimate, difference
 from fusedsl.checking.reference import estimate_results
 from fusedsl_primitives.inlining import flatten_to_operands
 from tests.helpers.checking import op_by_op, random
@@ -100,13 +100,49 @@ def test_xla_may_skip_a_rounding():
     assert difference(contracted, allowed(residue, X, left_to_xla=range(3))) is None
 
 
-def test_an_error_is_carried_through_a_scan():
-    def running_sum(x):
-        return lax.scan(lambda total, row: (total + row,) * 2, jnp.zeros(33), abs(x))[1]
+def running_sum(x):
+    return lax.scan(lambda total, row: (total + row,) * 2, jnp.zeros(33), abs(x))[1]
 
-    expected, jaxs = allowed(running_sum, X), op_by_op(running_sum, X)
-    assert difference(jaxs, expected) is None
+
+def test_an_error_is_carried_through_a_scan_that_xla_runs():
+    expected, jaxs = allowed(running_sum, X, left_to_xla=range(3)), op_by_op(running_sum, X)
+    assert difference(moved(jaxs, 1), expected) is None
     assert f"{X.size} of {X.size} elements" in difference(moved(jaxs, 64), expected)
+
+
+def test_the_bodies_of_loops_in_kernels_are_exact_at_any_depth():
+    def nested(x):
+        branch = lambda i, x: lax.cond(i % 2, running_sum, jax.nn.relu, x.at[i].add(x[0]))  # noqa: E731
+        return lax.while_loop(lambda x: x.max() < 1e4, lambda x: lax.fori_loop(0, 3, branch, x), x)
+
+    assert allowed(nested, X).is_exact
+
+
+@pytest.mark.parametrize(
+    ("step", "is_regrouped"),
+    [
+        (lambda total, row: (total + row.sum(), row), True),
+        (lambda total, row: (total - row @ row + row[0], row), True),
+        (lambda total, row: (total + row.sum(), total), False),
+        (lambda total, row: (total + row.sum(), 2 * total), False),
+        (lambda total, row: (total + row.max(), row), False),
+    ],
+)
+def test_only_a_carry_that_just_accumulates_sums_may_be_regrouped(step, is_regrouped):
+    """Each step's term is lost beside the first carry, but all of them together are not."""
+    first, rows = np.float32(2**24), np.full((40, 2), 0.125, np.float32)
+    both = allowed(lambda x: jnp.append(*lax.scan(step, first, x)), rows)
+    expected = Estimate(both.value[0], both.error[0])
+    assert (difference(first + 10, expected) is None) == is_regrouped
+    assert difference(first + 1000, expected)
+
+
+def test_a_scatter_that_adds_is_exact_unless_its_updates_collide():
+    def add_rows(x, at):
+        return x.at[at].add(x[:2])
+
+    assert allowed(add_rows, X, np.array([3, 4], np.int32)).is_exact
+    assert not allowed(add_rows, X, np.array([3, 3], np.int32)).is_exact
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The parts of `python -m fuzz`. `.ci/run` runs the command itself."""
 
 import os
+import re
 from contextlib import closing
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from fusedsl.ir import dtypes
 from fusedsl.machine.facts import Target
 from fusedsl_primitives import flatten
 from fuzz import guarded, planted
-from fuzz.cases import Case, Input
+from fuzz.cases import Case, Input, depth_of
 from fuzz.generator import generate
 from fuzz.gpus import has_card
 from fuzz.judge import CRASHED, INVALID, PASSED, RAISED, REFUSED, TRIVIAL, WRONG, judge
@@ -63,6 +64,7 @@ def test_programs_have_every_operation_type_and_degenerate_shape():
 def test_a_seed_gives_one_case_which_prints_as_python():
     for seed in range(10):
         assert eval(repr(generate(seed))) == generate(seed)
+        assert eval(repr(generate(seed, loops=True))) == generate(seed, loops=True)
     assert generate(1) != generate(2)
 
 
@@ -82,6 +84,48 @@ def test_a_failure_shrinks_to_the_lines_that_matter():
     small = shrink(case, fails)
     assert (small.lines, small.transforms) == (["v4 = lax.sin(v3)"], ())
     assert small.machine == {"processors": 3} and small.inputs[0].shape == (2, 2)
+
+
+def test_programs_with_loops_have_each_kind_at_each_depth():
+    cases = [generate(seed, loops=True) for seed in range(150)]
+    calls = [(re.search(r"lax\.(\w+)\((?:lambda|.*v\d)", x), x) for c in cases for x in c.lines]
+    found = {(call[1], depth_of(line)) for call, line in calls if call}
+    kinds = ("scan", "fori_loop", "while_loop", "cond", "switch")
+    assert all(case.has_loops for case in cases)
+    assert found >= {(kind, depth) for kind in kinds for depth in range(2)} | {("scan", 2)}
+
+
+def test_a_failure_shrinks_inside_a_body():
+    case = Case(
+        [Input("v0", (5, 3), "float32", "normal")],
+        [
+            "def v6(v1, v2):",
+            "    v3 = v2 * v2",
+            "    v4 = lax.sin(v3)",
+            "    v5 = v4 + v2",
+            "    return [v5]",
+            "[v7] = lax.fori_loop(0, 4, lambda i, c: v6(i, *c), [v0])",
+            "[v8] = lax.fori_loop(0, 2, lambda i, c: c, [v7])",
+        ],
+        ["v8"],
+        transforms=("vmap 37",),
+    )
+
+    def fails(case):
+        return case.transforms and "sin" in "".join(map(str, equations_of(case)))
+
+    small = shrink(case, fails)
+    assert [line.strip()[:4] for line in small.lines] == ["def ", "v4 =", "retu", "[v7]"]
+    assert small.transforms == ("vmap 1",)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_the_gradient_of_a_loop_is_judged_by_its_bits(is_inside):
+    step = "lambda _, c: jax.nn.silu(c) * w + c * w"
+    inputs = [Input("x", (16, 5), "float32", "normal"), Input("w", (16, 5), "float32", "normal", 1)]
+    case = Case(inputs, [f"y = lax.fori_loop(0, 3, {step}, x)"], ["y"], transforms=("grad",))
+    verdict = judge(replace(case, is_inside=is_inside))
+    assert verdict.outcome == PASSED and verdict.checked > 0.95
 
 
 @pytest.mark.parametrize("name", planted.FAULTS)
