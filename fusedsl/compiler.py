@@ -7,21 +7,25 @@ under `falls_back_to_xla` raises goes to `driver/recovery/`, which lets XLA run 
 from dataclasses import replace
 from functools import lru_cache
 
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from fusedsl.frontend.importer import import_jaxpr
 from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.identity import structure
 from fusedsl.jaxpr.centring import centre_cotangents
 from fusedsl.jaxpr.residuals import find_tiled
 from fusedsl.kernel.lowering.lower import Lowered, lower
+from fusedsl.kernel.sequential.lower import lower_loops
+from fusedsl.loops.groups import Group, first_region, group_around
+from fusedsl.loops.rewrites import prepare_regions
 from fusedsl.passes.pipeline import optimize, run_user_passes
 from fusedsl.passes.short_sums import sums_to_unroll
 from fusedsl.program.double_buffering import double_buffer_loops
 from fusedsl.program.horizontal import fuse_horizontally
 from fusedsl.program.job import Job, falls_back_to_xla
 from fusedsl.program.overwriting import declare_aliases, overwrite_inputs
-from fusedsl.program.program import CompiledKernel, KernelReport, replace_with_calls
-from fusedsl.schedule.planning import KernelSource, Plan, Variant, choose_schedule
+from fusedsl.program.program import CompiledKernel, KernelReport, replace_group, replace_with_calls
+from fusedsl.schedule.planning import ExtractedSegment, KernelSource, Plan, Variant, choose_schedule
 from fusedsl.schedule.segmenting import cut_into_segments, segments_due
 from fusedsl.segment.segment import Segment
 from fusedsl.sharding.partition import partition
@@ -32,11 +36,12 @@ def compile_jaxpr(jaxpr: Jaxpr, job: Job) -> Fusion:
     """Compile a flat jaxpr into a Fusion of calls: kernels, and what is left to XLA."""
     if (fusion := job.user_fusion) is None:
         jaxpr = centre_cotangents(jaxpr, lambda x: find_tiled(job.setting.study(x)))
-        jaxpr = double_buffer_loops(jaxpr, job.site)
-        imported = import_jaxpr(jaxpr, job.name)
+        whole = () if job.site.is_partitioned else job.setting.loops_for_kernels(jaxpr)
+        job.whole_bodies.update(x for n in whole for x in jaxprs_in_params(jaxpr.eqns[n].params))
+        imported = import_jaxpr(double_buffer_loops(jaxpr, job.site, whole), job.name)
         declare_aliases(imported.fusion, job.site)
-        left = job.setting.left_to_xla(imported)  # where the model of time says that no kernel pays
-        fusion = imported.with_choices(left, sums_to_unroll(imported)).fusion
+        left = job.setting.left_to_xla(imported, whole)  # where no kernel is expected to pay
+        fusion = imported.with_choices(left, sums_to_unroll(imported), whole).fusion
     fusion = run_user_passes(fusion, job.options.passes)
     if job.site.is_partitioned:  # each shard is compiled once XLA has chosen the shardings
         return partition(fusion, job, compile_fusion)
@@ -46,11 +51,36 @@ def compile_jaxpr(jaxpr: Jaxpr, job: Job) -> Fusion:
 @falls_back_to_xla
 def compile_fusion(fusion: Fusion, job: Job) -> Fusion:
     """Compile a Fusion for one device."""
+    fusion = make_loop_kernels(fusion, job)
     if not fusion.schedule:  # the user's schedule names tensors that passes would replace
         fusion = optimize(fusion, job.target)
     fusion = make_kernels(fusion, job)
     fusion = overwrite_inputs(fusion, job)
     return fuse_horizontally(fusion, job)
+
+
+def make_loop_kernels(fusion: Fusion, job: Job) -> Fusion:
+    """Replace each loop or branch, with the work around it that should join it, by a call."""
+    if first_region(fusion) is not None:
+        fusion = prepare_regions(fusion)
+    while (region := first_region(fusion)) is not None:
+        group = group_around(region, fusion, job.target)
+        fusion = replace_group(fusion, group, compile_loop(group, job))
+    return fusion
+
+
+def compile_loop(group: Group, job: Job) -> CompiledKernel:
+    """Return the kernel of a group of loops. Equal groups share one."""
+    part = ExtractedSegment(group.fusion, ())
+    if (source := KernelSource(structure(group.fusion), part)) not in job.kernels:
+        name, backend = job.next_kernel_name, job.backend
+        lowered = lower_loops(group.fusion, group.plan, job.target)
+        kernel = backend.legalize(lowered.kernel, name)
+        launcher = job.make_launcher(backend, backend.emit(kernel, name), kernel.inputs)
+        report = KernelReport.of_loops(name, group, kernel, backend)
+        stages = part, (), group.fusion, lowered, kernel
+        job.kernels[source] = CompiledKernel(report, *stages, backend, launcher)
+    return job.kernels[source]
 
 
 def make_kernels(fusion: Fusion, job: Job) -> Fusion:

@@ -46,7 +46,7 @@ def inline_producers(
 
     Raises LimitError if that takes more than `most` operations, or than any kernel may have.
     """
-    expr, inliner = tensor.definition, _Inliner(materialized, most or limits.HAND_KERNEL_OPERATIONS)
+    expr, inliner = tensor.definition, Inliner(materialized, most or limits.HAND_KERNEL_OPERATIONS)
     shape = [axis.size for axis in tensor.domain.logical]
     variables = tuple(Var(f"{tensor.name}_{axis}", n) for axis, n in enumerate(shape))
     at = element = tuple(map(Index.of, variables))
@@ -86,7 +86,7 @@ def _elements_at(expr: Expr, pieces: Sequence[Piece]) -> list[_Element]:
     return [_Element(expr.inputs[piece.operand], piece.coordinates) for piece in pieces]
 
 
-class _Inliner:
+class Inliner:
     def __init__(self, materialized: Container[TensorView], most: int) -> None:
         self.materialized, self.most = materialized, most
         self._length = 0  # in operations, so far

@@ -115,7 +115,7 @@ def _compile(jaxpr: Jaxpr, request: Request, builds_at_once: bool) -> Program:
     backend = _backend_for(options, site, strict)
     if isinstance(backend, Refusal):
         refusal = replace(backend, is_forbidden=strict)
-        return _check_strictness(import_whole(jaxpr, name, refusal), options)
+        return _check_strictness(Program(import_whole(jaxpr, name, refusal)), options)
     job = Job(
         name,
         backend,
@@ -135,7 +135,8 @@ def _compile(jaxpr: Jaxpr, request: Request, builds_at_once: bool) -> Program:
 
         job = replace(job, choose_variant=fastest_variant)
     # In a context of its own, so that no interrupt can leave a FusionGuard active.
-    program = _check_strictness(copy_context().run(compiler.compile_jaxpr, jaxpr, job), options)
+    fusion = copy_context().run(compiler.compile_jaxpr, jaxpr, job)
+    program = _check_strictness(Program(fusion, job.whole_bodies), options)
     if user and user.fusion.schedule and job.user_fusion is None:
         for call in program.fusion.container.of(KernelCall):
             call.report = replace(call.report, note=call.report.note or _AUTOMATIC)
@@ -151,11 +152,10 @@ def _backend_for(options: Options, site: Site, strict: bool) -> Backend | Refusa
     return backend if site.obstacle is None else Refusal(*site.obstacle)
 
 
-def _check_strictness(fusion: Fusion, options: Options) -> Program:
-    """Return a Fusion of calls as a program, or raise if it leaves to XLA what it must not."""
-    program = Program(fusion)
+def _check_strictness(program: Program, options: Options) -> Program:
+    """Return `program`, or raise if it leaves to XLA what it must not."""
     for fallback, call in zip(program.fallbacks, program.xla_calls, strict=True):
         if options.strict or call.refusal.is_forbidden:
             part = "" if options.strict else "a function inside "
-            raise fallback.under_strict(part + fusion.name)
+            raise fallback.under_strict(part + program.fusion.name)
     return program

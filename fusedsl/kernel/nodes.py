@@ -264,6 +264,7 @@ class Kernel:
     body: list[Statement]
     # Maps an input to the output that takes over its memory, and keeps what no store replaces.
     aliases: dict[Buffer, Buffer] = field(default_factory=dict)
+    is_sequential: bool = False  # it runs the user's loops, and its edges are peeled already
 
     @property
     def alias_numbers(self) -> dict[int, int]:

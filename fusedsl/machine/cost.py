@@ -9,6 +9,8 @@ from fusedsl.machine.facts import Target
 # An estimate can be off by this factor: `python -m benchmarks.model` shows by how much it is.
 MODEL_ERROR = 2
 LEAST_COPY = 8192  # elements. To copy a smaller array takes no longer than five launches.
+# A kernel takes tens of milliseconds to compile, and should earn that back in some 10,000 calls.
+LEAST_SAVING = 2e-6  # seconds, in one call of the whole program
 FEWEST_SHARING = 4  # independent kernels that are worth compiling once more, to share a launch
 
 # What keeping a value inside a kernel costs, in operations on an element. They are estimates from

@@ -7,7 +7,7 @@ each matmul, each connected region of what remains, and in a loop the whole body
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from jax.extend.core import Jaxpr
@@ -16,18 +16,17 @@ from fusedsl.errors import Refusal
 from fusedsl.frontend.equations import VIEWS, elements
 from fusedsl.frontend.importer import ImportedJaxpr, import_jaxpr
 from fusedsl.ir.tensor import TensorView
+from fusedsl.machine.cost import LEAST_SAVING
 from fusedsl.machine.facts import Target
 from fusedsl.passes.short_sums import chains_in, find_pairs
 from fusedsl.placement import folding
 from fusedsl.placement.graph import Graph, Kind, Node
+from fusedsl.placement.loops import LARGE_MATMUL, choose_loops, suits_a_loop_kernel
 from fusedsl.placement.prices import Estimate, Prices
 from fusedsl_primitives import Loop, is_rematerialized, is_strict
 
-# A kernel takes tens of milliseconds to compile, and should earn that back in some 10,000 calls.
-LEAST_SAVING = 2e-6  # seconds, in one call of the whole program
 # Kernels must be ahead by these shares, so that an error of the model seldom makes a loss.
 _REGION_LEAD, _MATMUL_LEAD = 0.05, 0.15
-_LARGE_MATMUL = 2**17  # multiply-adds. Kernels lead clearly at 32^3, and tie at 64^3.
 
 _REMEDY = "strict=True makes a kernel anyway"
 _LIBRARY = "a kernel is not expected to beat XLA's library by much"
@@ -40,9 +39,19 @@ class Setting(NamedTuple):
     strict: bool
     loop: Loop | None
 
-    def left_to_xla(self, imported: ImportedJaxpr) -> dict[int, Refusal]:
+    def loops_for_kernels(self, jaxpr: Jaxpr) -> set[int]:
+        """Return the positions of the loops and branches that kernels run whole."""
+        return choose_loops(jaxpr, self.target, self.strict, self.loop.trips if self.loop else 1)
+
+    def left_to_xla(
+        self, imported: ImportedJaxpr, whole: Collection[int] = ()
+    ) -> dict[int, Refusal]:
         """Return the reason for each equation that is left to XLA by choice, by its position."""
-        return {} if self.strict else place(imported, self.target, self.loop)
+        if self.strict or (
+            self.loop and imported.opens_calls and suits_a_loop_kernel(imported, self.target)
+        ):
+            return {}
+        return place(imported, self.target, self.loop, whole)
 
     def study(self, jaxpr: Jaxpr) -> ImportedJaxpr:
         """Import and place a jaxpr as the compiler later will, for a rewrite that must know."""
@@ -50,9 +59,16 @@ class Setting(NamedTuple):
         return imported.with_choices(self.left_to_xla(imported))
 
 
-def place(imported: ImportedJaxpr, target: Target, loop: Loop | None) -> dict[int, Refusal]:
-    """Return the reason for each equation that is left to XLA by choice, by its position."""
+def place(
+    imported: ImportedJaxpr, target: Target, loop: Loop | None, whole: Collection[int] = ()
+) -> dict[int, Refusal]:
+    """Return the reason for each equation that is left to XLA by choice, by its position.
+
+    Kernels run the loops at the positions `whole`, and so keep the work that touches those.
+    """
     placer = _Placer(imported, target, loop)
+    placer.pinned |= (loops := {placer.graph.nodes[position] for position in whole})
+    placer.graph.in_kernels |= loops
     for matmuls in placer.matmul_groups():
         placer.leave_unless_it_pays(matmuls, _LIBRARY, lead=0)  # its region is judged again
     for rule, reason in folding.RULES:
@@ -123,7 +139,7 @@ class _Placer:
 
 def _is_large_matmul(node: Node) -> bool:
     sizes = node.matrices
-    return sizes is not None and sizes.reuses_both and math.prod(sizes) >= _LARGE_MATMUL
+    return sizes is not None and sizes.reuses_both and math.prod(sizes) >= LARGE_MATMUL
 
 
 def _is_bound(node: Node) -> bool:

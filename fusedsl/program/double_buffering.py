@@ -5,6 +5,8 @@ may not, XLA would copy its result back after every step. With two steps to an i
 one writes back.
 """
 
+from collections.abc import Container
+
 from jax.extend.core import Jaxpr, JaxprEqn
 
 import fusedsl_primitives as primitives
@@ -14,8 +16,8 @@ from fusedsl.program.program import KernelCall, Program
 from fusedsl_primitives import Site
 
 
-def double_buffer_loops(jaxpr: Jaxpr, site: Site) -> Jaxpr:
-    """Unroll by two each loop whose body has a kernel that would make XLA copy the carry."""
+def double_buffer_loops(jaxpr: Jaxpr, site: Site, in_kernels: Container[int]) -> Jaxpr:
+    """Unroll by two each loop of XLA's in which a kernel would make it copy the carry."""
     overwrites = primitives.overwrites_within(jaxpr, site.overwrites)
 
     def program_of(call: JaxprEqn) -> Program:
@@ -29,7 +31,8 @@ def double_buffer_loops(jaxpr: Jaxpr, site: Site) -> Jaxpr:
         would_copy = any(_rewrites_an_input(program_of(call)) for call in calls)
         return primitives.two_steps_at_a_time(eqn) if would_copy else eqn
 
-    return jaxpr.replace(eqns=list(map(unroll_if_needed, jaxpr.eqns)))
+    eqns = [x if n in in_kernels else unroll_if_needed(x) for n, x in enumerate(jaxpr.eqns)]
+    return jaxpr.replace(eqns=eqns)
 
 
 def _rewrites_an_input(program: Program) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 from jax import lax
+from jax.extend.core import Jaxpr
 
 from fusedsl.backends.base import Backend, Launcher
 from fusedsl.ir.fusion import Fusion
@@ -44,6 +45,7 @@ class Job:
     recover: Callable[[Any, Exception, Job], Any] = _raise
     choose_variant: Callable[[KernelSource, Job], Variant] = _default_variant
     kernels: dict[KernelSource, CompiledKernel] = field(default_factory=dict, init=False)
+    whole_bodies: set[Jaxpr] = field(default_factory=set, init=False)  # see `Program`
 
     @property
     def target(self) -> Target:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from fusedsl.backends.base import Backend, Launcher
 from fusedsl.backends.xla.evaluate import evaluate
@@ -27,6 +27,8 @@ from fusedsl.ir.nodes import OpaqueOp, ReductionOp, XlaOp
 from fusedsl.ir.tensor import TensorView, define
 from fusedsl.kernel.lowering.lower import Lowered
 from fusedsl.kernel.nodes import Buffer, Kernel
+from fusedsl.loops.groups import Group, waiting_for
+from fusedsl.loops.plan import describe_loops
 from fusedsl.machine.facts import Target
 from fusedsl.passes.online.rewrite import why_waiting
 from fusedsl.schedule.planning import ExtractedSegment, Plan
@@ -55,6 +57,11 @@ class KernelReport:
         waits = why_waiting(stage.reduction for stage in segment.stages)
         notes = filter(None, [backend.note, _why_read_again(segment, backend.target), *waits])
         return KernelReport(name, plan.scheduler, backend.name, moved, "; ".join(notes))
+
+    @staticmethod
+    def of_loops(name: str, group: Group, kernel: Kernel, backend: Backend) -> KernelReport:
+        note = "; ".join(filter(None, [backend.note, describe_loops(group.fusion, group.plan)]))
+        return KernelReport(name, group.plan.strategy.value, backend.name, kernel.nbytes, note)
 
 
 def _why_read_again(segment: Segment, target: Target) -> str:
@@ -155,6 +162,20 @@ def replace_with_calls(
     return cloner.finish(fusion.outputs), is_finished
 
 
+def replace_group(fusion: Fusion, group: Group, kernel: CompiledKernel) -> Fusion:
+    """Copy a Fusion with `kernel.call(...)` for a group of its loops."""
+    cloner, late = Cloner(fusion.name, fusion.inputs), waiting_for(group.members, fusion)
+    exprs = [expr for expr in fusion.exprs() if expr not in group.members]
+    cloner.copy(expr for expr in exprs if expr not in late)
+    location = next(expr.location for expr in fusion.exprs() if expr in group.members)
+    with FusionGuard(cloner.fusion), located_at(location):
+        results = kernel.call([cloner.moved[tensor] for tensor in group.inputs])
+    cloner.moved.update(zip(group.outputs, results, strict=True))
+    cloner.copy(expr for expr in exprs if expr in late)
+    cloner.fusion.aliases = dict(fusion.aliases)
+    return cloner.finish(fusion.outputs)
+
+
 @dataclass(frozen=True)
 class Fallback:
     op: str
@@ -198,8 +219,9 @@ def kernel_calls_in(call: OpaqueOp) -> list[KernelCall]:
 
 
 class Program:
-    def __init__(self, fusion: Fusion) -> None:
+    def __init__(self, fusion: Fusion, whole_bodies: Set[Jaxpr] = frozenset()) -> None:
         self.fusion = fusion
+        self.whole_bodies = whole_bodies  # of the loops and branches that are inside its kernels
         self.calls = [expr for expr in fusion.exprs() if isinstance(expr, OpaqueOp)]
         self.xla_calls = [call for call in self.calls if isinstance(call, XlaOp)]
         self.fallbacks = [

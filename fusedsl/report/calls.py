@@ -1,10 +1,11 @@
 """The fused calls of a traced function, each compiled as it would be to run."""
 
 from collections import Counter
+from collections.abc import Set
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jax.extend.core import Jaxpr, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 import fusedsl_primitives as primitives
 from fusedsl.frontend.equations import SLICES
@@ -34,8 +35,8 @@ class Call:
     @property
     def minimum_bytes(self) -> int:
         """Count the least traffic. What only passes through a loop counts in its body's fusion."""
-        eqns = [eqn for eqn in self.jaxpr.eqns if not is_structural(eqn)]
-        looped = (x for eqn in self.jaxpr.eqns if is_structural(eqn) for x in eqn.invars)
+        eqns = [eqn for eqn in self.jaxpr.eqns if not self._is_steered_by_xla(eqn)]
+        looped = (x for eqn in self.jaxpr.eqns if self._is_steered_by_xla(eqn) for x in eqn.invars)
         made = {var for eqn in eqns for var in eqn.outvars}
         touched = Counter[Var]()
         for eqn in eqns:
@@ -47,12 +48,17 @@ class Call:
         # An update in place moves less than its array.
         return min(read + sum(bytes_of(var.aval) for var in written), self.program.bytes_moved)
 
+    def _is_steered_by_xla(self, eqn: JaxprEqn) -> bool:
+        bodies = jaxprs_in_params(eqn.params)
+        return is_structural(eqn) and self.program.whole_bodies.isdisjoint(bodies)
+
 
 def compile_calls(traced: Any, backend: str | None) -> list[Call]:
     """Compile each fused call, for `backend` if it is given. Equal calls share their kernels."""
     known: dict[Program, list[Kernel]] = {}
     calls, overwrites = [], primitives.expected_overwrites(traced)
-    for call in primitives.fused_calls(traced):
+
+    def compile_call(call: FusedCall) -> Set[Jaxpr]:
         body, compiler = call.eqn.params["jaxpr"], call.eqn.params["compiler"]
         jaxpr = primitives.jaxpr_to_compile(body, compiler)[0]
         options = _options_to_explain(compiler.options, backend)
@@ -63,6 +69,9 @@ def compile_calls(traced: Any, backend: str | None) -> list[Call]:
         if program not in known:
             known[program] = kernels_of(program)
         calls.append(Call(call, jaxpr, program, known[program]))
+        return program.whole_bodies
+
+    primitives.fused_calls(traced, compile_call)
     return calls
 
 

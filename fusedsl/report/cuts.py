@@ -68,6 +68,10 @@ CONTROL_FLOW = Refusal(
     "a loop or a branch has kernels of its own, and its operands and results lie in memory",
     "write a short loop as a Python loop, or a cheap branch with jnp.where",
 )
+BESIDE_A_LOOP = Refusal(
+    "a loop's kernel takes in only what is small, or is independent along the same axes",
+    "nothing: the loop's operands and results go through memory once, not at each step",
+)
 APART = Refusal("they are separate fused calls", "put @fuse on the function that calls both")
 
 
@@ -146,6 +150,8 @@ def _explain_cut(
         why = _why_interrupted(other)
     elif _is_second_step(largest.member):
         why = WAITS
+    elif largest.member.kernel.is_sequential or reader.kernel.is_sequential:
+        why = BESIDE_A_LOOP
     elif planning.BY_HAND in (largest.member.report.scheduler, reader.report.scheduler):
         why = BY_HAND
     else:

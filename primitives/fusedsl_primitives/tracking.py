@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,10 +36,19 @@ class FusedCall:
         return self.compiler.name
 
 
-def fused_calls(jaxpr: Any) -> list[FusedCall]:
+# Takes each fusion, and returns the bodies in it that are never lowered as fusions of their own.
+Visit = Callable[[FusedCall], Container[Jaxpr]]
+
+
+def fused_calls(jaxpr: Any, visit: Visit = lambda call: ()) -> list[FusedCall]:
     """List the fusions that `jax.jit` would lower, at any depth, without their dead outputs."""
     calls: list[FusedCall] = []
-    _collect_calls(_without_dead_code(jaxpr), [], calls)
+
+    def record(call: FusedCall) -> Container[Jaxpr]:
+        calls.append(call)
+        return visit(call)
+
+    _visit_calls(_without_dead_code(jaxpr), [], record, ())
     return calls
 
 
@@ -61,10 +70,10 @@ def _without_dead_code(jaxpr: Any) -> Jaxpr:
     return pe.dce_jaxpr(open_jaxpr(jaxpr)[0], True, instantiate=True)[0]
 
 
-def _collect_calls(
-    jaxpr: Jaxpr, given: Sequence[Origin | None], calls: list[FusedCall]
+def _visit_calls(
+    jaxpr: Jaxpr, given: Sequence[Origin | None], visit: Visit, skipped: Container[Jaxpr]
 ) -> list[Any]:
-    """Add the fusions in `jaxpr` to `calls`, and return the origins of its results.
+    """Visit the fusions in `jaxpr`, and return the origins of its results.
 
     `given` has the origins of its last inputs, which a call, a loop or a branch passes in.
     """
@@ -76,11 +85,10 @@ def _collect_calls(
     for eqn in jaxpr.eqns:
         operands = origins(eqn.invars)
         if eqn.primitive is fusion_p:
-            calls.append(call := FusedCall(eqn, operands))
+            whole = visit(call := FusedCall(eqn, operands))
             flat = jaxpr_to_compile(eqn.params["jaxpr"], eqn.params["compiler"])[0]
-            inner = _collect_calls(
-                flat, [x if x and x.is_direct else None for x in operands], calls
-            )
+            direct = [x if x and x.is_direct else None for x in operands]
+            inner = _visit_calls(flat, direct, visit, whole)
             results = [x if x and x.is_direct else Origin(call, n) for n, x in enumerate(inner)]
             known.update(zip(eqn.outvars, results, strict=True))
             continue
@@ -88,7 +96,7 @@ def _collect_calls(
             known.update(dict.fromkeys(eqn.outvars, source._replace(is_direct=False)))
         if offloads_its_body(eqn):
             continue
-        for body in jaxprs_in_params(eqn.params):
-            if len(results := _collect_calls(body, operands, calls)) == len(eqn.outvars):
+        for body in (x for x in jaxprs_in_params(eqn.params) if x not in skipped):
+            if len(results := _visit_calls(body, operands, visit, ())) == len(eqn.outvars):
                 known.update(zip(eqn.outvars, results, strict=True))
     return origins(jaxpr.outvars)

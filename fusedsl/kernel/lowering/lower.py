@@ -66,7 +66,7 @@ def _check_fits_vectors(nest: Nest, target: Target) -> None:
     raise FusionError(f"{nest.body.tensor.name}: on {target.name}, {fault}")
 
 
-def _check_indices_fit(kernel: Kernel) -> None:
+def check_indices_fit(kernel: Kernel) -> None:
     """Refuse an index that could wrap around, which the proofs would not see."""
     indices = {index for statement in walk(kernel.body) for index in statement.indices}
     if not all(index.fits(limits.OFFSET_BITS) for index in indices):
@@ -172,7 +172,7 @@ class _Lowering:
             if (source := nest.body.overwritten) is not None
         }
         kernel = Kernel(tuple(self.inputs.values()), outputs, grid, self.builder.finish(), aliases)
-        _check_indices_fit(kernel)
+        check_indices_fit(kernel)
         return Lowered(kernel, self.results, self.unfinished)
 
     def _block(self, nests: Sequence[Nest]) -> None:

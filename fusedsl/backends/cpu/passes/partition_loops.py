@@ -25,7 +25,7 @@ LEAST_SHARE = 1 / 12
 
 
 def partition_loops(kernel: Kernel, target: Target) -> Kernel:
-    if has_large_tiles(kernel) or not any(_constraints(kernel.body)):
+    if kernel.is_sequential or has_large_tiles(kernel) or not any(_constraints(kernel.body)):
         return kernel
     rewriter = _Partitioner()
     rewriter.grid(kernel.grid, kernel.body, 1.0)

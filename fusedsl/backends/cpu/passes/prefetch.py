@@ -96,7 +96,7 @@ def prefetch_next_row(kernel: Kernel, target: Target) -> Kernel:
           for j: exp and sum         ->    for j: prefetch the next 60%; exp and sum
           for j: divide                    for j: prefetch the last 30%; divide
     """
-    if has_large_tiles(kernel):  # `prefetch_next_tiles` serves it
+    if kernel.is_sequential or has_large_tiles(kernel):  # the passes below serve those
         return kernel
     prefetches: Prefetches = defaultdict(list)
     for loop in _loops_over_rows(kernel.body):

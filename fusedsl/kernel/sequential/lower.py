@@ -1,0 +1,89 @@
+"""Lowers a Fusion with loops to one Kernel, in which each program runs all the steps of its block.
+
+For a scan of `x = x * a` over 4,096 systems, 64 to a block:
+
+    kernel(x, a) -> (y), grid(block < 64):
+      carry[16*t1 + t0] = x[64*block + 16*t1 + t0]
+      for step < 500:
+        carry[16*t1 + t0] = mul(carry[16*t1 + t0], a)
+      y[64*block + 16*t1 + t0] = carry[16*t1 + t0]
+"""
+
+from collections.abc import Sequence
+
+from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
+from fusedsl.ir.index import Index, Predicate, flatten
+from fusedsl.ir.monoids import BinaryReduction
+from fusedsl.ir.nodes import ReductionOp
+from fusedsl.ir.tensor import TensorView, define
+from fusedsl.kernel.builder import Builder
+from fusedsl.kernel.lowering.lower import Lowered, check_indices_fit
+from fusedsl.kernel.nodes import Buffer, Kernel
+from fusedsl.kernel.sequential.arrays import Array
+from fusedsl.kernel.sequential.bodies import Body
+from fusedsl.kernel.sequential.program import Program
+from fusedsl.kernel.sequential.spans import Span
+from fusedsl.loops.plan import LoopPlan
+from fusedsl.machine.facts import Target
+
+_PROGRAMS_PER_PROCESSOR = 16  # enough to even out their times
+
+
+def lower_loops(fusion: Fusion, plan: LoopPlan, target: Target) -> Lowered:
+    """Lower `fusion`. An output of which programs have shares is replaced in it by their sum."""
+    builder, in_turn = Builder(), _blocks_in_turn(plan, target)
+    counts = [spread.blocks for spread in plan.spreads]
+    grid = [builder.variable("block", n // (1 if at else in_turn)) for at, n in enumerate(counts)]
+    turn, numbers = builder.variable("turn", in_turn), list(map(Index.of, grid))
+    numbers[:1] = [number * in_turn + Index.of(turn) for number in numbers[:1]]
+    inputs = [Buffer(x.name, x.dtype, x.sizes, is_read_only=True) for x in fusion.inputs]
+    with builder.loop(turn):
+        program = Program(builder, plan, target, numbers)
+        homes = [Array.in_memory(x, [*map(Span.whole, x.shape)], builder.level) for x in inputs]
+        ends = [_output_array(tensor, plan, program, numbers) for tensor in fusion.outputs]
+        (body := Body(program, fusion, homes, ends)).run()
+    outputs, programs = tuple(end.buffer for end in ends), tuple(v for v in grid if v.extent > 1)
+    kernel = Kernel(tuple(inputs), outputs, programs, builder.finish(), body.aliases, True)
+    check_indices_fit(kernel)
+    return _with_sums_of_shares(fusion, kernel)
+
+
+def _blocks_in_turn(plan: LoopPlan, target: Target) -> int:
+    """Return how many blocks a program takes one after another, so that it is worth starting."""
+    if not plan.spreads:
+        return 1
+    count = plan.spreads[0].blocks
+    most = min(count, plan.blocks // (_PROGRAMS_PER_PROCESSOR * target.processors))
+    return next((n for n in range(most, 1, -1) if count % n == 0), 1)
+
+
+def _output_array(
+    tensor: TensorView, plan: LoopPlan, program: Program, numbers: Sequence[Index]
+) -> Array:
+    """Return where a program writes an output. A share goes into a part of its own."""
+    pairs = list(zip(plan.spreads, numbers, strict=True))
+    shared = [(s.blocks, n) for s, n in pairs if tensor in s.axis.partial and s.blocks > 1]
+    counts = [count for count, _ in shared]
+    buffer = Buffer(tensor.name, tensor.dtype, (*counts, *tensor.sizes))
+    array = Array.in_memory(buffer, program.spans_of(tensor), program.builder.level)
+    array.base = flatten([number for _, number in shared], counts) * tensor.size
+    same = (n for s, n in pairs if tensor not in s.axis.partial and tensor not in s.axis.split)
+    array.is_written = Predicate.all_of(-number for number in same)
+    return array
+
+
+def _with_sums_of_shares(fusion: Fusion, kernel: Kernel) -> Lowered:
+    """Present the shares of an output as the partial results of a sum, which is split."""
+    lowered = Lowered(kernel, {}, {})
+    for position, (tensor, buffer) in enumerate(zip(fusion.outputs, kernel.outputs, strict=True)):
+        if buffer.shape == tensor.shape:
+            lowered.results[tensor] = buffer
+            continue
+        total = ReductionOp((tensor,), BinaryReduction("add", tensor.dtype), ())
+        with (
+            FusionGuard(fusion),
+            located_at(tensor.definition.location if tensor.definition else None),
+        ):
+            [fusion.outputs[position]] = define(total)
+        lowered.unfinished[total] = [buffer]
+    return lowered

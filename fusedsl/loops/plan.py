@@ -1,0 +1,243 @@
+"""Chooses how a Fusion with loops runs as one kernel, by the instructions that each way takes."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from typing import NamedTuple
+
+from fusedsl.ir.control_flow import LoopOp, RegionOp, ScanOp, nested_exprs
+from fusedsl.ir.dtypes import F64
+from fusedsl.ir.fusion import Expr, Fusion
+from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp, is_view
+from fusedsl.ir.operations import OPERATIONS
+from fusedsl.ir.tensor import TensorView
+from fusedsl.ir.views import DynamicSlice, Gather, Update
+from fusedsl.loops.independence import IndependentAxis, find_independent_axes, is_free
+from fusedsl.machine.cost import Work, seconds
+from fusedsl.machine.facts import Target
+
+LONGEST_SCALAR_AXIS = 4  # a longer one is worth a vector
+USUAL_TRIPS = 100  # a guess, for a while loop
+_MOST_AXES = 3  # that are tried together
+FOLD_INSTRUCTIONS = 8  # to combine the lanes of one vector
+_TRANSPOSE_INSTRUCTIONS = 5  # for each vector of a square
+_LEAST_PHASE = 1024  # vectors in an array that is worth sharing among threads at every step
+# Instructions in a step, up to which it takes so many vectors to hide their latency.
+_UNROLLS = ((4, 300), (2, 1200))
+
+
+class Strategy(Enum):
+    """The values are what `explain` shows as the scheduler."""
+
+    LANES = "loop_in_lanes"  # each lane takes one of many independent systems through all steps
+    BLOCKS = "loop_in_blocks"  # each program takes some, with vectors along their own axes
+    ONE_THREAD = "loop_in_one_thread"
+    PHASES = "loop_in_phases"  # all threads share each large array of each step
+
+
+class Spread(NamedTuple):
+    """How an independent axis is cut."""
+
+    axis: IndependentAxis
+    block: int
+    is_in_lanes: bool = False
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.axis.extent // self.block)
+
+
+class LoopPlan(NamedTuple):
+    strategy: Strategy
+    spreads: tuple[Spread, ...]
+    lanes: int  # in a vector
+    seconds: float  # as estimated, for the whole kernel
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(spread.blocks for spread in self.spreads)
+
+
+class _Task(NamedTuple):
+    """What the cost of some operations depends on, beside a plan."""
+
+    shape: tuple[int, ...]  # that they run over
+    positions: tuple[int | None, ...]  # of each independent axis in that
+    reduced: tuple[int, ...] = ()
+    lookups: tuple[bool, ...] = ()  # for each such axis: whether indices from data vary along it
+    is_stacked: bool = False
+
+
+def plan_loops(fusion: Fusion, target: Target) -> LoopPlan:
+    """Return the quickest plan for a Fusion that `prepare_regions` has made."""
+    axes = find_independent_axes(fusion)[:_MOST_AXES]
+    model = _Model(fusion, axes, target)
+    best = min(map(model.plan_with, model.candidates()), key=lambda plan: plan.seconds)
+    if best.blocks == 1 and model.share_of_large_arrays(best) > 1 / 2:
+        return LoopPlan(Strategy.PHASES, (), best.lanes, best.seconds / target.processors)
+    return best
+
+
+def describe_loops(fusion: Fusion, plan: LoopPlan) -> str:
+    """Put the loops of a kernel and its plan into words, for `explain`."""
+    parts = [_describe_region(x) for x in fusion.exprs() if isinstance(x, RegionOp)]
+    for axis, block, is_in_lanes in plan.spreads:
+        how = "in the lanes of a program" if is_in_lanes else "to a program"
+        parts.append(f"{axis.extent:,} independent systems, {min(block, axis.extent):,} {how}")
+    return "; ".join(parts)
+
+
+def _describe_region(region: RegionOp) -> str:
+    own = "a while loop" if isinstance(region, LoopOp) else f"{len(region.bodies)} branches"
+    if isinstance(region, ScanOp):
+        own = f"a scan of {region.length:,} step{'' if region.length == 1 else 's'}"
+    inner = [x for body in region.bodies for x in body.exprs() if isinstance(x, RegionOp)]
+    return f"{own} around ({', '.join(map(_describe_region, inner))})" if inner else own
+
+
+def vector_axis(extents: Sequence[int], lanes: int) -> int | None:
+    """Return the axis that vectors lie along unless something else decides, or None for scalars."""
+    long = [axis for axis, extent in enumerate(extents) if extent > LONGEST_SCALAR_AXIS]
+    return max(reversed(long), key=lambda axis: min(extents[axis], lanes // 2), default=None)
+
+
+def trips_of(loop: LoopOp) -> int:
+    return loop.length if isinstance(loop, ScanOp) and type(loop.length) is int else USUAL_TRIPS
+
+
+class _Model:
+    def __init__(self, fusion: Fusion, axes: Sequence[IndependentAxis], target: Target) -> None:
+        self.fusion, self.axes, self.target = fusion, axes, target
+        exprs = list(nested_exprs(fusion.exprs()))
+        is_wide = any(tensor.dtype == F64 for expr in exprs for tensor in expr.outputs)
+        self.lanes = target.lanes // 2 if is_wide else target.lanes
+        self.loops = [expr for expr in exprs if isinstance(expr, LoopOp)]
+        self.carries = [x for loop in self.loops for x in loop.outputs[: loop.num_carries]]
+        self.tasks = Counter[_Task]()  # each with the instructions of all its runs, for a vector
+        self.steps = 1  # of the loops that take the most
+        self._count(fusion, 1)
+
+    def _count(self, fusion: Fusion, runs: int) -> None:
+        self.steps = max(self.steps, runs)
+        for expr in fusion.exprs():
+            if isinstance(expr, RegionOp):
+                trips = trips_of(expr) if isinstance(expr, LoopOp) else 1
+                for body in expr.bodies:
+                    self._count(body, runs * trips)
+                for result in expr.outputs:
+                    self.tasks[self._task_for(result)._replace(is_stacked=True)] += runs
+            elif not is_free(expr):
+                cost = OPERATIONS[expr.operation].cost if isinstance(expr, ElementwiseOp) else 1
+                self.tasks[self._task_of(expr)] += runs * cost
+
+    def _task_for(self, tensor: TensorView) -> _Task:
+        return _Task(tensor.sizes, tuple(axis.split.get(tensor) for axis in self.axes))
+
+    def _task_of(self, expr: Expr) -> _Task:
+        positions = tuple(axis.position_in(expr) for axis in self.axes)
+        if isinstance(expr, ReductionOp):
+            return _Task(expr.inputs[0].sizes, positions, expr.axes)
+        if not is_view(expr, DynamicSlice | Gather | Update):
+            return _Task(expr.output.sizes, positions)
+        assert isinstance(expr, ViewOp)
+        box, *starts = (
+            expr.inputs[1:] if isinstance(expr.view, Update) else (expr.output, *expr.inputs[1:])
+        )
+        lookups = tuple(any(x in axis.split for x in starts) for axis in self.axes)
+        return _Task(box.sizes, positions, (), lookups)
+
+    def candidates(self) -> Iterator[list[Spread]]:
+        """Yield each choice of an axis for the lanes, or of none, and of others for programs."""
+        for in_lanes in (None, *self.axes):
+            first = [self._in_lanes(in_lanes)] if in_lanes else []
+            others = [axis for axis in self.axes if axis is not in_lanes]
+            for count in range(len(others) + 1):
+                for chosen in itertools.combinations(others, count):
+                    spreads = list(first)
+                    for axis in chosen:
+                        spreads.append(self._in_blocks(axis, spreads))
+                    yield spreads
+
+    def _in_lanes(self, axis: IndependentAxis) -> Spread:
+        one = Spread(axis, min(self.lanes, 1 << (axis.extent - 1).bit_length()), True)
+        step = self._instructions([one]) / self.steps
+        # Lanes that leave a while loop apart wait for each other, so fewer are better.
+        waits = any(
+            loop.body.outputs[0] in axis.split for loop in self.loops if loop.label == "while"
+        )
+        for copies, most in _UNROLLS[waits:]:
+            wide = one._replace(block=copies * one.block)
+            is_filled = wide.blocks * wide.block <= one.blocks * one.block * 9 / 8
+            fits = self._carried_bytes([wide]) <= self.target.l1_bytes // 2
+            if step <= most and is_filled and fits and wide.blocks >= self.target.processors:
+                return wide
+        return one
+
+    def _in_blocks(self, axis: IndependentAxis, others: Sequence[Spread]) -> Spread:
+        """Cut an axis until each processor has a block, and a block's carries stay in cache."""
+        if any(spread.is_in_lanes for spread in others):
+            return Spread(axis, 1)
+        wanted = -(-self.target.processors // math.prod(spread.blocks for spread in others))
+        wanted *= -(-2 * self._carried_bytes(others) // (wanted * self.target.l1_bytes)) or 1
+        counts = range(min(wanted, axis.extent), min(2 * wanted, axis.extent) + 1)
+        count = next((n for n in counts if axis.extent % n == 0), counts[0])
+        return Spread(axis, -(-axis.extent // count))
+
+    def _carried_bytes(self, spreads: Sequence[Spread]) -> int:
+        shapes = ((x, self._local(self._task_for(x), spreads)) for x in self.carries)
+        return sum(math.prod(shape) * tensor.dtype.itemsize for tensor, shape in shapes)
+
+    def _local(self, task: _Task, spreads: Sequence[Spread]) -> list[int]:
+        shape = list(task.shape)
+        for spread in spreads:
+            if (at := task.positions[self.axes.index(spread.axis)]) is not None:
+                shape[at] = spread.block
+        return shape
+
+    def _vectors(self, task: _Task, spreads: Sequence[Spread]) -> float:
+        """Count the instructions of one cheap operation in one block."""
+        shape, lanes = self._local(task, spreads), self.lanes
+        numbers = (self.axes.index(spread.axis) for spread in spreads if spread.is_in_lanes)
+        number = next((n for n in numbers if task.positions[n] is not None), None)
+        along = vector_axis(shape, lanes) if number is None else task.positions[number]
+        if along is None or 0 in shape:
+            return math.prod(shape)
+        vectors = math.prod(shape) // shape[along] * -(-shape[along] // lanes)
+        if along in task.reduced:
+            results = math.prod(n for axis, n in enumerate(shape) if axis not in task.reduced)
+            return vectors + results * FOLD_INSTRUCTIONS
+        if number is not None and task.lookups and task.lookups[number]:
+            return vectors * 2 * lanes  # a gather or a scatter
+        return (
+            vectors * _TRANSPOSE_INSTRUCTIONS
+            if task.is_stacked and along < len(shape) - 1
+            else vectors
+        )
+
+    def _instructions(self, spreads: Sequence[Spread]) -> float:
+        return sum(count * self._vectors(task, spreads) for task, count in self.tasks.items())
+
+    def plan_with(self, spreads: Sequence[Spread]) -> LoopPlan:
+        target, blocks = self.target, math.prod(spread.blocks for spread in spreads)
+        carried = self._carried_bytes(spreads)
+        slowdown = 1 + (carried > target.l1_bytes) / 2 + (carried > target.fast_memory)
+        turns = -(-blocks // target.processors)
+        operations = turns * slowdown * self._instructions(spreads) * target.lanes
+        time = seconds(Work(0, operations, programs=1), target)
+        shares = sum(
+            x.nbytes * math.prod(s.blocks for s in spreads if x in s.axis.partial)
+            for x in self.fusion.outputs
+        )
+        time += seconds(Work(2 * shares), target) + (blocks > 1) * target.speeds.wake_seconds
+        if any(spread.is_in_lanes for spread in spreads):
+            return LoopPlan(Strategy.LANES, tuple(spreads), self.lanes, time)
+        strategy = Strategy.BLOCKS if spreads else Strategy.ONE_THREAD
+        return LoopPlan(strategy, tuple(spreads), self.lanes, time)
+
+    def share_of_large_arrays(self, plan: LoopPlan) -> float:
+        """Return the share of the instructions that threads could divide among them in a step."""
+        counts = ((self._vectors(task, plan.spreads), task, n) for task, n in self.tasks.items())
+        large = sum(v * n for v, task, n in counts if v >= _LEAST_PHASE and not task.is_stacked)
+        return large / (self._instructions(plan.spreads) or 1)
