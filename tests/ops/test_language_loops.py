@@ -119,6 +119,14 @@ def test_under_vmap(name):
     assert_equal(jax.vmap(fused(ALL[name], X))(batch), jax.vmap(in_jax(ALL[name]))(batch))
 
 
+@pytest.mark.parametrize("name", ["numbers", "all"])
+def test_a_constant_can_start_a_carry_that_varies_under_shard_map(name):
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ["d"])
+    on_shards = jax.vmap(fused(ALL[name], X))
+    mapped = jax.shard_map(on_shards, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
+    assert_equal(jax.jit(mapped)(X[None]), jax.vmap(in_jax(ALL[name]))(X[None]))
+
+
 def test_a_result_has_the_extents_of_the_fusion_around_the_body():
     with FusionGuard(Fusion()) as fusion:
         x, count = fusion.input((None, None), "float32"), fusion.scalar(int, "count")

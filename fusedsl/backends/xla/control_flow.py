@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -17,6 +18,9 @@ Evaluate = Callable[..., list[Any]]  # from a Fusion and its arguments to its re
 
 def run_region(region: RegionOp, operands: Arrays, evaluate: Evaluate) -> list[Any]:
     """Apply `region` to JAX values. `evaluate` runs its bodies."""
+    if axes := frozenset().union(*map(_mesh_axes_of, operands)):
+        # Under `shard_map`, JAX wants a carry to vary along the same axes in every step.
+        operands, evaluate = _varying(axes, operands), partial(_evaluate_varying, axes, evaluate)
     match region:
         case ScanOp():
             return _scan(region, operands, evaluate)
@@ -26,6 +30,18 @@ def run_region(region: RegionOp, operands: Arrays, evaluate: Evaluate) -> list[A
             branches = [partial(evaluate, body) for body in region.bodies]
             return lax.switch(operands[0], branches, *operands[1:])
     raise NotImplementedError(type(region))
+
+
+def _mesh_axes_of(array: Any) -> frozenset[Any]:
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def _varying(axes: frozenset[Any], arrays: Arrays) -> list[Any]:
+    return [lax.pcast(x, tuple(axes - _mesh_axes_of(x)), to="varying") for x in arrays]
+
+
+def _evaluate_varying(axes: frozenset[Any], evaluate: Evaluate, *arguments: Any) -> list[Any]:
+    return _varying(axes, evaluate(*arguments))
 
 
 def _scan(loop: ScanOp, operands: Arrays, evaluate: Evaluate) -> list[Any]:
