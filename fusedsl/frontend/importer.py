@@ -54,6 +54,7 @@ class ImportedJaxpr(NamedTuple):
     exprs: list[list[Expr]]  # of each equation
     left: Mapping[int, Refusal]  # the equations that are XLA's by choice, by their positions
     opens_calls: bool
+    cheap_loops: Collection[int] = ()  # that are quicker to repeat than their stacks are to save
 
     @property
     def all_exprs(self) -> list[Expr]:

@@ -86,6 +86,7 @@ def _build_network(placed: ImportedJaxpr, needed: Sequence[Var], pairs: Set[Var]
         offer(var, _FORWARD)
     tables, tiled = _find_tables(forward) - pairs, _find_matmuls_and_draws(placed)
     tiled |= {n for n, eqn in enumerate(forward.eqns) if _makes_pairs(eqn, pairs)}
+    tiled.update(placed.cheap_loops)
     once = _find_behind_results(forward) & placed.left.keys()  # XLA may round a repeat differently
     depths: dict[Var, int] = {}  # how many equations in a row could be repeated to make it
     for index, eqn in enumerate(forward.eqns):

@@ -279,6 +279,14 @@ class Kernel:
         return math.prod(variable.extent for variable in self.grid)
 
 
+STEP = "step"  # starts the names of the variables of the user's own loops
+
+
+def is_step(loop: ForLoop) -> bool:
+    """Tell whether `loop` is one of the user's, whose iterations are steps in time."""
+    return loop.variable.name.startswith(STEP)
+
+
 def walk(statements: Iterable[Statement]) -> Iterator[Statement]:
     for statement in statements:
         yield statement

@@ -6,6 +6,7 @@
 Each addition stands if the model of time says that the whole is no slower than its parts.
 """
 
+import math
 from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
@@ -106,20 +107,25 @@ class _Grouper:
         joined = self.cut_out(group.members | added)
         if joined.plan.strategy is Strategy.PHASES:
             return group
-        apart = group.plan.seconds + self._seconds_of(added) + self.target.speeds.launch_seconds
-        return joined if joined.plan.seconds <= _TOLERANCE * apart else group
+        apart = self._time_of(group) + self._seconds_of(added) + self.target.speeds.launch_seconds
+        return joined if self._time_of(joined) <= _TOLERANCE * apart else group
+
+    def _time_of(self, group: Group) -> float:
+        moved = sum(tensor.nbytes for tensor in (*group.inputs, *group.outputs))
+        work = Work(moved, programs=group.plan.blocks, footprint=math.inf)
+        return group.plan.seconds + seconds(work, self.target)
 
     def _seconds_of(self, exprs: Iterable[Expr]) -> float:
         """Estimate what the kernels of `exprs` would take by themselves."""
         regions, operations, moved = 0.0, 0, 0
         for expr in exprs:
             if isinstance(expr, RegionOp):
-                regions += self.cut_out({expr}).plan.seconds
+                regions += self._time_of(self.cut_out({expr}))
             else:
                 cost = OPERATIONS[expr.operation].cost if isinstance(expr, ElementwiseOp) else 1
                 operations += cost * max(_size(expr), self.target.lanes**2)
                 moved = max(moved, *(2 * x.nbytes for x in (*expr.inputs, *expr.outputs)))
-        return regions + seconds(Work(moved, operations), self.target)
+        return regions + seconds(Work(moved, operations, footprint=math.inf), self.target)
 
     def between(self, group: Group, region: RegionOp) -> set[Expr]:
         """Return a later region and all that leads to it from the group, if that is plain."""
@@ -142,7 +148,7 @@ class _Grouper:
         return set() if all(map(is_free, found)) else found
 
     def consumers(self, group: Group) -> set[Expr]:
-        """Find what follows from the group's results, and is small or is cut along the same axes."""
+        """Find what follows from the group, and is small or is cut along the same axes."""
         spreads, inside = group.plan.spreads, set(group.members)
         clones = {x: group.clones[x] for x in group.outputs}
         splits = [

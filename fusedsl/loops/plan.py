@@ -19,7 +19,11 @@ from fusedsl.machine.cost import Work, seconds
 from fusedsl.machine.facts import Target
 
 LONGEST_SCALAR_AXIS = 4  # a longer one is worth a vector
+SHORT_SUM = 16  # terms along one axis, up to which a sum is pairwise under every plan
 USUAL_TRIPS = 100  # a guess, for a while loop
+MOST_VECTORS = 32  # in a nest that is written out, and has no loops
+_THROUGH_CACHE = 1.5  # instructions more for each vector of a nest with loops
+_LEAD = 1.1  # that a plan with more parts must have
 _MOST_AXES = 3  # that are tried together
 FOLD_INSTRUCTIONS = 8  # to combine the lanes of one vector
 _TRANSPOSE_INSTRUCTIONS = 5  # for each vector of a square
@@ -53,7 +57,7 @@ class LoopPlan(NamedTuple):
     strategy: Strategy
     spreads: tuple[Spread, ...]
     lanes: int  # in a vector
-    seconds: float  # as estimated, for the whole kernel
+    seconds: float  # as estimated, for its instructions and for starting its threads
 
     @property
     def blocks(self) -> int:
@@ -74,10 +78,14 @@ def plan_loops(fusion: Fusion, target: Target) -> LoopPlan:
     """Return the quickest plan for a Fusion that `prepare_regions` has made."""
     axes = find_independent_axes(fusion)[:_MOST_AXES]
     model = _Model(fusion, axes, target)
-    best = min(map(model.plan_with, model.candidates()), key=lambda plan: plan.seconds)
+    best = min(map(model.plan_with, model.candidates()), key=_seconds_with_lead)
     if best.blocks == 1 and model.share_of_large_arrays(best) > 1 / 2:
         return LoopPlan(Strategy.PHASES, (), best.lanes, best.seconds / target.processors)
     return best
+
+
+def _seconds_with_lead(plan: LoopPlan) -> float:
+    return plan.seconds * _LEAD ** len(plan.spreads)
 
 
 def describe_loops(fusion: Fusion, plan: LoopPlan) -> str:
@@ -115,7 +123,11 @@ class _Model:
         self.lanes = target.lanes // 2 if is_wide else target.lanes
         self.loops = [expr for expr in exprs if isinstance(expr, LoopOp)]
         self.carries = [x for loop in self.loops for x in loop.outputs[: loop.num_carries]]
+        read = {operand for expr in exprs for operand in expr.inputs}
+        stacks = (x for loop in self.loops for x in loop.outputs[loop.num_carries :])
+        self.stacks = [x for x in stacks if x in read]  # which each program keeps for itself
         self.tasks = Counter[_Task]()  # each with the instructions of all its runs, for a vector
+        self.stored = Counter[_Task]()  # with the number of its runs
         self.steps = 1  # of the loops that take the most
         self._count(fusion, 1)
 
@@ -130,7 +142,8 @@ class _Model:
                     self.tasks[self._task_for(result)._replace(is_stacked=True)] += runs
             elif not is_free(expr):
                 cost = OPERATIONS[expr.operation].cost if isinstance(expr, ElementwiseOp) else 1
-                self.tasks[self._task_of(expr)] += runs * cost
+                self.tasks[task := self._task_of(expr)] += runs * cost
+                self.stored[task] += runs * (not isinstance(expr, ReductionOp))
 
     def _task_for(self, tensor: TensorView) -> _Task:
         return _Task(tensor.sizes, tuple(axis.split.get(tensor) for axis in self.axes))
@@ -170,7 +183,8 @@ class _Model:
         for copies, most in _UNROLLS[waits:]:
             wide = one._replace(block=copies * one.block)
             is_filled = wide.blocks * wide.block <= one.blocks * one.block * 9 / 8
-            fits = self._carried_bytes([wide]) <= self.target.l1_bytes // 2
+            fits = 2 * self._bytes_of(self.carries, [wide]) <= self.target.l1_bytes
+            fits &= 2 * self._bytes_of(self.stacks, [wide]) <= self.target.fast_memory
             if step <= most and is_filled and fits and wide.blocks >= self.target.processors:
                 return wide
         return one
@@ -180,13 +194,15 @@ class _Model:
         if any(spread.is_in_lanes for spread in others):
             return Spread(axis, 1)
         wanted = -(-self.target.processors // math.prod(spread.blocks for spread in others))
-        wanted *= -(-2 * self._carried_bytes(others) // (wanted * self.target.l1_bytes)) or 1
+        wanted *= (
+            -(-2 * self._bytes_of(self.carries, others) // (wanted * self.target.l1_bytes)) or 1
+        )
         counts = range(min(wanted, axis.extent), min(2 * wanted, axis.extent) + 1)
         count = next((n for n in counts if axis.extent % n == 0), counts[0])
         return Spread(axis, -(-axis.extent // count))
 
-    def _carried_bytes(self, spreads: Sequence[Spread]) -> int:
-        shapes = ((x, self._local(self._task_for(x), spreads)) for x in self.carries)
+    def _bytes_of(self, tensors: Sequence[TensorView], spreads: Sequence[Spread]) -> int:
+        shapes = ((x, self._local(self._task_for(x), spreads)) for x in tensors)
         return sum(math.prod(shape) * tensor.dtype.itemsize for tensor, shape in shapes)
 
     def _local(self, task: _Task, spreads: Sequence[Spread]) -> list[int]:
@@ -217,11 +233,13 @@ class _Model:
         )
 
     def _instructions(self, spreads: Sequence[Spread]) -> float:
-        return sum(count * self._vectors(task, spreads) for task, count in self.tasks.items())
+        vectors = {task: self._vectors(task, spreads) for task in self.tasks}
+        looped = (n * vectors[x] for x, n in self.stored.items() if vectors[x] > MOST_VECTORS)
+        return sum(n * vectors[x] for x, n in self.tasks.items()) + _THROUGH_CACHE * sum(looped)
 
     def plan_with(self, spreads: Sequence[Spread]) -> LoopPlan:
         target, blocks = self.target, math.prod(spread.blocks for spread in spreads)
-        carried = self._carried_bytes(spreads)
+        carried = self._bytes_of(self.carries, spreads)
         slowdown = 1 + (carried > target.l1_bytes) / 2 + (carried > target.fast_memory)
         turns = -(-blocks // target.processors)
         operations = turns * slowdown * self._instructions(spreads) * target.lanes

@@ -21,7 +21,12 @@ from fusedsl.machine.facts import Target
 from fusedsl.passes.short_sums import chains_in, find_pairs
 from fusedsl.placement import folding
 from fusedsl.placement.graph import Graph, Kind, Node
-from fusedsl.placement.loops import LARGE_MATMUL, choose_loops, suits_a_loop_kernel
+from fusedsl.placement.loops import (
+    LARGE_MATMUL,
+    choose_loops,
+    find_cheap_loops,
+    suits_a_loop_kernel,
+)
 from fusedsl.placement.prices import Estimate, Prices
 from fusedsl_primitives import Loop, is_rematerialized, is_strict
 
@@ -56,7 +61,8 @@ class Setting(NamedTuple):
     def study(self, jaxpr: Jaxpr) -> ImportedJaxpr:
         """Import and place a jaxpr as the compiler later will, for a rewrite that must know."""
         imported = import_jaxpr(jaxpr, "studied", opens_calls=True)
-        return imported.with_choices(self.left_to_xla(imported))
+        placed = imported.with_choices(self.left_to_xla(imported))
+        return placed._replace(cheap_loops=find_cheap_loops(jaxpr, self.target))
 
 
 def place(

@@ -11,17 +11,25 @@ from fusedsl.ir.control_flow import LoopOp, RegionOp, nested_exprs
 from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.fusion import Expr, Fusion
 from fusedsl.ir.matmul import is_matmul, sides_of
-from fusedsl.ir.nodes import XlaOp
+from fusedsl.ir.nodes import ReductionOp, XlaOp
 from fusedsl.loops.independence import is_free
-from fusedsl.loops.plan import LoopPlan, Strategy, plan_loops, trips_of
+from fusedsl.loops.plan import SHORT_SUM, LoopPlan, Strategy, plan_loops, trips_of
 from fusedsl.loops.rewrites import prepare_regions
-from fusedsl.machine.cost import LEAST_COPY, LEAST_SAVING
+from fusedsl.machine.cost import LEAST_COPY, LEAST_SAVING, MODEL_ERROR, Work, seconds
 from fusedsl.machine.facts import Execution, Target
 from fusedsl.placement.sides import xla_side
-from fusedsl_primitives import flat_bodies, is_rematerialized, is_strict
+from fusedsl_primitives import (
+    bytes_of,
+    carries_of,
+    flat_bodies,
+    is_rematerialized,
+    is_repeated_by_choice,
+    is_strict,
+)
 
 LARGE_MATMUL = 2**17  # multiply-adds. Kernels lead clearly at 32^3, and tie at 64^3.
 _OPERATIONS_PER_LAUNCH = 4  # that XLA fuses in a small body; a guess from the benchmark's loops
+_LARGEST_STACK = 4  # times a processor's cache, for one block. The next cache takes the rest.
 _SUMS = frozenset({"dot_general", "reduce_sum", "reduce_prod", "cumsum", "cumprod"})
 _EXTREMA = frozenset(
     {"max", "min", "reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"}
@@ -36,6 +44,40 @@ def choose_loops(jaxpr: Jaxpr, target: Target, strict: bool, runs: int) -> set[i
     return {n for n, eqn in eqns.items() if _is_better_whole(eqn, target, strict, runs)}
 
 
+def find_cheap_loops(jaxpr: Jaxpr, target: Target) -> list[int]:
+    """List the scans that a backward pass should run again, in place of saving their stacks.
+
+    It then runs each block of systems forward and backward in turn, and the stacks stay in cache.
+    """
+    if target.execution is not Execution.VECTOR_LOOPS:
+        return []
+    return [n for n in regions_in(jaxpr) if _is_cheap_to_repeat(jaxpr.eqns[n], target)]
+
+
+def _is_cheap_to_repeat(eqn: JaxprEqn, target: Target) -> bool:
+    stacked = sum(bytes_of(var.aval) for var in eqn.outvars[len(carries_of(eqn)) :])
+    if eqn.primitive.name != "scan" or stacked <= target.processors * target.fast_memory:
+        return False
+    if isinstance(alone := import_alone(eqn), Refusal):
+        return False
+    plan = plan_loops(fusion := prepare_regions(alone), target)
+    if not all(map(_has_one_order, nested_exprs(fusion.exprs()))):
+        return False
+    saving = seconds(Work(2 * stacked, footprint=math.inf), target)
+    stays_near = stacked <= _LARGEST_STACK * plan.blocks * target.fast_memory
+    return (
+        plan.blocks > 1 and stays_near and plan.seconds < MODEL_ERROR * saving
+    )  # it spares memory
+
+
+def _has_one_order(expr: Expr) -> bool:
+    """Tell whether `expr` gives the same bits under every plan."""
+    if not isinstance(expr, ReductionOp) or expr.monoid.name in ("max", "min"):
+        return True
+    is_short = len(expr.axes) == 1 and expr.inputs[0].size <= SHORT_SUM * expr.output.size
+    return expr.output.dtype not in FLOATS or (is_short and not is_matmul(expr))
+
+
 def suits_a_loop_kernel(body: ImportedJaxpr, target: Target) -> bool:
     """Tell whether the loop around a body that is being differentiated will likely be a kernel.
 
@@ -48,6 +90,8 @@ def suits_a_loop_kernel(body: ImportedJaxpr, target: Target) -> bool:
 def _is_better_whole(eqn: JaxprEqn, target: Target, strict: bool, runs: int) -> bool:
     if isinstance(alone := import_alone(eqn), Refusal) or _needs_usual_order(eqn):
         return False
+    if is_repeated_by_choice(eqn):  # both passes must get the same bits
+        return True
     fusion = prepare_regions(alone)
     exprs, plan = list(nested_exprs(fusion.exprs())), plan_loops(fusion, target)
     if plan.strategy is Strategy.PHASES or any(_is_for_library(x, plan, target) for x in exprs):

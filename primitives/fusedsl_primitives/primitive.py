@@ -30,6 +30,7 @@ from fusedsl_primitives.jaxprs import (
     variables,
 )
 from fusedsl_primitives.references import call_without_refs, uses_refs
+from fusedsl_primitives.repeats import is_repeated_by_choice
 from fusedsl_primitives.sites import (
     Site,
 )
@@ -127,7 +128,9 @@ def _bind_with_bodies(compiler: Compiler, jaxpr: Jaxpr, operands: Sequence[Any])
 
 def _with_fused_bodies(jaxpr: Jaxpr, compiler: Compiler) -> Jaxpr:
     def fuse_body(eqn: JaxprEqn, body: Jaxpr, role: str) -> Jaxpr:
-        inner = compiler.made_strict() if is_strict(eqn) else compiler
+        # A loop that the backward pass repeats must keep its bits, even if XLA comes to steer it.
+        is_bound = is_strict(eqn) or is_repeated_by_choice(eqn)
+        inner = compiler.made_strict() if is_bound else compiler
         inner = compiler.without_kernels() if offloads_its_body(eqn) else inner
         return _as_one_fusion(body, inner.derived(role).in_body_of(eqn))
 

@@ -11,6 +11,7 @@ from fusedsl.backends.cpu.passes import prefetch
 from fusedsl.backends.cpu.passes.microkernel import lower_matmul_tiles
 from fusedsl.backends.cpu.passes.nontemporal import mark_nontemporal_stores
 from fusedsl.backends.cpu.passes.partition_loops import partition_loops
+from fusedsl.backends.cpu.passes.prefetch_steps import prefetch_later_steps
 from fusedsl.backends.cpu.runtime import calls
 from fusedsl.backends.cpu.scratch import scratch_clashes
 from fusedsl.kernel.aliasing import joint_aliases
@@ -27,6 +28,7 @@ class CpuBackend(Backend):
         lower_matmul_tiles,  # Contract -> packed panels and a register micro-kernel
         prefetch.prefetch_next_tiles,  # keep memory busy during the micro-kernel
         mark_nontemporal_stores,
+        prefetch_later_steps,  # the rows of a scan's stacks
         prefetch.prefetch_streams,
     )
 

@@ -20,7 +20,7 @@ from fusedsl.ir.index import ALWAYS, Index, Var
 from fusedsl.ir.nodes import ReductionOp, ViewOp, is_view
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Update
-from fusedsl.kernel.nodes import UNBOUNDED, Buffer
+from fusedsl.kernel.nodes import STEP, UNBOUNDED, Buffer
 from fusedsl.kernel.sequential.arrays import Array, changing
 from fusedsl.kernel.sequential.elements import Elements, Operand, Scope
 from fusedsl.kernel.sequential.nests import Nests, lies_across
@@ -181,7 +181,7 @@ class Body:
         carries, count = self._carries_of(scan), scan.num_carries
         stacks = [self._stack_for(scan, result) for result in scan.outputs[count:]]
         if length := cast(int, scan.length):
-            variable = self.builder.variable("step", length)
+            variable = self.builder.variable(STEP, length)
             step = length - 1 - Index.of(variable) if scan.reverse else Index.of(variable)
             with self._loop(variable, carries):
                 rows = [Operand(self.scope, x, (step,)) for x in scan.inputs[scan.carried.stop :]]
@@ -199,7 +199,7 @@ class Body:
 
     def _while(self, loop: WhileOp) -> Sequence[Array]:
         carries = self._carries_of(loop)
-        with self._loop(self.builder.variable("step", UNBOUNDED), carries):
+        with self._loop(self.builder.variable(STEP, UNBOUNDED), carries):
             homes = [*self._invariants_of(loop), *carries]
             Body(self.program, loop.body, homes, [None, *carries], range(1, 1 + len(carries))).run()
         return carries

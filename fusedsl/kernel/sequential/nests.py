@@ -18,10 +18,9 @@ from fusedsl.kernel.sequential.elements import Elements, Scope
 from fusedsl.kernel.sequential.program import Program
 from fusedsl.kernel.sequential.reductions import Reduction
 from fusedsl.kernel.sequential.spans import Span, count_vectors, visit
-from fusedsl.loops.plan import FOLD_INSTRUCTIONS, LONGEST_SCALAR_AXIS
+from fusedsl.loops.plan import FOLD_INSTRUCTIONS, LONGEST_SCALAR_AXIS, MOST_VECTORS
 
-MOST_VECTORS = 32  # in a nest that is written out
-_LOOP_VECTORS = 4  # in an iteration of any other
+_LOOP_VECTORS = 4  # in an iteration of a nest that has loops
 
 
 class Nests:

@@ -18,6 +18,7 @@ from fusedsl.kernel.lowering.accumulation import BLOCK
 from fusedsl.kernel.nodes import Memory, Tile
 from fusedsl.kernel.sequential.spans import Span, are_real
 from fusedsl.kernel.tiles import row_major, size_of
+from fusedsl.loops.plan import SHORT_SUM
 
 MOST_TERMS = 128  # that are written out, for all the results together
 _IN_FLIGHT = 4  # terms in an iteration, so that no addition waits for the one before
@@ -64,7 +65,8 @@ class Reduction:
         before: Sequence[State] | None,
     ) -> list[State]:
         terms = math.prod(own.number for own in steps)
-        if terms <= 1 or terms * len(points) * _copies(tile) <= MOST_TERMS:
+        is_short = terms <= SHORT_SUM and not isinstance(self.monoid, Dot)
+        if is_short or terms <= 1 or terms * len(points) * _copies(tile) <= MOST_TERMS:
             starts: Sequence[State | None] = before or [None] * len(points)
             return [
                 self._unrolled(at, steps, start) for at, start in zip(points, starts, strict=True)
