@@ -5,7 +5,7 @@ under `falls_back_to_xla` raises goes to `driver/recovery/`, which lets XLA run 
 """
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
@@ -25,6 +25,7 @@ from fusedsl.program.horizontal import fuse_horizontally
 from fusedsl.program.job import Job, falls_back_to_xla
 from fusedsl.program.overwriting import declare_aliases, overwrite_inputs
 from fusedsl.program.program import CompiledKernel, KernelReport, replace_group, replace_with_calls
+from fusedsl.program.scheduled_loops import replace_scheduled_loops
 from fusedsl.schedule.planning import ExtractedSegment, KernelSource, Plan, Variant, choose_schedule
 from fusedsl.schedule.segmenting import cut_into_segments, segments_due
 from fusedsl.segment.segment import Segment
@@ -40,8 +41,11 @@ def compile_jaxpr(jaxpr: Jaxpr, job: Job) -> Fusion:
         job.whole_bodies.update(x for n in whole for x in jaxprs_in_params(jaxpr.eqns[n].params))
         imported = import_jaxpr(double_buffer_loops(jaxpr, job.site, whole), job.name)
         declare_aliases(imported.fusion, job.site)
+        imported.fusion.aliases = dict(job.user_aliases) or imported.fusion.aliases
         left = job.setting.left_to_xla(imported, whole)  # where no kernel is expected to pay
         fusion = imported.with_choices(left, sums_to_unroll(imported), whole).fusion
+    else:
+        job.whole_bodies.update(x for eqn in jaxpr.eqns for x in jaxprs_in_params(eqn.params))
     fusion = run_user_passes(fusion, job.options.passes)
     if job.site.is_partitioned:  # each shard is compiled once XLA has chosen the shardings
         return partition(fusion, job, compile_fusion)
@@ -61,8 +65,12 @@ def compile_fusion(fusion: Fusion, job: Job) -> Fusion:
 
 def make_loop_kernels(fusion: Fusion, job: Job) -> Fusion:
     """Replace each loop or branch, with the work around it that should join it, by a call."""
-    if first_region(fusion) is not None:
-        fusion = prepare_regions(fusion)
+    if first_region(fusion) is None:
+        return fusion
+    if fusion.schedule:
+        stages = partial(compile_loop, job=job), partial(make_loop_kernels, job=job)
+        return replace_scheduled_loops(fusion, job.target, *stages)
+    fusion = prepare_regions(fusion)
     while (region := first_region(fusion)) is not None:
         group = group_around(region, fusion, job.target)
         fusion = replace_group(fusion, group, compile_loop(group, job))

@@ -14,6 +14,7 @@ from fusedsl.ir.edit.cloner import rewrite
 from fusedsl.ir.fusion import Expr, Fusion
 from fusedsl.ir.nodes import OverwriteOp, ViewOp
 from fusedsl.ir.tensor import TensorView, define, redefine
+from fusedsl.loops.groups import first_region
 from fusedsl.machine.facts import Target
 from fusedsl.passes.pipeline import optimize
 from fusedsl.schedule.planning import Variant, choose_schedule, extract_segment
@@ -61,6 +62,11 @@ def _optimize_for(
         raise FusionError("there are no kernels without a back end that makes them")
     if has_complex_ends(fusion):
         raise FusionError(f"{fusion.name} has complex inputs or outputs: use ops.view_as_real")
+    if (region := first_region(fusion)) is not None:
+        raise FusionError(
+            f"{fusion.name} has a {region.label}, whose kernel is no segment and has no automatic "
+            "steps: explain(fuse(fusion), ...) lists all its kernels, each with its Fusion"
+        )
     if not arguments and any(not isinstance(n, int) for x in fusion.inputs for n in x.shape):
         raise FusionError(f"{fusion.name} has symbolic extents: give a shape for each input")
     shapes = arguments or [tensor.shape for tensor in fusion.inputs]

@@ -17,6 +17,8 @@ from fusedsl.driver.recovery.boundaries import Recovery
 from fusedsl.errors import FusionError, Refusal
 from fusedsl.frontend.importer import ImportedJaxpr, has_known_shapes, import_whole
 from fusedsl.ir.fusion import Fusion
+from fusedsl.loops.groups import first_region
+from fusedsl.machine.facts import Execution
 from fusedsl.placement.choose import Setting
 from fusedsl.program.job import Job
 from fusedsl.program.overwriting import run_after_caller
@@ -26,6 +28,7 @@ from fusedsl.support.options import Options
 from fusedsl_primitives import Loop, Site
 
 _AUTOMATIC = "scheduled automatically: the Fusion's own schedule is only for a plain call of it"
+_AUTOMATIC_AROUND_LOOPS = "scheduled automatically: only a CPU takes a schedule with loops in it"
 _FAILED_TO_BUILD: set[tuple[str, str]] = set()  # fusions' names, with their platforms
 
 
@@ -116,6 +119,7 @@ def _compile(jaxpr: Jaxpr, request: Request, builds_at_once: bool) -> Program:
     if isinstance(backend, Refusal):
         refusal = replace(backend, is_forbidden=strict)
         return _check_strictness(Program(import_whole(jaxpr, name, refusal)), options)
+    own = user.fusion_for(jaxpr, name) if user and not site.is_partitioned else None
     job = Job(
         name,
         backend,
@@ -123,7 +127,8 @@ def _compile(jaxpr: Jaxpr, request: Request, builds_at_once: bool) -> Program:
         site,
         # Of a loop outside the fused function, only its carry shows.
         loop=loop or (Loop() if any(pair.is_carry for pair in site.overwrites) else None),
-        user_fusion=user.fusion_for(jaxpr, name) if user and not site.is_partitioned else None,
+        user_fusion=own if own and _compiles_from_itself(own, backend) else None,
+        user_aliases=own.aliases if own else {},
         is_strict=strict,
         needs_bitwise_match=any(map(primitives.is_rematerialized, jaxpr.eqns)),
         # The kernels of shards are made while XLA compiles, when it is too late to begin again.
@@ -137,10 +142,18 @@ def _compile(jaxpr: Jaxpr, request: Request, builds_at_once: bool) -> Program:
     # In a context of its own, so that no interrupt can leave a FusionGuard active.
     fusion = copy_context().run(compiler.compile_jaxpr, jaxpr, job)
     program = _check_strictness(Program(fusion, job.whole_bodies), options)
-    if user and user.fusion.schedule and job.user_fusion is None:
+    if user and (own or user.fusion).schedule and job.user_fusion is None:
+        why = _AUTOMATIC_AROUND_LOOPS if own else _AUTOMATIC
         for call in program.fusion.container.of(KernelCall):
-            call.report = replace(call.report, note=call.report.note or _AUTOMATIC)
+            notes = filter(None, [call.report.note, why])
+            call.report = replace(call.report, note="; ".join(notes))
     return program
+
+
+def _compiles_from_itself(own: Fusion, backend: Backend) -> bool:
+    """Tell whether to compile a user's Fusion. Only its jaxpr can leave a loop to XLA."""
+    has_loop_kernels = backend.target.execution is Execution.VECTOR_LOOPS
+    return first_region(own) is None or (bool(own.schedule) and has_loop_kernels)
 
 
 def _backend_for(options: Options, site: Site, strict: bool) -> Backend | Refusal:

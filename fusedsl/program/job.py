@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
@@ -38,6 +38,7 @@ class Job:
     site: Site = field(default=Site("cpu"))
     loop: Loop | None = None  # whose body is being compiled
     user_fusion: Fusion | None = None  # is compiled in place of the jaxpr, if it is given
+    user_aliases: Mapping[int, int] = field(default_factory=dict)  # for the jaxpr, if it is not
     is_strict: bool = False  # in whole, or in some function inside
     needs_bitwise_match: bool = False  # since another fusion rematerializes some of its values
     builds_at_once: bool = False  # each kernel as it is made, so that its errors show there

@@ -19,6 +19,7 @@ from fusedsl.analysis.inlining import inline_producers, materialized_with
 from fusedsl.analysis.legality import SharedLoop, why_not_share
 from fusedsl.analysis.regions import window_read
 from fusedsl.errors import FusionError, Refusal
+from fusedsl.ir.control_flow import RegionOp
 from fusedsl.ir.fusion import Expr, Fusion, ScheduleStep, exprs_behind
 from fusedsl.ir.index import Index, position_in
 from fusedsl.ir.nodes import ExtentOp, ReductionOp, is_view
@@ -27,6 +28,7 @@ from fusedsl.ir.serialize.load import parse_json
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Update
 from fusedsl.schedule.methods import extend_schedule, nests_of
+from fusedsl.schedule.nests import is_given, read_by_loops
 from fusedsl.schedule.steps import fields_of
 from fusedsl.segment.materialize import is_worth_a_window
 from fusedsl.support.limits import LimitError
@@ -118,6 +120,8 @@ class MapFusion:
     def _first_legal_step(self) -> ScheduleStep | Refusal:
         if self.producer.definition is None or self.consumer.definition is None:
             return Refusal("an input has no loop nest")
+        if is_given(self.producer) or is_given(self.consumer):
+            return Refusal("a loop or a branch has a kernel of its own")
         pair = _Pair(self.producer, self.consumer, self.hoist_initialization)
         if not pair.reads:
             return Refusal("the consumer does not read the producer, or does through another nest")
@@ -146,8 +150,8 @@ class _Pair:
         self.consumer = self.nests.named(consumer.name)
         self.may_hoist = may_hoist
         _check_shapes_are_known(self.fusion, consumer)
-        reductions = (expr.output for expr in self.fusion.container.of(ReductionOp))
-        with_nests = [*self.nests.places, *reductions, self.producer]
+        stored = (x for x in self.fusion.container if isinstance(x, ReductionOp | RegionOp))
+        with_nests = [*self.nests.places, *(expr.output for expr in stored), self.producer]
         self.materialized = materialized_with(self.fusion, with_nests)
         self.made = inline_producers(self.producer, self.materialized)
         self.body = inline_producers(self.consumer, self.materialized)
@@ -157,6 +161,8 @@ class _Pair:
         """Inline the producer, or if that would repeat too much, compute it in windows."""
         if not set(self.fusion.outputs).isdisjoint(self.made.tensors):
             return Refusal("the producer is an output, and has to be written whole and once")
+        if not set(read_by_loops(self.fusion.exprs())).isdisjoint(self.made.tensors):
+            return Refusal("a loop reads the producer, which has to be written whole and once")
         times = len({read.coordinates for read in self.reads})
         work = self.made.operations + len(self.made.reads)
         is_host = self.nests.guests[self.producer] > 0

@@ -13,7 +13,7 @@ from fusedsl.machine.cost import Work
 from fusedsl.machine.facts import Execution, Target
 from fusedsl.schedule.estimate import estimate_work
 from fusedsl.schedule.methods import nests_of
-from fusedsl.schedule.nests import Nests
+from fusedsl.schedule.nests import Nests, is_given, read_by_loops
 from fusedsl.schedule.restructuring import insert_derived_tensors
 from fusedsl.schedule.schedulers import first_tiling
 from fusedsl.schedule.tiling import Tiling
@@ -96,28 +96,38 @@ def _is_better_apart(part: Segment, target: Target) -> bool:
 def _group_nests(fusion: Fusion, nests: Nests) -> list[Segment]:
     """Group the nests that lie in each other's loops into segments, producers first."""
     together = nx.Graph((t, place.beside) for t, place in nests.places.items() if place)
+    calls = [expr for expr in fusion.exprs() if isinstance(expr, OpaqueOp)]  # of loops' kernels
+    fixed = {*nests.by_hand, *read_by_loops(calls)}
     for tensor in fusion.outputs:  # a mere reshape of what is in memory needs no nest
-        is_untouched = tensor not in together and tensor not in nests.by_hand
+        is_untouched = tensor not in together and tensor not in fixed
         if is_untouched and stored_as(tensor) is not tensor and stored_as(tensor) in nests.places:
             nests.places.pop(tensor, None)
     together.add_nodes_from(nests.places)
     owner = {t: root for root in nests.places if root.definition for t in root.definition.outputs}
+    owner |= {tensor: call.output for call in calls for tensor in call.outputs}
     bodies = {root: inline_producers(root, {*fusion.inputs, *owner}) for root in nests.places}
+    reads = {root: [read.tensor for read in body.reads] for root, body in bodies.items()}
+    reads |= {call.output: list(call.inputs) for call in calls}
+    together.add_nodes_from(call.output for call in calls)
     groups = [sorted(x, key=lambda t: t.position) for x in nx.connected_components(together)]
     group_of = {t: number for number, group in enumerate(groups) for t in group}
 
     order = nx.empty_graph(len(groups), nx.DiGraph)
     in_memory = {tensor if tensor in owner else stored_as(tensor) for tensor in fusion.outputs}
-    for reader, body in bodies.items():
-        for tensor in (read.tensor for read in body.reads if read.tensor in owner):
+    for reader, tensors in reads.items():
+        for tensor in (tensor for tensor in tensors if tensor in owner):
             if group_of[owner[tensor]] != group_of[reader]:
                 order.add_edge(group_of[owner[tensor]], group_of[reader])
                 in_memory.add(tensor)
     if not nx.is_directed_acyclic_graph(order):
-        first, second = (groups[number][-1].name for number in nx.find_cycle(order)[0])
+        cycle = [groups[number][-1] for number, _ in nx.find_cycle(order)]
+        if any(map(is_given, cycle)):
+            nest = next(tensor for tensor in cycle if not is_given(tensor))
+            raise FusionError(f"the kernel of {nest.name} has nests from before and after a loop")
+        first, second = (tensor.name for tensor in cycle[:2])
         raise FusionError(f"the kernels of {first} and {second} each wait for the other: join them")
     parts = []
     for number in nx.lexicographical_topological_sort(order):
-        stages = [bodies[tensor] for tensor in groups[number]]
-        parts.append(Segment(stages, [t for s in stages for t in s.tensors if t in in_memory]))
+        if stages := [bodies[tensor] for tensor in groups[number] if tensor in bodies]:
+            parts.append(Segment(stages, [t for s in stages for t in s.tensors if t in in_memory]))
     return [part for part in parts if part.outputs]

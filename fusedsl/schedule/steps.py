@@ -10,10 +10,12 @@ from inspect import formatannotation
 from typing import Any, get_origin
 
 from fusedsl.errors import FusionError
+from fusedsl.ir.control_flow import RegionOp
 from fusedsl.ir.domain import SWIZZLES, ParallelType, TensorDomain
 from fusedsl.ir.fusion import Fusion, ScheduleStep, tensor_named
 from fusedsl.ir.serialize import schema
 from fusedsl.ir.tensor import TensorView
+from fusedsl.schedule.loop_steps import check_step_on_result
 from fusedsl.schedule.nests import Derivation, Nests, Place
 from fusedsl.schedule.replaying import factor_domain
 from fusedsl.support import limits
@@ -29,6 +31,8 @@ def apply_steps(steps: Iterable[ScheduleStep], fusion: Fusion) -> Nests:
         limits.check_limit(count, limits.SCHEDULE_STEPS, "steps in a schedule")
         try:
             tensor = nests.named(fields.pop("tensor"))
+            if isinstance(tensor.definition, RegionOp):
+                check_step_on_result(tensor, kind, fields.get("axis"))
             STEPS[kind](nests, tensor, **fields)
         except FusionError as error:
             raise type(error)(f"{text_of([step]):.200}: {error}") from None
@@ -161,7 +165,7 @@ def _fuse_maps(
 ) -> None:
     """Fuse two nests as a `MapFusion` found. It leaves the shape of the loops to the schedulers."""
     consumer = nests.named(other)
-    nests.domain_of(consumer)
+    nests.host(consumer)
     if how == "inline":
         nests.inline(tensor)
     elif how == "window":
