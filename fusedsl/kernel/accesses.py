@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeGuard
 
-from fusedsl.ir.index import Index, Leaf, Predicate
+from fusedsl.ir.index import NEVER, Index, Leaf, Predicate, Var
 from fusedsl.kernel import nodes
 from fusedsl.kernel.nodes import Buffer, ForLoop, Load, Statement, Store, Tile
 
@@ -57,8 +57,30 @@ def accesses_by(statement: Statement, context: Context) -> Iterator[Access]:
         where = (*context.facts, *statement.predicate.constraints)
         is_store, offset = isinstance(statement, Store), statement.offset
         yield Access(statement.buffer, offset, statement.tile, is_store, context.loops, where)
+    elif isinstance(statement, nodes.Launch):
+        for buffer in statement.place_of:
+            yield from accesses_through(statement, buffer, context)
     elif isinstance(statement, nodes.Extension):
         yield from statement.accesses(context)
+
+
+def accesses_through(launch: nodes.Launch, own: Buffer, context: Context) -> Iterator[Access]:
+    """Yield an access to every element of each place at which a phase may find its buffer `own`."""
+    element = Index.of(Var(f"{own.name}_element", max(own.size, 1)))
+    is_store = own in launch.kernel.outputs
+    for (buffer, start), guard in spans_of(launch.place_of[own]):
+        where = (*context.facts, *guard, *(() if own.size else NEVER.constraints))
+        yield Access(buffer, start + element, Tile(), is_store, context.loops, where)
+
+
+def spans_of(place: nodes.Place) -> Iterator[tuple[nodes.Span, tuple[Index, ...]]]:
+    """Yield each span that `place` may be, with the constraints under which it is."""
+    if isinstance(place, nodes.Span):
+        yield place, ()
+        return
+    for number, option in enumerate(place.options):
+        gap = place.which - number
+        yield from ((span, (gap, -gap, *guard)) for span, guard in spans_of(option))
 
 
 def is_global(statement: Statement) -> TypeGuard[Load | Store]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fusedsl.analysis.relations import all_zero, holds, twins
 from fusedsl.ir.index import NEVER, Index, Predicate, Var
 from fusedsl.kernel.accesses import Access, accesses_in
-from fusedsl.kernel.nodes import Block, Buffer, Kernel, Load, Statement, Store, walk
+from fusedsl.kernel.nodes import Block, Buffer, Kernel, Load, Statement, Store, launches_of, walk
 from fusedsl.kernel.tiles import size_of
 from fusedsl.machine.facts import Execution, Target
 
@@ -23,6 +23,8 @@ def with_alias(
     `as_it_runs(kernel)` applies those of a back end's passes that reorder loads and stores.
     """
     if source in kernel.aliases or result in kernel.aliases.values():
+        return kernel
+    if launches_of(kernel):  # a driver has chosen what its phases overwrite
         return kernel
     ordered = replace(kernel, body=_load_first(kernel.body, source, result))
     in_lockstep = target.execution is Execution.VECTOR_LOOPS  # one thread has the whole tile

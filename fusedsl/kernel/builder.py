@@ -18,6 +18,7 @@ from fusedsl.ir.index import ALWAYS, NEVER, Coordinates, DynamicIndex, Index, Pr
 from fusedsl.ir.nodes import Literal
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.kernel import nodes
+from fusedsl.kernel.accesses import spans_of
 from fusedsl.kernel.nodes import Buffer, Constant, Load, Memory, Statement, Tile, Value
 from fusedsl.kernel.rewiring import remove_dead_code
 
@@ -100,12 +101,21 @@ class Builder:
         predicate = predicate.given(self._scopes[-1].facts)
         if predicate == NEVER:
             return
+        self._note_store(buffer)
+        self._scopes[-1].statements.append(nodes.Store(buffer, offset, predicate, value))
+
+    def launch(self, kernel: nodes.Kernel, places: Sequence[nodes.Place]) -> None:
+        for place in places[len(kernel.inputs) :]:
+            for span, _ in spans_of(place):
+                self._note_store(span.buffer)
+        self._scopes[-1].statements.append(nodes.Launch(kernel, tuple(places)))
+
+    def _note_store(self, buffer: Buffer) -> None:
         if buffer.is_read_only or any(buffer in scope.hoisted for scope in self._scopes):
             raise InternalError(f"{buffer.name} is stored to where its loads take it as unchanged")
         self._versions[buffer] += 1
         for scope in self._scopes:
             scope.stored.add(buffer)
-        self._scopes[-1].statements.append(nodes.Store(buffer, offset, predicate, value))
 
     def prefetch(self, prefetch: nodes.Prefetch) -> None:
         self._scopes[-1].statements.append(prefetch)

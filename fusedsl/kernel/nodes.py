@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from functools import cached_property
-from typing import Any, dataclass_transform
+from typing import Any, NamedTuple, dataclass_transform
 
 from fusedsl.ir.dtypes import DType
 from fusedsl.ir.index import Coordinates, DynamicIndex, Index, Predicate, Var
@@ -254,6 +254,48 @@ class IfInRange(Block):
     value: Index
 
 
+class Span(NamedTuple):
+    """An array that lies in `buffer`, from the element `offset` on."""
+
+    buffer: Buffer
+    offset: Index = Index()
+
+
+class Choice(NamedTuple):
+    """An array whose place changes from step to step: it is `options[which]`."""
+
+    which: Index
+    options: tuple[Place, ...]
+
+
+Place = Span | Choice
+
+
+class Launch(Statement):
+    """Runs all programs of another kernel, which is then a *phase*, and waits for them.
+
+    `places` has its inputs and then its outputs. A kernel that launches others is a *driver*, and
+    has one program.
+    """
+
+    kernel: Kernel
+    places: tuple[Place, ...]
+
+    @cached_property
+    def place_of(self) -> dict[Buffer, Place]:
+        return dict(zip((*self.kernel.inputs, *self.kernel.outputs), self.places, strict=True))
+
+    @property
+    def indices(self) -> Sequence[Index]:
+        return [index for place in self.places for index in _indices_in(place)]
+
+
+def _indices_in(place: Place) -> list[Index]:
+    if isinstance(place, Span):
+        return [place.offset]
+    return [place.which, *(index for option in place.options for index in _indices_in(option))]
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """`body` runs once for each point of `grid`, in any order."""
@@ -292,6 +334,15 @@ def walk(statements: Iterable[Statement]) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, Block):
             yield from walk(statement.body)
+
+
+def launches_of(kernel: Kernel) -> list[Launch]:
+    return [statement for statement in walk(kernel.body) if isinstance(statement, Launch)]
+
+
+def phases_of(kernel: Kernel) -> list[Kernel]:
+    """List the kernels that it launches, each once."""
+    return list(dict.fromkeys(launch.kernel for launch in launches_of(kernel)))
 
 
 def matmuls_of(kernel: Kernel) -> list[Contract]:

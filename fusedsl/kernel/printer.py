@@ -1,14 +1,18 @@
 """Prints a kernel as readable loops."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from fusedsl.ir.index import ALWAYS, Predicate, Var
+from fusedsl.ir.index import ALWAYS, Index, Predicate, Var
 from fusedsl.kernel import nodes
 from fusedsl.kernel.nodes import Buffer, Kernel, Statement, Value
 from fusedsl.kernel.tiles import shape_of
 
 
-def format_kernel(kernel: Kernel) -> str:
+def format_kernel(kernel: Kernel, name: str = "kernel") -> str:
+    """Print a kernel, and after a driver each of its phases."""
+    stem = "phase" if name == "kernel" else f"{name}_"
+    phases = {phase: f"{stem}{n}" for n, phase in enumerate(nodes.phases_of(kernel))}
     values = [s for s in nodes.walk(kernel.body) if isinstance(s, Value)]
     names = {
         v: str(v.literal) if isinstance(v, nodes.Constant) else f"v{i}"
@@ -17,15 +21,16 @@ def format_kernel(kernel: Kernel) -> str:
     inputs = ", ".join(map(_declaration, kernel.inputs))
     outputs = ", ".join(map(_declaration, kernel.outputs))
     grid = ", ".join(f"{variable.name} < {variable.extent}" for variable in kernel.grid)
-    header = f"kernel({inputs}) -> ({outputs}), grid({grid}):"
-    return "\n".join([header, *_lines(kernel.body, names)])
+    header = f"{name}({inputs}) -> ({outputs}), grid({grid}):"
+    own = "\n".join([header, *_lines(kernel.body, names | phases)])
+    return "\n\n".join([own, *(format_kernel(*pair) for pair in phases.items())])
 
 
 def _declaration(buffer: Buffer) -> str:
     return f"{buffer.name}: {buffer.type_name}"
 
 
-def _lines(statements: Sequence[Statement], names: dict[Value, str]) -> Iterator[str]:
+def _lines(statements: Sequence[Statement], names: dict[Any, str]) -> Iterator[str]:
     for statement in statements:
         if isinstance(statement, nodes.Constant):
             continue
@@ -42,7 +47,13 @@ def format_condition(word: str, predicate: Predicate) -> str:
     return "" if predicate == ALWAYS else f" {word} {predicate}"
 
 
-def _text(statement: Statement, names: dict[Value, str]) -> str:
+def _place(place: nodes.Place) -> str:
+    if isinstance(place, nodes.Choice):
+        return f"({', '.join(map(_place, place.options))})[{place.which}]"
+    return place.buffer.name + (f"[{place.offset}:]" if place.offset != Index() else "")
+
+
+def _text(statement: Statement, names: dict[Any, str]) -> str:
     match statement:
         case nodes.Extension():
             return statement.format(names)
@@ -67,6 +78,9 @@ def _text(statement: Statement, names: dict[Value, str]) -> str:
             return f"{buffer.name}[{offset}] = {names[value]}{when}{how}"
         case nodes.Prefetch(buffer=buffer, offset=offset):
             return f"prefetch {buffer.name}[{offset}]"
+        case nodes.Launch(kernel=kernel, places=places):
+            texts, count = list(map(_place, places)), len(kernel.inputs)
+            return f"{', '.join(texts[count:])} = {names[kernel]}({', '.join(texts[:count])})"
         case nodes.Allocate(buffer=buffer):
             return f"{buffer.memory.value} {_declaration(buffer)}"
         case nodes.ForLoop(variable=Var(extent=nodes.UNBOUNDED)):

@@ -7,14 +7,14 @@ an emitter gets, after all passes.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields, replace
-from itertools import combinations_with_replacement, product
+from itertools import combinations, combinations_with_replacement, product
 from typing import Any
 
 from fusedsl.analysis.relations import proves
 from fusedsl.ir import dtypes
 from fusedsl.ir.index import NEVER, DynamicIndex, Index, Leaf, Predicate, Var
 from fusedsl.kernel import nodes
-from fusedsl.kernel.accesses import Access, accesses_in
+from fusedsl.kernel.accesses import Access, accesses_in, accesses_through, in_context
 from fusedsl.kernel.nodes import Kernel, Load, Memory, Value
 
 Proof = Callable[[Kernel], Iterable[str]]  # yields a sentence for each fault that it finds
@@ -29,6 +29,7 @@ def prove(kernel: Kernel, name: str, extra: Iterable[Proof] = ()) -> None:
     accesses = accesses_in(kernel.body)
     faults = [*_unclamped(accesses), *_unenforced_limits(kernel), *_out_of_bounds(accesses)]
     faults += [*_races(kernel, accesses), *_late_loads(kernel, accesses)]
+    faults += _overlapping_places(kernel)
     faults += [fault for proof in extra for fault in proof(kernel)]
     if faults:
         raise UnsafeKernelError(f"{name}: {'; '.join(faults)}")
@@ -88,6 +89,24 @@ def _late_loads(kernel: Kernel, accesses: Sequence[Access]) -> Iterator[str]:
         is_over_it = store.buffer is kernel.aliases[load.buffer]
         if is_over_it and not _precedes(kernel, load, store, is_written_first=first < second):
             yield f"{load} may come after {store}, which replaces it"
+
+
+def _overlapping_places(kernel: Kernel) -> Iterator[str]:
+    """Check what a phase's own proofs take on trust: only aliases share memory, and all of it."""
+    for launch, context in in_context(kernel.body):
+        if not isinstance(launch, nodes.Launch):
+            continue
+        aliases, places = launch.kernel.aliases, launch.place_of
+        for source, result in aliases.items():
+            if places[source] != places[result]:
+                yield f"a phase takes {source.name} and {result.name} for one, and they are two"
+        each = [[*accesses_through(launch, x, context)] for x in places if x not in aliases]
+        for a, b in (pair for two in combinations(each, 2) for pair in product(*two)):
+            first, second = (kernel.aliases.get(x.buffer, x.buffer) for x in (a, b))
+            may_clash = first is second and (a.is_store or b.is_store)
+            meeting = [*a.where, *b.where, *_zero(a.offset - b.offset)]
+            if may_clash and not _holds(NEVER.constraints, meeting):
+                yield f"{a} may meet {b} in one phase"
 
 
 def _precedes(kernel: Kernel, a: Access, b: Access, is_written_first: bool) -> bool:

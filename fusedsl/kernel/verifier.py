@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from fusedsl.errors import FusionError
 from fusedsl.ir.dtypes import BOOL, INTEGERS, DType
-from fusedsl.ir.index import Var
+from fusedsl.ir.index import ALWAYS, Predicate, Var
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.kernel import nodes
 from fusedsl.kernel.accesses import Context, accesses_by
@@ -20,6 +20,8 @@ Scope = set[Value | Var | Buffer]
 
 def verify(kernel: Kernel) -> None:
     """Raise `FusionError` at the first statement that breaks a rule."""
+    if kernel.programs > 1 and nodes.launches_of(kernel):
+        raise FusionError("a kernel with a Launch has several programs")
     _verify_block(kernel.body, {*kernel.inputs, *kernel.outputs, *kernel.grid})
 
 
@@ -81,10 +83,23 @@ def _type_faults(statement: Statement) -> Iterator[str]:
         case nodes.ForLoop() | nodes.IfInRange() | nodes.ExitUnless():
             if statement.tile:
                 yield "has a condition that differs from lane to lane"
+        case nodes.Launch():
+            for own, place in statement.place_of.items():
+                yield from _place_faults(place, own.dtype)
         case nodes.IndexValue() | nodes.Prefetch() | nodes.Allocate() | nodes.Extension():
             pass
         case _:
             yield "is no statement of the kernel IR"
+
+
+def _place_faults(place: nodes.Place, dtype: DType) -> Iterator[str]:
+    if isinstance(place, nodes.Span):
+        yield from _mismatch(place.buffer.dtype, dtype)
+        return
+    if Predicate.within(place.which, len(place.options)) != ALWAYS:
+        yield f"chooses among {len(place.options)} places by {place.which}, which may be none"
+    for option in place.options:
+        yield from _place_faults(option, dtype)
 
 
 def _compute_faults(compute: nodes.Compute) -> Iterator[str]:

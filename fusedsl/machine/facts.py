@@ -10,7 +10,7 @@ GPUs are in `gpus`.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -115,6 +115,8 @@ class Target:
     # Each serial loop of a reduction has its own accumulator, whose error grows with its length.
     longest_chain: int
     busy_share: float = 1.0  # of the processors, enough to keep the memory busy
+    programs_per_processor: int = 8  # a guess: the last programs to finish should leave little idle
+    serial_bytes: float = math.inf  # the most work in a program of a kernel that leaves some idle
 
     # What only some machines have.
     capability: float = 0  # NVIDIA's compute capability
@@ -190,4 +192,23 @@ def cpu_target(
         longest_chain=16,
         streaming_bytes=16 << 20,
         ahead_bytes=PAGE_BYTES,
+    )
+
+
+def target_of_phases(target: Target, footprint: int) -> Target:
+    """Describe a CPU as the phases of one launch see it, which work on `footprint` bytes.
+
+    Their threads are awake, so much less work is worth sharing. While the data fits the caches,
+    each thread gets one program, and so finds its part where it left it.
+    """
+    speeds = target.speeds._replace(launch_seconds=10e-9, wake_seconds=0.3e-6)
+    program_bytes = min(target.program_bytes, 32 << 10)
+    is_cached = footprint <= target.processors * target.fast_memory
+    return replace(
+        target,
+        speeds=speeds,
+        program_bytes=program_bytes,
+        launch_bytes=min(target.launch_bytes, 2 * program_bytes),
+        programs_per_processor=1 if is_cached else target.programs_per_processor,
+        serial_bytes=4 * program_bytes,
     )

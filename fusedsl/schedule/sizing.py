@@ -32,7 +32,6 @@ from fusedsl.schedule.tiling import (
 from fusedsl.segment.axes import Access, Axis, stride_in, touched_bytes
 from fusedsl.segment.segment import Segment
 
-PROGRAMS_PER_PROCESSOR = 8  # a guess: the last programs to finish should leave little idle
 # A guess at what keeps an SM's loads in flight. Each more pays again to fold its accumulators.
 RESIDENT_PROGRAMS = 4
 PARTIALS_SHARE = 1 / 24  # a guess: of a kernel's traffic, what partial results may add unnoticed
@@ -157,7 +156,7 @@ def _unroll_factor(segment: Segment, axis: Axis, tile: Tile, target: Target) -> 
 
 def programs_for(cost: float, target: Target) -> int:
     """Return how many programs should share work of this `cost`."""
-    most = target.processors * PROGRAMS_PER_PROCESSOR if target.processors > 1 else 1
+    most = target.processors * target.programs_per_processor if target.processors > 1 else 1
     return max(1, min(int(cost / target.program_bytes), most))
 
 
@@ -259,7 +258,8 @@ def checked(tiling: Tiling, segment: Segment, target: Target) -> Tiling | Refusa
     if len(segment.stages) == 1:
         return tiling
     is_underused = tiling.programs < target.processors * target.busy_share
-    if is_underused and segment.cost / tiling.programs > target.fast_memory:
+    most = min(target.fast_memory, target.serial_bytes)
+    if is_underused and segment.cost / tiling.programs > most:
         return Refusal(f"it makes {tiling.programs} programs for {target.processors} processors")
     if target.execution is Execution.VECTOR_LOOPS:
         return _check_fits_scratch(tiling, segment, target)

@@ -9,25 +9,30 @@ from fusedsl.backends.cpu.codegen import emitter, horizontal
 from fusedsl.backends.cpu.host import host
 from fusedsl.backends.cpu.passes import prefetch
 from fusedsl.backends.cpu.passes.microkernel import lower_matmul_tiles
-from fusedsl.backends.cpu.passes.nontemporal import mark_nontemporal_stores
+from fusedsl.backends.cpu.passes.nontemporal import (
+    mark_nontemporal_stores,
+    misaligned_phases,
+    unmark_misaligned_phases,
+)
 from fusedsl.backends.cpu.passes.partition_loops import partition_loops
 from fusedsl.backends.cpu.passes.prefetch_steps import prefetch_later_steps
 from fusedsl.backends.cpu.runtime import calls
 from fusedsl.backends.cpu.scratch import scratch_clashes
 from fusedsl.kernel.aliasing import joint_aliases
-from fusedsl.kernel.nodes import Kernel
+from fusedsl.kernel.nodes import Kernel, launches_of
 from fusedsl_primitives import fence
 
 
 class CpuBackend(Backend):
     name = platform = "cpu"
-    proofs = (scratch_clashes,)
+    proofs = (scratch_clashes, misaligned_phases)
     passes = (
         prefetch.prefetch_next_row,  # keep memory busy during the later passes over a row
         partition_loops,  # peel the edges, so that interiors need no mask
         lower_matmul_tiles,  # Contract -> packed panels and a register micro-kernel
         prefetch.prefetch_next_tiles,  # keep memory busy during the micro-kernel
         mark_nontemporal_stores,
+        unmark_misaligned_phases,
         prefetch_later_steps,  # the rows of a scan's stacks
         prefetch.prefetch_streams,
     )
@@ -43,7 +48,7 @@ class CpuBackend(Backend):
         return _launcher_of(emitter.emit(kernel, name, host()), [kernel])
 
     def can_share_launch(self, kernel: Kernel) -> bool:
-        return True
+        return not launches_of(kernel)  # its phases need a crew of their own
 
     def emit_together(self, members: Sequence[Kernel], name: str, is_read_again: bool) -> Launcher:
         if not is_read_again:  # together they may overflow the cache, although none does alone

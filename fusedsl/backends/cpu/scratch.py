@@ -10,8 +10,9 @@ from itertools import combinations
 from typing import NamedTuple
 
 from fusedsl.kernel import nodes
+from fusedsl.kernel.accesses import Context, accesses_by
 from fusedsl.kernel.allocation import assign_bytes
-from fusedsl.kernel.nodes import Allocate, Block, Buffer, Kernel, Load, Statement, Store, walk
+from fusedsl.kernel.nodes import Allocate, Block, Buffer, Kernel, Statement, Store, walk
 
 ALIGNMENT = 64  # a cache line: of scratch, of each buffer in it, and of non-temporal results
 # Buffers up to this size go on the stack, from where LLVM can move them into registers. So do the
@@ -62,9 +63,9 @@ def _lives(kernel: Kernel) -> dict[Buffer, list[Path]]:
     for path, statement in _with_paths(kernel.body, ()):
         if isinstance(statement, Allocate):
             depths.setdefault(statement.buffer, len(path))
-        elif isinstance(statement, Load | Store) and statement.buffer in depths:
-            start = path[: depths[statement.buffer]]
-            lives[statement.buffer] += [start, (*start, math.inf)]
+        for buffer in {x.buffer for x in accesses_by(statement, Context())} & depths.keys():
+            start = path[: depths[buffer]]
+            lives[buffer] += [start, (*start, math.inf)]
     return lives
 
 

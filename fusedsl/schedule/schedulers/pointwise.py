@@ -29,5 +29,5 @@ def schedule(segment: Segment, target: Target) -> Tiling | Refusal:
 def _tile_elements(segment: Segment, target: Target) -> int:
     """Double the tile where programs are plenty: a thread pays once for addresses and scalars."""
     programs = math.prod(axis.extent for axis in segment.axes) // (2 * target.tile_elements)
-    are_plenty = programs >= sizing.PROGRAMS_PER_PROCESSOR * target.processors
+    are_plenty = programs >= target.programs_per_processor * target.processors
     return target.tile_elements * (2 if are_plenty else 1)

@@ -6,9 +6,11 @@ from fusedsl.backends.cpu.codegen import indices
 from fusedsl.backends.cpu.codegen.arithmetic import multiply_add
 from fusedsl.backends.cpu.codegen.code import Code, Definitions, Vec, constant
 from fusedsl.backends.cpu.codegen.indices import Chunk, chunks_of, shuffle
+from fusedsl.backends.cpu.codegen.launches import Launches
 from fusedsl.backends.cpu.codegen.memory import Accesses
 from fusedsl.backends.cpu.elementwise import apply
 from fusedsl.backends.cpu.host import Host
+from fusedsl.backends.cpu.passes.nontemporal import streamed_outputs
 from fusedsl.backends.cpu.runtime.calls import NativeKernel
 from fusedsl.backends.cpu.runtime.objects import frame_limit
 from fusedsl.backends.cpu.scratch import ALIGNMENT, homes_of
@@ -25,21 +27,26 @@ def emit(kernel: Kernel, name: str, cpu: Host, shared: Definitions | None = None
 
     One of several adds to the `shared` definitions, and its function is called `@{name}.program`.
     """
-    emitter = _Emitter(Code(cpu.features, definitions={} if shared is None else shared))
-    stores = [s for s in nodes.walk(kernel.body) if isinstance(s, nodes.Store) and s.streaming]
-    streamed = tuple(sorted({kernel.outputs.index(store.buffer) for store in stores}))
-    text = emitter.functions(kernel, "" if shared is None else f"{name}.", frame_limit(cpu))
+    emitter = _Emitter(Code(cpu.features, definitions={} if shared is None else shared), cpu)
+    prefix, launches = "" if shared is None else f"{name}.", emitter.launches
+    for number, phase in enumerate(nodes.phases_of(kernel)):
+        native = emit(phase, f"{prefix}phase{number}", cpu, emitter.code.definitions)
+        launches.phases[phase], emitter.code.definitions[native.name] = native, native.ir
+    streamed = tuple(sorted(map(kernel.outputs.index, streamed_outputs(kernel))))
+    text = emitter.functions(kernel, prefix, frame_limit(cpu))
     if shared is None:
         text = "\n".join([*emitter.code.definitions.values(), text])
-    return NativeKernel(name, text, kernel.programs, emitter.scratch_bytes, streamed)
+    scratch_bytes = emitter.scratch_bytes + launches.scratch_bytes
+    return NativeKernel(name, text, kernel.programs, scratch_bytes, streamed, launches.crew)
 
 
 class _Emitter:
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: Code, cpu: Host) -> None:
         self.code = code
         self.vectors: dict[Value, dict[Chunk, Vec]] = {}
         self.indices = indices.Indices(self.code, self._value_in)
         self.accesses = Accesses(self.indices)
+        self.launches = Launches(self.indices, self.accesses.pointers, cpu.cores)
         self.scratch_bytes = 0
         self.label = "entry"  # of the current basic block
         self.exits: list[str] = []  # the labels after the loops that are open
@@ -63,6 +70,9 @@ class _Emitter:
             f"%at{n} = getelementptr ptr, ptr %buffers, i64 {n}\n%b{n} = load ptr, ptr %at{n}"
             for n in range(len(buffers))
         ]
+        if self.launches.phases:
+            signature += ", ptr %crew"
+            unpack += ["%at = getelementptr ptr, ptr %buffers, i64 -1\n%crew = load ptr, ptr %at"]
         body = "\n".join(["entry:", *self.code.lines, "ret void"])
         program = "\n".join([*unpack, f"call void @{prefix}body({signature})", "ret void"])
         return (
@@ -93,6 +103,9 @@ class _Emitter:
                     self._if_in_range(statement)
                 case nodes.ExitUnless():
                     self._exit_unless(statement)
+                case nodes.Launch():
+                    rest = f"getelementptr i8, ptr %scratch, i64 {self.scratch_bytes}"
+                    self.launches.emit(statement, self.code.assign(rest))
                 case nodes.Allocate():
                     pass  # every buffer got its home before the first statement
                 case _:
@@ -106,6 +119,8 @@ class _Emitter:
         for buffer, place in homes.scratch.items():
             pointers[buffer] = assign(f"getelementptr i8, ptr %scratch, i64 {place.start}")
             self.scratch_bytes = max(self.scratch_bytes, place.stop)
+        for launch in nodes.launches_of(kernel):
+            self.launches.reserve(launch)
 
     def _start(self, label: str) -> None:
         self.code.emit(f"{label}:")

@@ -1,11 +1,25 @@
 """Marks stores as non-temporal. Those skip the cache, and so do not read the line they replace."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
+from fusedsl.backends.cpu.scratch import ALIGNMENT
 from fusedsl.backends.cpu.strides import contiguous_across, contiguous_lanes, interleaved_with
 from fusedsl.ir.index import ALWAYS
-from fusedsl.kernel.nodes import Kernel, Load, Statement, Store, walk
+from fusedsl.kernel.accesses import alignment, spans_of
+from fusedsl.kernel.nodes import (
+    Buffer,
+    Kernel,
+    Launch,
+    Load,
+    Memory,
+    Place,
+    Statement,
+    Store,
+    launches_of,
+    walk,
+)
 from fusedsl.kernel.rewiring import map_statements
 from fusedsl.kernel.tiles import vector_of
 from fusedsl.machine.facts import Target
@@ -30,6 +44,60 @@ def mark_nontemporal_stores(kernel: Kernel, target: Target, share: float = 1.0) 
         return [statement]
 
     return replace(kernel, body=map_statements(kernel.body, mark))
+
+
+def unmark_misaligned_phases(kernel: Kernel, target: Target) -> Kernel:
+    """Take the marks off a phase's stores if their result may start inside a line, as a row may."""
+
+    def rule(statement: Statement) -> list[Statement]:
+        if not isinstance(statement, Launch) or not (results := _misaligned(statement)):
+            return [statement]
+        return [replace(statement, kernel=_unmarked(statement.kernel, results))]
+
+    is_needed = any(map(_misaligned, launches_of(kernel)))
+    return replace(kernel, body=map_statements(kernel.body, rule)) if is_needed else kernel
+
+
+def _misaligned(launch: Launch) -> set[Buffer]:
+    return {x for x in streamed_outputs(launch.kernel) if not _is_aligned(launch.place_of[x])}
+
+
+def _is_aligned(place: Place) -> bool:
+    starts = (alignment(span.offset) * span.buffer.dtype.itemsize for span, _ in spans_of(place))
+    return all(start % ALIGNMENT == 0 for start in starts)
+
+
+def _unmarked(kernel: Kernel, results: set[Buffer]) -> Kernel:
+    def rule(statement: Statement) -> list[Statement]:
+        if isinstance(statement, Store) and statement.buffer in results:
+            return [replace(statement, streaming=0)]
+        if isinstance(statement, Launch):
+            places = statement.place_of.items()
+            inner = {x for x, place in places if not results.isdisjoint(_buffers_in(place))}
+            return [replace(statement, kernel=_unmarked(statement.kernel, inner))]
+        return [statement]
+
+    return replace(kernel, body=map_statements(kernel.body, rule))
+
+
+def _buffers_in(place: Place) -> list[Buffer]:
+    return [span.buffer for span, _ in spans_of(place)]
+
+
+def streamed_outputs(kernel: Kernel) -> set[Buffer]:
+    """Find the outputs that it, or one of its phases, writes with non-temporal stores."""
+    found = {x.buffer for x in walk(kernel.body) if isinstance(x, Store) and x.streaming}
+    for launch in launches_of(kernel):
+        places = (launch.place_of[result] for result in streamed_outputs(launch.kernel))
+        found.update(buffer for place in places for buffer in _buffers_in(place))
+    return {buffer for buffer in found if buffer.memory is Memory.GLOBAL}
+
+
+def misaligned_phases(kernel: Kernel) -> Iterator[str]:
+    """Prove that each result that a phase streams starts at a cache line."""
+    for launch in launches_of(kernel):
+        for result in _misaligned(launch):
+            yield f"a phase streams {result.name} to a place that may be misaligned"
 
 
 def _alignment(store: Store, line_bytes: int) -> int:

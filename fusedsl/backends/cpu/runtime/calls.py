@@ -29,7 +29,8 @@ class NativeKernel:
 
     The function runs once for each id below `programs`, on several threads. `%buffers` holds the
     data pointers of the operands and then the results. `%scratch` is `scratch_bytes` of
-    uninitialised, 64-byte-aligned memory that no other running program shares.
+    uninitialised, 64-byte-aligned memory that no other running program shares. The word before
+    `%buffers` points to the crew that runs its phases.
     """
 
     name: str
@@ -37,6 +38,7 @@ class NativeKernel:
     programs: int
     scratch_bytes: int
     streamed: tuple[int, ...]  # the results that are written with aligned non-temporal stores
+    crew: int = 1  # the most threads that its phases can occupy
 
 
 def launch(
@@ -103,7 +105,7 @@ def _plan(kernel: NativeKernel) -> Plan:
     else:
         home = ScratchHome.LAST_RESULT
     workers = max(1, min(kernel.programs, host().cores))
-    return Plan(kernel.programs, workers, scratch_bytes, home, kernel.streamed)
+    return Plan(kernel.programs, workers, scratch_bytes, home, kernel.crew, kernel.streamed)
 
 
 def source_of(kernel: NativeKernel) -> str:

@@ -143,6 +143,21 @@ execute:
 }}"""
 
 
+def for_each(count: str, body: str) -> str:
+    """Write the start of a function that runs `body`, one block, for `%i` below `count`."""
+    return f"""
+  br label %test
+test:
+  %i = phi i64 [0, %entry], [%i.next, %body]
+  %more = icmp ult i64 %i, {count}
+  br i1 %more, label %body, label %done
+body:
+  {body}
+  %i.next = add i64 %i, 1
+  br label %test
+done:"""
+
+
 def c_string(name: str, text: str) -> str:
     return f'{name} = private constant [{len(text) + 1} x i8] c"{text}\\00"'
 

@@ -6,6 +6,8 @@ one-line handler that passes it to the dispatcher, so it pays for compiling its 
 One call of a kernel is a *job*: a counter from which the calling thread and helpers from XLA's
 pool claim programs. A helper may start after the call has returned, so a shared job is counted by
 references, and a worker touches buffers and scratch only after it has claimed a program.
+
+A kernel with phases has one program, which shares each phase with a crew: see `crew.py`.
 """
 
 import mmap
@@ -14,6 +16,7 @@ from enum import IntEnum
 
 from fusedsl.backends.cpu.host import Host
 from fusedsl.backends.cpu.runtime import ffi
+from fusedsl.backends.cpu.runtime.crew import crew_ir
 from fusedsl.backends.cpu.runtime.ffi import XLA, Layout
 from fusedsl.backends.cpu.scratch import ALIGNMENT
 
@@ -23,7 +26,16 @@ _SPINS_BETWEEN_YIELDS = 64  # a guess
 _MOST_POINTERS_ON_STACK = 1024  # a guess: 8 KiB
 
 # The dispatcher's own records, one 8-byte word a field.
-_PLAN = ("program", "programs", "workers", "scratch_bytes", "scratch_home", "streams", "streamed")
+_PLAN = (
+    "program",
+    "programs",
+    "workers",
+    "scratch_bytes",
+    "scratch_home",
+    "crew",
+    "streams",
+    "streamed",
+)
 _JOB = ("next", "finished", "seats", "references", "plan", "buffers", "scratch")
 _OWN = Layout(
     {f"Plan.{field}": 8 * word for word, field in enumerate(_PLAN)}
@@ -45,6 +57,7 @@ class Plan:
     workers: int  # at most
     scratch_bytes: int  # for each worker; a multiple of ALIGNMENT
     scratch_home: ScratchHome
+    crew: int  # the most threads for its phases
     streamed: tuple[int, ...]
 
 
@@ -53,7 +66,8 @@ def handler_ir(plan: Plan) -> str:
 
     `@handler.mark` shows where the module's constants are loaded.
     """
-    numbers = plan.programs, plan.workers, plan.scratch_bytes, plan.scratch_home, len(plan.streamed)
+    sizes = plan.programs, plan.workers, plan.scratch_bytes, plan.scratch_home, plan.crew
+    numbers = (*sizes, len(plan.streamed))
     values = ["ptr @program", *(f"i64 {n:d}" for n in numbers), "ptr @handler.streamed"]  # `_PLAN`
     types = ", ".join(value.split()[0] for value in values)
     streamed = ", ".join(f"i64 {result}" for result in plan.streamed)
@@ -74,7 +88,7 @@ def dispatcher_ir(cpu: Host) -> str:
     services = [_LIBC, ffi.entry_point(), ffi.fail(), ffi.pool_threads()]
     buffers = [_data_pointers(), _aligned(), _huge_pages()]
     running = [_execute(), _run(cpu.is_linux), _share(cpu.is_x86), _work(cpu.is_x86)]
-    return "\n".join([*services, *buffers, *running])
+    return "\n".join([*services, *buffers, *running, crew_ir(cpu)])
 
 
 _LIBC = """
@@ -86,23 +100,11 @@ declare i32 @sched_yield()
 """
 
 
-def _for_each(count: str, body: str) -> str:
-    """Write the start of a function that runs `body`, one block, for `%i` below `count`."""
-    return f"""
-  br label %test
-test:
-  %i = phi i64 [0, %entry], [%i.next, %body]
-  %more = icmp ult i64 %i, {count}
-  br i1 %more, label %body, label %done
-body:
-  {body}
-  %i.next = add i64 %i, 1
-  br label %test
-done:"""
-
-
 def _execute() -> str:
-    """Gather the buffers' addresses, on the stack if they are few, and run with them."""
+    """Gather the buffers' addresses, on the stack if they are few, and run with them.
+
+    The word before the first address is left for the crew.
+    """
     return f"""
 {ffi.c_string("@no_memory", "fusedsl: out of memory for a kernel's scratch space")}
 define internal ptr @execute(ptr %frame, ptr %plan) {{
@@ -111,7 +113,8 @@ entry:
   {XLA.load("%result_count", "i64", "%frame", "CallFrame.rets.size")}
   {XLA.load("%args", "ptr", "%frame", "CallFrame.args.args")}
   {XLA.load("%rets", "ptr", "%frame", "CallFrame.rets.rets")}
-  %count = add i64 %operand_count, %result_count
+  %arrays = add i64 %operand_count, %result_count
+  %count = add i64 %arrays, 1
   %few = icmp ule i64 %count, {_MOST_POINTERS_ON_STACK}
   %stack_count = select i1 %few, i64 %count, i64 0
   %stack = alloca ptr, i64 %stack_count
@@ -122,8 +125,9 @@ allocate:
   %allocated = icmp ne ptr %heap, null
   br i1 %allocated, label %gather, label %exhausted
 gather:
-  %buffers = phi ptr [%stack, %entry], [%heap, %allocate]
+  %words = phi ptr [%stack, %entry], [%heap, %allocate]
   %owned = phi ptr [null, %entry], [%heap, %allocate]
+  %buffers = getelementptr ptr, ptr %words, i64 1
   %results = getelementptr ptr, ptr %buffers, i64 %operand_count
   call void @data_pointers(ptr %buffers, ptr %args, i64 %operand_count)
   call void @data_pointers(ptr %results, ptr %rets, i64 %result_count)
@@ -175,7 +179,12 @@ run:
   %scratch = phi ptr [null, %prepare], [%heap, %allocate], [%last, %borrow]
   %owned = phi ptr [null, %prepare], [%heap, %allocate], [null, %borrow]
   {_OWN.store("%job", "Job", **job)}
+  {_OWN.load("%crew_size", "i64", "%plan", "Plan.crew")}
+  %crew = call ptr @open_crew(ptr %frame, i64 %crew_size)
+  %crew.at = getelementptr ptr, ptr %buffers, i64 -1
+  store ptr %crew, ptr %crew.at
   call void @share(ptr %frame, ptr %job, i64 %team)
+  call void @close_crew(ptr %crew)
   call void @free(ptr %owned)
   ret ptr null
 refuse:
@@ -195,7 +204,7 @@ def _data_pointers() -> str:
     return f"""
 define internal void @data_pointers(ptr %pointers, ptr %ffi_buffers, i64 %count) {{
 entry:
-  {_for_each("%count", copy)}
+  {ffi.for_each("%count", copy)}
   ret void
 }}"""
 
@@ -217,7 +226,7 @@ entry:
   store i64 0, ptr %bits.at
   {_OWN.load("%streams", "i64", "%plan", "Plan.streams")}
   {_OWN.load("%streamed", "ptr", "%plan", "Plan.streamed")}
-  {_for_each("%streams", gather_bits)}
+  {ffi.for_each("%streams", gather_bits)}
   %bits = load i64, ptr %bits.at
   %excess = urem i64 %bits, {ALIGNMENT}
   %aligned = icmp eq i64 %excess, 0
@@ -244,7 +253,7 @@ entry:
   %attribute = load ptr, ptr %attributes
   {XLA.load("%count", "i64", "%attribute", "Array.size")}
   {XLA.load("%sizes", "ptr", "%attribute", "Array.data")}
-  {_for_each("%count", advise_each)}
+  {ffi.for_each("%count", advise_each)}
   ret void
 }}
 define internal void @advise(i64 %address, i64 %bytes) {{
@@ -328,7 +337,7 @@ together:
 define internal void @recruit(ptr %frame, ptr %job, i64 %helpers) {{
 entry:
   {XLA.load("%context", "ptr", "%frame", "CallFrame.ctx")}
-  {_for_each("%helpers", post)}  ; posting fails only without a pool, and then no helper is asked
+  {ffi.for_each("%helpers", post)}  ; posting fails only without a pool, and then no helper is asked
   ret void
 }}
 define internal void @help(ptr %job) {{

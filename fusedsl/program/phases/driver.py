@@ -1,0 +1,214 @@
+"""Writes the driver of a loop or a branch: a kernel of one program, which launches the phases.
+
+For five steps of a stencil, which cannot work in place:
+
+    kernel(T0: float32[512, 512]) -> (T1: float32[512, 512]), grid():
+      staged spare_1: float32[512, 512]
+      for step0 < 5:
+        (T1, spare_1)[step0 % 2] = phase0((T0, (spare_1, T1)[step0 % 2])[(step0 + 3)//4])
+"""
+
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, cast
+
+from fusedsl.ir.control_flow import LoopOp, RegionOp, ScanOp, SwitchOp, WhileOp
+from fusedsl.ir.dtypes import I32
+from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.index import Index
+from fusedsl.ir.tensor import TensorView
+from fusedsl.kernel.builder import Builder
+from fusedsl.kernel.lowering.lower import Lowered
+from fusedsl.kernel.nodes import UNBOUNDED, Buffer, Kernel, Memory, Place, Span, Value
+from fusedsl.machine.cost import LEAST_COPY
+from fusedsl.program.phases.bodies import Bodies, Stacked
+from fusedsl.program.phases.carries import Ring, at_first, rings_of
+from fusedsl.program.phases.routines import Routine, Slot
+
+
+def write_driver(fusion: Fusion, region: RegionOp, bodies: Bodies) -> Lowered:
+    """Lower a Fusion that has nothing but `region`."""
+    driver = _Driver(fusion, region, bodies)
+    match region:
+        case ScanOp():
+            driver.scan(region)
+        case WhileOp():
+            driver.repeat(region)
+        case SwitchOp():
+            driver.switch(region)
+    results = {tensor: driver.buffers[tensor] for tensor in fusion.outputs}
+    inputs = tuple(driver.buffers[tensor] for tensor in fusion.inputs)
+    kernel = Kernel(inputs, (*results.values(),), (), driver.builder.finish(), driver.aliases)
+    return Lowered(kernel, results, {})
+
+
+def _row(stack: Buffer, number: Index) -> Span:
+    return Span(stack, number * (stack.size // stack.shape[0]))
+
+
+class _Driver:
+    def __init__(self, fusion: Fusion, region: RegionOp, bodies: Bodies) -> None:
+        self.builder, self.bodies = Builder(), bodies
+        self.buffers = {
+            x: Buffer(x.name, x.dtype, x.sizes, is_read_only=True) for x in fusion.inputs
+        }
+        self.buffers |= {x: Buffer(x.name, x.dtype, x.sizes) for x in fusion.outputs}
+        self.buffers |= {x: self._spare(x) for x in region.outputs if x not in self.buffers}
+        self.operands = [self.buffers[tensor] for tensor in region.inputs]
+        self.results = [self.buffers[tensor] for tensor in region.outputs]
+        self.aliases: dict[Buffer, Buffer] = {}
+
+    def scan(self, loop: ScanOp) -> None:
+        length, carried = cast(int, loop.length), loop.carried
+        if not length:
+            for operand, result in zip(self.operands[carried], self.results, strict=False):
+                self._start_from(operand, result)
+            return
+        counter = self.builder.variable("step", length)
+        step, (routine, stacked) = Index.of(counter), self.bodies.of_scan(loop)
+        row = length - 1 - step if loop.reverse else step
+        places = self._invariants(loop, routine)
+        places |= self._carries(loop, routine, step, skipped={x.carry for x in stacked})
+        stacks = [*zip(routine.inputs[carried.stop :], self.operands[carried.stop :], strict=True)]
+        filled = {x.stack for x in stacked}
+        others = (
+            self.results[n] for n in range(loop.num_carries, len(self.results)) if n not in filled
+        )
+        stacks += zip(routine.outputs[loop.num_carries :], others, strict=True)
+        places |= {slot: _row(stack, row) for slot, stack in stacks}
+        for each in stacked:
+            ends = routine.inputs[carried.start + each.carry], routine.outputs[each.carry]
+            places.update(zip(ends, self._in_stack(loop, each, step, row), strict=True))
+        with self.builder.loop(counter):
+            self._run(routine, places)
+        for each in (x for x in stacked if x.is_next):
+            last = _row(self.results[each.stack], Index.of(0 if loop.reverse else length - 1))
+            self._copy(last, Span(self.results[each.carry]), self.results[each.carry])
+
+    def _in_stack(self, loop: ScanOp, stacked: Stacked, step: Index, row: Index) -> list[Place]:
+        """Return where a carry starts and ends a step, if the rows of a stack hold it."""
+        operand, result = self.operands[loop.carried][stacked.carry], self.results[stacked.carry]
+        stack, onward = self.results[stacked.stack], -1 if loop.reverse else 1
+        if stacked.is_next:
+            return [at_first(step, Span(operand), _row(stack, row - onward)), _row(stack, row)]
+        last = stack.shape[0] - 1
+        self._copy(Span(operand), _row(stack, Index.of(last if loop.reverse else 0)), operand)
+        return [_row(stack, row), at_first(last - step, Span(result), _row(stack, row + onward))]
+
+    def repeat(self, loop: WhileOp) -> None:
+        builder, (test, routine) = self.builder, self.bodies.of_while(loop)
+        counter = builder.variable("step", UNBOUNDED)
+        places = self._invariants(loop, routine) | self._carries(loop, routine, Index.of(counter))
+        given = [places[slot] for slot in routine.inputs]
+        with builder.loop(counter):
+            flag = self._spare(test.outputs[0])
+            self._run(
+                test, dict(zip([*test.inputs, *test.outputs], [*given, Span(flag)], strict=True))
+            )
+            goes_on = builder.load(flag, Index())
+            with builder.branch(self._as_index(builder.convert(goes_on, I32), 2)):
+                for ring in self._rings(loop, routine):
+                    self._deliver(ring, places, Index.of(counter))
+            builder.exit_unless(goes_on)
+            self._run(routine, places)
+
+    def _deliver(self, ring: Ring, places: Mapping[Slot, Place], step: Index) -> None:
+        """Copy the carries of a while loop to its results, unless they lie there."""
+        if len(ring.slots) == 1:
+            return
+        with self.builder.branch(step % 2 if len(ring.carries) == 1 else Index()):
+            for carry, position in ring.carries.items():
+                result = self.results[carry]
+                self._copy(places[ring.slots[position]], Span(result), result)
+
+    def _invariants(self, loop: LoopOp, routine: Routine) -> dict[Slot, Place]:
+        pairs = zip(routine.inputs[: loop.num_invariants], self.operands, strict=False)
+        return {slot: Span(operand) for slot, operand in pairs}
+
+    def _rings(self, loop: LoopOp, routine: Routine, skipped: Set[int] = frozenset()) -> list[Ring]:
+        carries = [carry for carry in range(loop.num_carries) if carry not in skipped]
+        starts = {carry: routine.inputs[loop.num_invariants + carry] for carry in carries}
+        return rings_of(starts, {carry: routine.outputs[carry] for carry in carries})
+
+    def _carries(
+        self, loop: LoopOp, routine: Routine, step: Index, skipped: Set[int] = frozenset()
+    ) -> dict[Slot, Place]:
+        """Set up the carries for the first step, and return their places at `step`."""
+        places = {}
+        for ring in self._rings(loop, routine, skipped):
+            buffers = self._buffers_of(ring, loop)
+            spans = list(map(Span, buffers))
+            places |= {slot: ring.place(n, step, spans) for n, slot in enumerate(ring.slots)}
+            for carry, position in ring.carries.items():
+                operand, slot = self.operands[loop.carried][carry], ring.slots[position]
+                if routine.writes(slot) or slot in routine.outputs:
+                    self._start_from(operand, buffers[position])
+                else:  # the first step can read it where it lies
+                    places[slot] = at_first(step, Span(operand), places[slot])
+        return places
+
+    def _buffers_of(self, ring: Ring, loop: LoopOp) -> list[Buffer]:
+        """Choose buffers so that each carry ends in its result, as far as that can be foreseen.
+
+        A while loop bets on an odd number of steps. With several carries in one ring it does not,
+        since the copies after a lost bet would overwrite each other's sources.
+        """
+        steps, length = cast(int, loop.length) if isinstance(loop, ScanOp) else 1, len(ring.slots)
+        ends = {(n - steps) % length: self.results[carry] for carry, n in ring.carries.items()}
+        if isinstance(loop, WhileOp) and len(ends) > 1:
+            ends = {}
+        return [ends.get(n) or self._spare(ring.slots[0]) for n in range(length)]
+
+    def switch(self, switch: SwitchOp) -> None:
+        builder, (index, *operands) = self.builder, self.operands
+        branches, kept = self.bodies.of_switch(switch)
+        for result, operand in kept.items():
+            self._start_from(operands[operand], self.results[result])
+            operands[operand] = self.results[result]
+        number = self._as_index(builder.load(index, Index()), len(branches))
+        for case, routine in enumerate(branches):
+            with builder.branch(number - case):
+                self._branch(routine, operands, kept)
+
+    def _branch(
+        self, routine: Routine, operands: Sequence[Buffer], kept: Mapping[int, int]
+    ) -> None:
+        places: dict[Slot, Place] = dict(zip(routine.inputs, map(Span, operands), strict=True))
+        late = []  # results whose memory holds an operand until the branch has ended
+        for number, (slot, result) in enumerate(zip(routine.outputs, self.results, strict=True)):
+            if number in kept and slot not in places:
+                places[slot] = Span(self._spare(slot))
+                late.append((places[slot], result))
+            else:
+                places[slot] = Span(result)
+        self._run(routine, places)
+        for source, result in late:
+            self._copy(source, Span(result), result)
+
+    def _as_index(self, number: Value, extent: int) -> Index:
+        builder = self.builder
+        for operation, limit in (("max", 0), ("min", extent - 1)):
+            number = builder.compute(operation, number, builder.constant(limit, number.dtype))
+        return builder.as_index(number, extent)
+
+    def _run(self, routine: Routine, given: Mapping[Slot, Place]) -> None:
+        """Launch the phases. A slot that has no place is a temporary."""
+        places = dict(given)
+        for kernel, slots in routine.phases:
+            for slot in slots:
+                places[slot] = places.get(slot) or Span(self._spare(slot))
+            self.builder.launch(kernel, [places[slot] for slot in slots])
+
+    def _spare(self, like: Buffer | TensorView) -> Buffer:
+        return self.builder.allocate(like.name, like.dtype, cast(Any, like.shape), Memory.STAGED)
+
+    def _start_from(self, operand: Buffer, buffer: Buffer) -> None:
+        """Put `operand` in `buffer`. A large result takes over its memory, and so needs no copy."""
+        is_alone = self.operands.count(operand) == 1
+        if buffer.memory is Memory.GLOBAL and is_alone and operand.size >= LEAST_COPY:
+            self.aliases[operand] = buffer
+        else:
+            self._copy(Span(operand), Span(buffer), operand)
+
+    def _copy(self, source: Place, result: Place, like: Buffer) -> None:
+        if like.size:
+            self.builder.launch(self.bodies.moves.copy(like.size, like.dtype), [source, result])
