@@ -6,7 +6,7 @@ from fusedsl.backends.cpu.codegen.code import memory_type
 from fusedsl.backends.cpu.codegen.indices import Indices
 from fusedsl.backends.cpu.runtime import crew
 from fusedsl.backends.cpu.runtime.calls import NativeKernel
-from fusedsl.backends.cpu.scratch import aligned
+from fusedsl.backends.cpu.scratch import ALIGNMENT, aligned
 from fusedsl.kernel.nodes import Buffer, Choice, Kernel, Launch, Place
 
 
@@ -33,7 +33,8 @@ class Launches:
 
     def reserve(self, launch: Launch) -> None:
         """Make room on the stack for a phase's addresses, with the crew in the word before."""
-        table = self.code.assign(f"alloca [{1 + len(launch.places)} x ptr]")
+        nbytes = aligned(8 + 8 * len(launch.places))  # helpers read it, so it shares no line
+        table = self.code.assign(f"alloca [{nbytes} x i8], align {ALIGNMENT}")
         self.code.emit(f"store ptr %crew, ptr {table}")
         self._tables[launch] = self.code.assign(f"getelementptr ptr, ptr {table}, i64 1")
 

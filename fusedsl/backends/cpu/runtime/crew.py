@@ -9,22 +9,29 @@ helper that finds no work yields its core, and in the end leaves its seat, for w
 again when it has work. A helper may outlive the call, so a crew is counted by references.
 """
 
+import time
+
 from fusedsl.backends.cpu.host import Host
 from fusedsl.backends.cpu.runtime import ffi
 from fusedsl.backends.cpu.runtime.ffi import XLA, Layout
+from fusedsl.machine.facts import LINE_BYTES
 
 # A spin takes some 20 ns. These are guesses: a wait between two phases should end before the first
 # yield, and a helper should stay for a hundred times as long as it takes to fetch another.
 _IDLE_SPINS, _IDLE_YIELDS = 512, 32
 _LEADER_SPINS = 4096  # to yield may cost the leader its core for milliseconds
+_FAIR_WAIT = 4  # times as long as it has worked, which programs of unequal length may cause
+_RESPITE, _LONGEST_RESPITE = 16, 10**8  # times a stall, and in nanoseconds
+_CLOCK = time.CLOCK_MONOTONIC
 
 _APART = 128  # bytes between words that different threads write: lines are fetched in pairs
 _CLOSED = -1  # as a share it is empty too
 
 # A share has the end of its run in the high half, and the start in the low half.
-_SEAT = ("share", "program", "buffers", "scratch", "scratch_bytes", "is_taken", "crew", "number")
+_SEAT = ("share", "program", "buffers", "scratch", "scratch_bytes", "crew", "number")
 _OWN = Layout(
     {f"Seat.{field}": 8 * word for word, field in enumerate(_SEAT)}
+    | {"Seat.is_taken": LINE_BYTES}  # the leader reads this while the helper has the first line
     | {"Crew.size": 0, "Crew.frame": 8, "Crew.references": 16}
     | {"Crew.finished": _APART, "Crew.seats": 2 * _APART}
 )
@@ -41,7 +48,7 @@ def crew_ir(cpu: Host) -> str:
         pause, fence = "call void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse.sfence()"
     elif "neon" in cpu.features:
         pause = "call void @llvm.aarch64.isb(i32 15)"
-    leading = [_open(), _close(), _launch(fence), _deal(), _await(pause)]
+    leading = [_open(), _close(), _launch(fence), _crowding(), _deal(), _await(pause)]
     return "\n".join([_seat(), *leading, _drain(fence), _claim(), _attend(pause), _leave()])
 
 
@@ -106,16 +113,76 @@ def _launch(fence: str) -> str:
     return f"""
 define {LAUNCH}({LAUNCH_PARAMETERS}) {{
   %is_alone = icmp eq ptr %crew, null
-  br i1 %is_alone, label %entry, label %together
+  br i1 %is_alone, label %entry, label %count
+count:
+  {_OWN.load("%size", "i64", "%crew", "Crew.size")}
+  %start = call i64 @now()
+  %allowed = call i64 @allowed_workers(i64 %start)
+  %wanted = call i64 @llvm.umin(i64 %size, i64 %programs)
+  %used = call i64 @llvm.umin(i64 %wanted, i64 %allowed)
+  %has_helpers = icmp ugt i64 %used, 1
+  br i1 %has_helpers, label %together, label %entry
 entry:
   {ffi.for_each("%programs", one)}
   ret void
 together:
   {fence}
-  call void @deal({LAUNCH_PARAMETERS})
+  call void @deal({LAUNCH_PARAMETERS}, i64 %used)
   %own = call i64 @drain(ptr %crew, i64 0)
   %others = sub i64 %programs, %own
-  call void @await_helpers(ptr %crew, i64 %others)
+  %idle = call i64 @now()
+  %has_yielded = call i1 @await_helpers(ptr %crew, i64 %others)
+  br i1 %has_yielded, label %judge, label %end
+judge:
+  call void @note_wait(i64 %used, i64 %start, i64 %idle)
+  br label %end
+end:
+  ret void
+}}"""
+
+
+def _crowding() -> str:
+    """Halve all crews for a while, after a leader has waited much longer than it worked.
+
+    The system has then taken a helper's core in the middle of a program, and will do so again.
+    """
+    return f"""
+@crowded.workers = internal global i64 1
+@crowded.until = internal global i64 0
+declare i32 @clock_gettime(i32, ptr)
+define internal i64 @now() {{
+  %time = alloca [2 x i64]
+  call i32 @clock_gettime(i32 {_CLOCK}, ptr %time)
+  %nanoseconds.at = getelementptr i64, ptr %time, i64 1
+  %seconds = load i64, ptr %time
+  %nanoseconds = load i64, ptr %nanoseconds.at
+  %whole = mul i64 %seconds, {10**9}
+  %now = add i64 %whole, %nanoseconds
+  ret i64 %now
+}}
+define internal i64 @allowed_workers(i64 %now) {{
+  %until = load atomic i64, ptr @crowded.until monotonic, align 8
+  %workers = load atomic i64, ptr @crowded.workers monotonic, align 8
+  %is_crowded = icmp slt i64 %now, %until
+  %allowed = select i1 %is_crowded, i64 %workers, i64 -1
+  ret i64 %allowed
+}}
+define internal void @note_wait(i64 %used, i64 %start, i64 %idle) {{
+  %now = call i64 @now()
+  %worked = sub i64 %idle, %start
+  %waited = sub i64 %now, %idle
+  %fair = mul i64 %worked, {_FAIR_WAIT}
+  %is_stall = icmp sgt i64 %waited, %fair
+  br i1 %is_stall, label %narrow, label %done
+narrow:
+  %half = lshr i64 %used, 1
+  %due = mul i64 %waited, {_RESPITE}
+  %respite = call i64 @llvm.smin(i64 %due, i64 {_LONGEST_RESPITE})
+  %until = add i64 %now, %respite
+  store atomic i64 %half, ptr @crowded.workers monotonic, align 8
+  store atomic i64 %until, ptr @crowded.until monotonic, align 8
+  br label %done
+done:
   ret void
 }}"""
 
@@ -138,10 +205,8 @@ def _deal() -> str:
   store atomic i64 %share, ptr %seat release, align 8
   call void @fill_seat(ptr %crew, ptr %seat, i64 %i)"""
     return f"""
-define internal void @deal({LAUNCH_PARAMETERS}) {{
+define internal void @deal({LAUNCH_PARAMETERS}, i64 %used) {{
 entry:
-  {_OWN.load("%size", "i64", "%crew", "Crew.size")}
-  %used = call i64 @llvm.umin(i64 %size, i64 %programs)
   {ffi.for_each("%used", one)}
   ret void
 }}
@@ -170,13 +235,15 @@ define internal void @ask_for_helper(ptr %crew, ptr %seat) noinline {{
 
 
 def _await(pause: str) -> str:
+    """Wait until helpers have finished so many programs, and tell whether that took long."""
     return f"""
-define internal void @await_helpers(ptr %crew, i64 %programs) {{
+define internal i1 @await_helpers(ptr %crew, i64 %programs) {{
 entry:
   {_OWN.address("%finished.at", "%crew", "Crew.finished")}
   br label %poll
 poll:
   %spins = phi i64 [0, %entry], [%spins.next, %spin], [0, %yield]
+  %has_yielded = phi i1 [false, %entry], [%has_yielded, %spin], [true, %yield]
   %finished = load atomic i64, ptr %finished.at acquire, align 8
   %complete = icmp eq i64 %finished, %programs
   br i1 %complete, label %done, label %spin
@@ -190,7 +257,7 @@ yield:  ; the awaited helper may need this very core
   br label %poll
 done:
   store atomic i64 0, ptr %finished.at monotonic, align 8
-  ret void
+  ret i1 %has_yielded
 }}"""
 
 
@@ -276,6 +343,7 @@ entry:
   br label %poll
 poll:
   %spins = phi i64 [0, %entry], [0, %work], [%spins.next, %spin], [%spins.next, %yield]
+  call void @llvm.prefetch(ptr %seat, i32 1, i32 3, i32 1)  ; so that a claim finds the line its own
   %share = load atomic i64, ptr %seat monotonic, align 8
   %start = and i64 %share, {2**32 - 1}
   %end = lshr i64 %share, 32
