@@ -26,7 +26,7 @@ from fusedsl.ir.nodes import (
 )
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView, stored_as
-from fusedsl.ir.views import Broadcast, Gather, Reshape, Slice, Transpose, Window
+from fusedsl.ir.views import Broadcast, Gather, Pad, Reshape, Slice, Transpose, Window
 from fusedsl.machine import cost
 from fusedsl.machine.cost import Work
 from fusedsl.machine.facts import Target
@@ -94,7 +94,7 @@ def choose_materialized(
     chosen.update(t for expr in exprs if isinstance(expr, own_nest) for t in expr.outputs)
     uses = uses_in(exprs)
     chosen.update(e.output for e in exprs if _is_transposed_for_pairs(e, uses, in_tiles))
-    costly = _find_costly(exprs, uses, chosen, partial(_worth_keeping, target))
+    costly = _find_costly(exprs, uses, chosen, partial(_worth_keeping, target, uses))
     chosen |= _with_several_readers(exprs, uses, chosen, costly - in_tiles)
     if cuts_nests:
         chosen = within_limits(exprs, chosen)
@@ -159,7 +159,13 @@ def _find_costly(
     return costly
 
 
-def _worth_keeping(target: Target, tensor: TensorView, cone: Cone, uses: Sequence[Expr]) -> bool:
+def _worth_keeping(
+    target: Target,
+    all_uses: dict[TensorView, list[Expr]],
+    tensor: TensorView,
+    cone: Cone,
+    uses: Sequence[Expr],
+) -> bool:
     size = tensor.size
     if size <= 1:  # no loop changes it
         return len(cone.arithmetic) > cost.SCALAR_OPERATIONS and len(uses) > 1
@@ -169,13 +175,27 @@ def _worth_keeping(target: Target, tensor: TensorView, cone: Cone, uses: Sequenc
         return cone.operations(size) > cost.CHEAP_OPERATIONS
     if len(uses) == 1:
         return False
-    # At how many different indices each element is read, as by a stencil.
-    times = sum(min(v.output.size / size, 1) for v in views) + (len(views) < len(uses))
+    times = _times_read(tensor, all_uses)
     work = cone.operations(size) + cone.loads(size)
     in_memory = 2 * tensor.dtype.itemsize * cost.operations_per_byte(target)
     if is_worth_a_window(times, work, cost.WINDOW_OPERATIONS if target.has_scratch else in_memory):
         return True
     return cost.is_cheaper_to_keep(tensor.nbytes, cone.work(size), target)
+
+
+def _times_read(tensor: TensorView, uses: dict[TensorView, list[Expr]]) -> float:
+    """Count the different indices at which each element is read, as by a stencil.
+
+    The readers of a padded copy count too. One window can then serve them and the others.
+    """
+    views = [use for use in uses[tensor] if isinstance(use, ViewOp)]
+    shares = (
+        max(_times_read(view.output, uses), 1)
+        if isinstance(view.view, Pad)
+        else min(view.output.size / tensor.size, 1)
+        for view in views
+    )
+    return sum(shares) + (len(views) < len(uses[tensor]))
 
 
 def _is_an_index(tensor: TensorView, cone: Cone) -> bool:
