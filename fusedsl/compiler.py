@@ -17,6 +17,7 @@ from fusedsl.jaxpr.residuals import find_tiled
 from fusedsl.kernel.lowering.lower import Lowered, lower
 from fusedsl.kernel.sequential.lower import lower_loops
 from fusedsl.loops.groups import Group, first_region, group_around
+from fusedsl.loops.plan import Strategy
 from fusedsl.loops.rewrites import prepare_regions
 from fusedsl.passes.pipeline import optimize, run_user_passes
 from fusedsl.passes.short_sums import sums_to_unroll
@@ -24,6 +25,7 @@ from fusedsl.program.double_buffering import double_buffer_loops
 from fusedsl.program.horizontal import fuse_horizontally
 from fusedsl.program.job import Job, falls_back_to_xla
 from fusedsl.program.overwriting import declare_aliases, overwrite_inputs
+from fusedsl.program.phases.lower import lower_in_phases
 from fusedsl.program.program import CompiledKernel, KernelReport, replace_group, replace_with_calls
 from fusedsl.program.scheduled_loops import replace_scheduled_loops
 from fusedsl.schedule.planning import ExtractedSegment, KernelSource, Plan, Variant, choose_schedule
@@ -82,10 +84,13 @@ def compile_loop(group: Group, job: Job) -> CompiledKernel:
     part = ExtractedSegment(group.fusion, ())
     if (source := KernelSource(structure(group.fusion), part)) not in job.kernels:
         name, backend = job.next_kernel_name, job.backend
-        lowered = lower_loops(group.fusion, group.plan, job.target)
+        if group.plan.strategy is Strategy.PHASES:
+            lowered, note = lower_in_phases(group.fusion, job, compile_fusion)
+        else:
+            lowered, note = lower_loops(group.fusion, group.plan, job.target), ""
         kernel = backend.legalize(lowered.kernel, name)
         launcher = job.make_launcher(backend, backend.emit(kernel, name), kernel.inputs)
-        report = KernelReport.of_loops(name, group, kernel, backend)
+        report = KernelReport.of_loops(name, group, kernel, backend, note)
         stages = part, (), group.fusion, lowered, kernel
         job.kernels[source] = CompiledKernel(report, *stages, backend, launcher)
     return job.kernels[source]

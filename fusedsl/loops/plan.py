@@ -16,7 +16,7 @@ from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import DynamicSlice, Gather, Update
 from fusedsl.loops.independence import IndependentAxis, find_independent_axes, is_free
 from fusedsl.machine.cost import Work, seconds
-from fusedsl.machine.facts import Target
+from fusedsl.machine.facts import PHASE_BYTES, Target
 
 LONGEST_SCALAR_AXIS = 4  # a longer one is worth a vector
 SHORT_SUM = 16  # terms along one axis, up to which a sum is pairwise under every plan
@@ -27,7 +27,6 @@ _LEAD = 1.1  # that a plan with more parts must have
 _MOST_AXES = 3  # that are tried together
 FOLD_INSTRUCTIONS = 8  # to combine the lanes of one vector
 _TRANSPOSE_INSTRUCTIONS = 5  # for each vector of a square
-_LEAST_PHASE = 1024  # vectors in an array that is worth sharing among threads at every step
 # Instructions in a step, up to which it takes so many vectors to hide their latency.
 _UNROLLS = ((4, 300), (2, 1200))
 
@@ -256,6 +255,8 @@ class _Model:
 
     def share_of_large_arrays(self, plan: LoopPlan) -> float:
         """Return the share of the instructions that threads could divide among them in a step."""
-        counts = ((self._vectors(task, plan.spreads), task, n) for task, n in self.tasks.items())
-        large = sum(v * n for v, task, n in counts if v >= _LEAST_PHASE and not task.is_stacked)
-        return large / (self._instructions(plan.spreads) or 1)
+        tasks = ((task, n) for task, n in self.tasks.items() if not task.is_stacked)
+        counts = [(self._vectors(task, plan.spreads), n) for task, n in tasks]
+        least = min(self.target.program_bytes, PHASE_BYTES) // self.target.access_bytes
+        large = sum(vectors * n for vectors, n in counts if vectors >= least)
+        return large / (sum(vectors * n for vectors, n in counts) or 1)

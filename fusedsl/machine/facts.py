@@ -20,6 +20,7 @@ LINE_BYTES = 64  # in a cache line of a CPU
 PAGE_BYTES = 4096  # a CPU's hardware prefetcher stops at the end of a page
 WARPGROUP = 128  # threads of a GPU, which multiply matrices together
 FILLING_TILES = 4  # of the usual size, whose loads keep an SM's share of the memory busy; a guess
+PHASE_BYTES = 64 << 10  # of work, which takes as long as to hand it to a thread that is awake
 _BACK_END_BYTES = 12 << 10  # of shared memory, left for reductions and changes of layout
 
 
@@ -201,14 +202,14 @@ def target_of_phases(target: Target, footprint: int) -> Target:
     Their threads are awake, so much less work is worth sharing. While the data fits the caches,
     each thread gets one program, and so finds its part where it left it.
     """
-    speeds = target.speeds._replace(launch_seconds=10e-9, wake_seconds=0.3e-6)
-    program_bytes = min(target.program_bytes, 32 << 10)
+    speeds = target.speeds._replace(launch_seconds=10e-9, wake_seconds=0.5e-6)
+    program_bytes = min(target.program_bytes, PHASE_BYTES)
     is_cached = footprint <= target.processors * target.fast_memory
     return replace(
         target,
         speeds=speeds,
         program_bytes=program_bytes,
-        launch_bytes=min(target.launch_bytes, 2 * program_bytes),
+        launch_bytes=min(target.launch_bytes, program_bytes),
         programs_per_processor=1 if is_cached else target.programs_per_processor,
-        serial_bytes=4 * program_bytes,
+        serial_bytes=2 * program_bytes,
     )

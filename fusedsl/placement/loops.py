@@ -94,7 +94,7 @@ def _is_better_whole(eqn: JaxprEqn, target: Target, strict: bool, runs: int) -> 
         return True
     fusion = prepare_regions(alone)
     exprs, plan = list(nested_exprs(fusion.exprs())), plan_loops(fusion, target)
-    if plan.strategy is Strategy.PHASES or any(_is_for_library(x, plan, target) for x in exprs):
+    if any(_is_for_library(expr, plan, target) for expr in exprs):
         return False
     if not any(isinstance(expr, LoopOp) for expr in exprs):  # a branch around large arrays is free
         is_small = all(
@@ -127,6 +127,8 @@ def _is_for_library(expr: Expr, plan: LoopPlan, target: Target) -> bool:
     """Tell whether a matmul needs packed panels, or all threads, which a loop's kernel lacks."""
     if not is_matmul(expr) or math.prod(sides := sides_of(expr)) < LARGE_MATMUL:
         return False
+    if plan.strategy is Strategy.PHASES:  # a matrix times a vector is a reduction like any other
+        return min(sides) > 1
     smaller = sides[2] * min(sides[:2]) * expr.output.dtype.itemsize
     return plan.strategy is not Strategy.BLOCKS or 2 * smaller > target.fast_memory
 

@@ -59,8 +59,12 @@ class KernelReport:
         return KernelReport(name, plan.scheduler, backend.name, moved, "; ".join(notes))
 
     @staticmethod
-    def of_loops(name: str, group: Group, kernel: Kernel, backend: Backend) -> KernelReport:
-        note = "; ".join(filter(None, [backend.note, describe_loops(group.fusion, group.plan)]))
+    def of_loops(
+        name: str, group: Group, kernel: Kernel, backend: Backend, how: str
+    ) -> KernelReport:
+        note = "; ".join(
+            filter(None, [backend.note, describe_loops(group.fusion, group.plan), how])
+        )
         return KernelReport(name, group.plan.strategy.value, backend.name, kernel.nbytes, note)
 
 

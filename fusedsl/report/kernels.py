@@ -8,6 +8,7 @@ from typing import TypeVar
 from fusedsl.ir.edit.cloner import Cloner
 from fusedsl.ir.fusion import Fusion, FusionGuard, Location, describe, located_at
 from fusedsl.ir.tensor import TensorView, add_input, stored_as
+from fusedsl.kernel import nodes
 from fusedsl.kernel.nodes import Buffer, walk
 from fusedsl.kernel.printer import format_kernel
 from fusedsl.kernel.tiles import shape_of, size_of
@@ -47,8 +48,12 @@ class Kernel:
     @property
     def tiling(self) -> str:
         kernels = [member.lowered.kernel for member in self._call.members]
+        if phases := [phase for kernel in kernels for phase in _all_phases(kernel)]:
+            most = max(phase.programs for phase in phases)
+            return f"{plural(len(phases), 'phase')} of up to {plural(most, 'program')}"
         programs = sum(kernel.programs for kernel in kernels)
-        largest = max((x.tile for kernel in kernels for x in walk(kernel.body)), key=size_of)
+        tiles = (x.tile for kernel in kernels for x in walk(kernel.body))
+        largest = max(tiles, key=size_of, default=nodes.Tile())
         tile = "x".join(map(str, shape_of(largest))) or "1"
         return f"{plural(programs, 'program')}, tiles of {tile}"
 
@@ -74,6 +79,11 @@ class Kernel:
     def _join_texts(self, text: Callable[[CompiledKernel], str]) -> str:
         """Join the texts of the kernels that share this launch."""
         return "\n\n".join(map(text, self._call.members))
+
+
+def _all_phases(kernel: nodes.Kernel) -> list[nodes.Kernel]:
+    """List the phases of a driver, with those of an inner driver in its place."""
+    return [x for phase in nodes.phases_of(kernel) for x in _all_phases(phase) or [phase]]
 
 
 def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

@@ -8,13 +8,16 @@ For five steps of a stencil, which cannot work in place:
         (T1, spare_1)[step0 % 2] = phase0((T0, (spare_1, T1)[step0 % 2])[(step0 + 3)//4])
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
 from typing import Any, cast
 
-from fusedsl.ir.control_flow import LoopOp, RegionOp, ScanOp, SwitchOp, WhileOp
+from fusedsl.ir.control_flow import LoopOp, ScanOp, SwitchOp, WhileOp
 from fusedsl.ir.dtypes import I32
 from fusedsl.ir.fusion import Fusion
 from fusedsl.ir.index import Index
+from fusedsl.ir.nodes import FullOp
 from fusedsl.ir.tensor import TensorView
 from fusedsl.kernel.builder import Builder
 from fusedsl.kernel.lowering.lower import Lowered
@@ -22,40 +25,54 @@ from fusedsl.kernel.nodes import UNBOUNDED, Buffer, Kernel, Memory, Place, Span,
 from fusedsl.machine.cost import LEAST_COPY
 from fusedsl.program.phases.bodies import Bodies, Stacked
 from fusedsl.program.phases.carries import Ring, at_first, rings_of
+from fusedsl.program.phases.moves import constant
 from fusedsl.program.phases.routines import Routine, Slot
 
 
-def write_driver(fusion: Fusion, region: RegionOp, bodies: Bodies) -> Lowered:
-    """Lower a Fusion that has nothing but `region`."""
-    driver = _Driver(fusion, region, bodies)
-    match region:
-        case ScanOp():
-            driver.scan(region)
-        case WhileOp():
-            driver.repeat(region)
-        case SwitchOp():
-            driver.switch(region)
-    results = {tensor: driver.buffers[tensor] for tensor in fusion.outputs}
-    inputs = tuple(driver.buffers[tensor] for tensor in fusion.inputs)
-    kernel = Kernel(inputs, (*results.values(),), (), driver.builder.finish(), driver.aliases)
-    return Lowered(kernel, results, {})
+def write_driver(fusion: Fusion, bodies: Bodies) -> Lowered:
+    """Lower a Fusion that has nothing but regions, and numbers that they start from."""
+    builder, aliases = Builder(), dict[Buffer, Buffer]()
+    inputs = {x: Buffer(x.name, x.dtype, x.sizes, is_read_only=True) for x in fusion.inputs}
+    results = {x: Buffer(x.name, x.dtype, x.sizes) for x in fusion.outputs}
+    buffers, exprs = inputs | results, fusion.exprs()
+    reads = Counter(tensor for expr in exprs for tensor in expr.inputs)
+    read_once = {inputs[tensor] for tensor in inputs if reads[tensor] == 1}
+    for expr in exprs:
+        buffers |= {x: _spare(builder, x) for x in expr.outputs if x not in buffers}
+        operands, made = ([buffers[x] for x in end] for end in (expr.inputs, expr.outputs))
+        writer = _Writer(builder, bodies, operands, made, read_once, aliases)
+        match expr:
+            case ScanOp():
+                writer.scan(expr)
+            case WhileOp():
+                writer.repeat(expr)
+            case SwitchOp():
+                writer.switch(expr)
+            case _:
+                assert isinstance(expr, FullOp)
+                builder.launch(constant(expr.literal), [Span(made[0])])
+    ends = (*inputs.values(),), (*results.values(),)
+    return Lowered(Kernel(*ends, (), builder.finish(), aliases, is_sequential=True), results, {})
+
+
+def _spare(builder: Builder, like: Buffer | TensorView) -> Buffer:
+    return builder.allocate(like.name, like.dtype, cast(Any, like.shape), Memory.STAGED)
 
 
 def _row(stack: Buffer, number: Index) -> Span:
     return Span(stack, number * (stack.size // stack.shape[0]))
 
 
-class _Driver:
-    def __init__(self, fusion: Fusion, region: RegionOp, bodies: Bodies) -> None:
-        self.builder, self.bodies = Builder(), bodies
-        self.buffers = {
-            x: Buffer(x.name, x.dtype, x.sizes, is_read_only=True) for x in fusion.inputs
-        }
-        self.buffers |= {x: Buffer(x.name, x.dtype, x.sizes) for x in fusion.outputs}
-        self.buffers |= {x: self._spare(x) for x in region.outputs if x not in self.buffers}
-        self.operands = [self.buffers[tensor] for tensor in region.inputs]
-        self.results = [self.buffers[tensor] for tensor in region.outputs]
-        self.aliases: dict[Buffer, Buffer] = {}
+@dataclass(frozen=True)
+class _Writer:
+    """Writes one region."""
+
+    builder: Builder
+    bodies: Bodies
+    operands: Sequence[Buffer]
+    results: Sequence[Buffer]
+    read_once: Set[Buffer]  # the driver's inputs that are just one operand of one region
+    aliases: dict[Buffer, Buffer]  # the driver's
 
     def scan(self, loop: ScanOp) -> None:
         length, carried = cast(int, loop.length), loop.carried
@@ -100,7 +117,7 @@ class _Driver:
         places = self._invariants(loop, routine) | self._carries(loop, routine, Index.of(counter))
         given = [places[slot] for slot in routine.inputs]
         with builder.loop(counter):
-            flag = self._spare(test.outputs[0])
+            flag = _spare(self.builder, test.outputs[0])
             self._run(
                 test, dict(zip([*test.inputs, *test.outputs], [*given, Span(flag)], strict=True))
             )
@@ -156,7 +173,7 @@ class _Driver:
         ends = {(n - steps) % length: self.results[carry] for carry, n in ring.carries.items()}
         if isinstance(loop, WhileOp) and len(ends) > 1:
             ends = {}
-        return [ends.get(n) or self._spare(ring.slots[0]) for n in range(length)]
+        return [ends.get(n) or _spare(self.builder, ring.slots[0]) for n in range(length)]
 
     def switch(self, switch: SwitchOp) -> None:
         builder, (index, *operands) = self.builder, self.operands
@@ -176,7 +193,7 @@ class _Driver:
         late = []  # results whose memory holds an operand until the branch has ended
         for number, (slot, result) in enumerate(zip(routine.outputs, self.results, strict=True)):
             if number in kept and slot not in places:
-                places[slot] = Span(self._spare(slot))
+                places[slot] = Span(_spare(self.builder, slot))
                 late.append((places[slot], result))
             else:
                 places[slot] = Span(result)
@@ -195,16 +212,13 @@ class _Driver:
         places = dict(given)
         for kernel, slots in routine.phases:
             for slot in slots:
-                places[slot] = places.get(slot) or Span(self._spare(slot))
+                places[slot] = places.get(slot) or Span(_spare(self.builder, slot))
             self.builder.launch(kernel, [places[slot] for slot in slots])
-
-    def _spare(self, like: Buffer | TensorView) -> Buffer:
-        return self.builder.allocate(like.name, like.dtype, cast(Any, like.shape), Memory.STAGED)
 
     def _start_from(self, operand: Buffer, buffer: Buffer) -> None:
         """Put `operand` in `buffer`. A large result takes over its memory, and so needs no copy."""
-        is_alone = self.operands.count(operand) == 1
-        if buffer.memory is Memory.GLOBAL and is_alone and operand.size >= LEAST_COPY:
+        may_alias = buffer.memory is Memory.GLOBAL and operand in self.read_once
+        if may_alias and operand.size >= LEAST_COPY:
             self.aliases[operand] = buffer
         else:
             self._copy(Span(operand), Span(buffer), operand)
