@@ -87,7 +87,8 @@ def _homes_of_carries(loop: LoopOp, carries: Sequence[int]) -> Mapping[int, list
     starts, ends = loop.body.inputs[loop.carried], list(map(stored_as, loop.next_carries))
     heirs: dict[int, int] = {}
     for carry in carries:
-        if (source := _position(ends[carry], starts)) in carries:
+        source = _position(ends[carry], starts)
+        if source is not None and source in carries:
             heirs.setdefault(source, carry)
     homes = {}
     for carry in carries:

@@ -150,7 +150,7 @@ class _Writer:
         self, loop: LoopOp, routine: Routine, step: Index, skipped: Set[int] = frozenset()
     ) -> dict[Slot, Place]:
         """Set up the carries for the first step, and return their places at `step`."""
-        places = {}
+        places: dict[Slot, Place] = {}
         for ring in self._rings(loop, routine, skipped):
             buffers = self._buffers_of(ring, loop)
             spans = list(map(Span, buffers))
