@@ -99,6 +99,18 @@ class KernelCompiler:
         rewrite = functools.partial(fusedsl_primitives.save_less, flat, self, centre)
         return self.attempt(flat, rewrite, lambda: flat)
 
+    def speculate(self, flat: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+        if self.options.backend == "xla" or self.options.strict:  # which a callback must break
+            return flat, []
+        rewrite = functools.partial(fusedsl_primitives.speculate, flat, self, self._is_one_kernel)
+        return self.attempt(flat, rewrite, lambda: (flat, []))
+
+    def _is_one_kernel(self, jaxpr: Jaxpr) -> bool:
+        def choose() -> list[int]:
+            return _driver().loops_for_kernels(jaxpr, self.options, self.loop)
+
+        return bool(self._decide(("loops_for_kernels", jaxpr), choose))
+
     def left_to_xla(self, jaxpr: Jaxpr) -> Collection[int]:
         everything = list(range(len(jaxpr.eqns)))
 

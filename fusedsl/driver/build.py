@@ -88,6 +88,17 @@ def study(jaxpr: Jaxpr, options: Options, loop: Loop | None) -> ImportedJaxpr | 
 
     Return None if it will get no kernels. Another device would only make some choices slower.
     """
+    setting = _expected_setting(jaxpr, options, loop)
+    return None if setting is None else copy_context().run(setting.study, jaxpr)
+
+
+def loops_for_kernels(jaxpr: Jaxpr, options: Options, loop: Loop | None) -> list[int]:
+    """List the positions of the loops that kernels will likely run whole, as `study` foresees."""
+    setting = _expected_setting(jaxpr, options, loop)
+    return [] if setting is None else sorted(copy_context().run(setting.loops_for_kernels, jaxpr))
+
+
+def _expected_setting(jaxpr: Jaxpr, options: Options, loop: Loop | None) -> Setting | None:
     platform = {"cpu": "cpu", "triton": "cuda", "mosaic": "cuda"}.get(options.backend or "")
     try:
         card = primitives.find_card(jax.devices())
@@ -96,7 +107,7 @@ def study(jaxpr: Jaxpr, options: Options, loop: Loop | None) -> ImportedJaxpr | 
         return None
     if isinstance(backend, Refusal) or not has_known_shapes(jaxpr):
         return None
-    return copy_context().run(Setting(backend.target, options.strict, loop).study, jaxpr)
+    return Setting(backend.target, options.strict, loop)
 
 
 def _can_build(program: Program) -> bool:

@@ -43,6 +43,7 @@ NO_RULE = Refusal(
     "there is no kernel for this primitive",
     "write it in operations that have kernels (docs/operations.md)",
 )
+_SECOND_RUN = Refusal("it runs the loop again, only if that took a branch with a callback")
 
 
 class ImportedJaxpr(NamedTuple):
@@ -245,6 +246,8 @@ def _import_equation(
 
 def _why_bodies_are_unfused(eqn: JaxprEqn) -> Refusal | None:
     """Return why a loop or branch is a fallback, or None if all its work is in fusions."""
+    if primitives.is_second_run(eqn):
+        return _SECOND_RUN
     if not (unfused := primitives.unfused_within(eqn)):
         return None
     names = ", ".join(dict.fromkeys(inner.primitive.name for inner in unfused))

@@ -26,7 +26,12 @@ try:
     from fusedsl_primitives.batched_loops import batched_while
     from fusedsl_primitives.bodies import branch_for_kernels, flat_bodies
     from fusedsl_primitives.cards import Card, find_card
-    from fusedsl_primitives.control_flow import has_bodies, is_structural, unfused_within
+    from fusedsl_primitives.control_flow import (
+        has_bodies,
+        is_second_run,
+        is_structural,
+        unfused_within,
+    )
     from fusedsl_primitives.donation import overwrites_within, taken_over
     from fusedsl_primitives.fences import binder_for, fence
     from fusedsl_primitives.fingerprints import fingerprint
@@ -50,6 +55,7 @@ try:
     from fusedsl_primitives.settings import plain_settings
     from fusedsl_primitives.sites import Site, is_offloaded, is_partial_sum
     from fusedsl_primitives.slices import as_whole_array
+    from fusedsl_primitives.speculation import speculate
     from fusedsl_primitives.tracing import (
         cached_by_jaxpr,
         is_staging,
@@ -137,6 +143,7 @@ __all__ = [
     "is_partial_sum",
     "is_rematerialized",
     "is_repeated_by_choice",
+    "is_second_run",
     "is_staging",
     "is_strict",
     "is_structural",
@@ -150,6 +157,7 @@ __all__ = [
     "plain_settings",
     "replay",
     "save_less",
+    "speculate",
     "static_arguments",
     "taken_over",
     "transparent_jit",

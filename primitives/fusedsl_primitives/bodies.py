@@ -20,16 +20,21 @@ class FlatBody(NamedTuple):
 
 
 def flat_bodies(eqn: JaxprEqn) -> list[FlatBody]:
+    """Return the `bodies_of` a loop or a branch, without calls."""
+    return list(map(_flatten_body, bodies_of(eqn)))
+
+
+def bodies_of(eqn: JaxprEqn) -> list[Any]:
     """Return a scan's body, a while loop's condition and body, or a cond's branches.
 
     Of branches that are for some platforms each, only that for kernels is returned, if any is.
     """
     if (name := builtin_name(eqn)) != "cond":
-        return [_flatten_body(eqn.params[key]) for key in _BODIES.get(name, ())]
+        return [eqn.params[key] for key in _BODIES.get(name, ())]
     branches = eqn.params["branches"]
     if platforms := eqn.params.get("branches_platforms"):
         branches = [] if (number := branch_for_kernels(platforms)) is None else [branches[number]]
-    return list(map(_flatten_body, branches))
+    return list(branches)
 
 
 def branch_for_kernels(platforms: Sequence[Collection[str] | None]) -> int | None:

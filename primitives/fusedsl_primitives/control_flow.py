@@ -23,6 +23,7 @@ _BODIES = {
 }
 # These may run on another processor. Their fusions get no kernels, and only avoid XLA's faults.
 _OFFLOADED_BODIES = {"compute_on": {"jaxpr": "offloaded"}}
+SECOND_RUN = "fusedsl_second_run"  # a scope in the name stack: see `speculation`
 
 # These allocate, order, place or exchange values, and compute nothing that a kernel could.
 _PLUMBING = frozenset(
@@ -66,8 +67,14 @@ def has_bodies(eqn: JaxprEqn) -> bool:
     return builtin_name(eqn) in (*_BODIES, "fusion")
 
 
-def offloads_its_body(eqn: JaxprEqn) -> bool:
-    return builtin_name(eqn) in _OFFLOADED_BODIES
+def is_second_run(eqn: JaxprEqn) -> bool:
+    """Tell whether `eqn` is the branch that repeats a loop which turned out to need a callback."""
+    return any(scope.name == SECOND_RUN for scope in eqn.source_info.name_stack.stack)
+
+
+def keeps_kernels_out(eqn: JaxprEqn) -> bool:
+    """Tell whether the bodies of `eqn` get no kernels, as they run elsewhere or hardly ever."""
+    return builtin_name(eqn) in _OFFLOADED_BODIES or is_second_run(eqn)
 
 
 def unfused_within(eqn: JaxprEqn) -> list[JaxprEqn]:

@@ -17,7 +17,7 @@ from fusedsl_primitives.jaxprs import source_of
 from fusedsl_primitives.sites import is_on_mesh
 
 # JAX lowers more of its own primitives so, but they have kernels, or code that suits only XLA.
-_JAXS_OWN = frozenset({"linear_call", "random_gamma", "remat_opt"})
+_JAXS_OWN = frozenset({"custom_linear_solve", "linear_call", "random_gamma", "remat_opt"})
 _LOWER_FUN = inspect.unwrap(mlir.lower_fun(print)).__code__
 
 

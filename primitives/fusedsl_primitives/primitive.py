@@ -17,7 +17,7 @@ from jax.experimental import jet
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, new_jaxpr_eqn
 
 from fusedsl_primitives.constants import with_constants
-from fusedsl_primitives.control_flow import defining_constants, map_bodies, offloads_its_body
+from fusedsl_primitives.control_flow import defining_constants, keeps_kernels_out, map_bodies
 from fusedsl_primitives.cse import merge_rematerialized
 from fusedsl_primitives.inlining import ALL_CALLS, flatten_to_operands, inline, is_strict
 from fusedsl_primitives.jaxprs import (
@@ -79,6 +79,9 @@ class Compiler(Protocol):
     def save_less(self, flat: Jaxpr) -> Jaxpr:
         """Return the same function, whose loops and branches save less for later ones."""
 
+    def speculate(self, flat: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+        """Return the same function, with rare callbacks out of its loops, and its new constants."""
+
     def left_to_xla(self, jaxpr: Jaxpr) -> Collection[int]:
         """Return the positions of the equations that could have kernels and will get none."""
 
@@ -131,7 +134,7 @@ def _with_fused_bodies(jaxpr: Jaxpr, compiler: Compiler) -> Jaxpr:
         # A loop that the backward pass repeats must keep its bits, even if XLA comes to steer it.
         is_bound = is_strict(eqn) or is_repeated_by_choice(eqn)
         inner = compiler.made_strict() if is_bound else compiler
-        inner = compiler.without_kernels() if offloads_its_body(eqn) else inner
+        inner = compiler.without_kernels() if keeps_kernels_out(eqn) else inner
         return _as_one_fusion(body, inner.derived(role).in_body_of(eqn))
 
     return jaxpr.replace(eqns=[map_bodies(eqn, partial(fuse_body, eqn)) for eqn in jaxpr.eqns])
@@ -183,8 +186,9 @@ def bind_fusion(compiler: Compiler, jaxpr: Jaxpr, operands: Sequence[Any]) -> li
 def jaxpr_to_compile(jaxpr: Jaxpr, compiler: Compiler) -> tuple[Jaxpr, list[Any]]:
     """Return the flat jaxpr that the compiler gets, and the constants before its operands."""
     flat, consts = flatten_to_operands(jaxpr, compiler)
+    flat, more_consts = compiler.speculate(compiler.save_less(merge_rematerialized(flat)))
     # Transformations split a body's fusion, and custom rules bring loops of their own.
-    return _with_fused_bodies(compiler.save_less(merge_rematerialized(flat)), compiler), consts
+    return _with_fused_bodies(flat, compiler), [*more_consts, *consts]
 
 
 def _abstract_eval(*_: Any, jaxpr: Jaxpr, compiler: Compiler) -> tuple[list[Any], Any]:

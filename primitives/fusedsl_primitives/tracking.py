@@ -10,7 +10,7 @@ import jax
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxpr_as_fun, jaxprs_in_params
 
-from fusedsl_primitives.control_flow import offloads_its_body
+from fusedsl_primitives.control_flow import keeps_kernels_out
 from fusedsl_primitives.donation import Overwrites, overwrites_if_called
 from fusedsl_primitives.jaxprs import open_jaxpr
 from fusedsl_primitives.primitive import fusion_p, jaxpr_to_compile
@@ -94,7 +94,7 @@ def _visit_calls(
             continue
         if source := next(filter(None, operands), None):
             known.update(dict.fromkeys(eqn.outvars, source._replace(is_direct=False)))
-        if offloads_its_body(eqn):
+        if keeps_kernels_out(eqn):
             continue
         for body in (x for x in jaxprs_in_params(eqn.params) if x not in skipped):
             if len(results := _visit_calls(body, operands, visit, ())) == len(eqn.outvars):
