@@ -14,6 +14,7 @@ from benchmarks.check import WrongResultError, check, check_program, cotangent_f
 from benchmarks.floor import floors
 from benchmarks.library import LIBRARY
 from benchmarks.peak import at_peak, multiply_adds
+from benchmarks.more_loops import MORE_LOOPS
 from benchmarks.programs import PROGRAMS, Program
 from benchmarks.sizes import enlarged, shrunk
 from benchmarks.sweep import SWEEP
@@ -21,7 +22,7 @@ from benchmarks.whole_programs import WHOLE_PROGRAMS
 from benchmarks.workloads import WORKLOADS, with_backward
 from fusedsl import FusionError, explain, fuse
 
-RECIPES = PROGRAMS | WHOLE_PROGRAMS | SWEEP | LIBRARY  # these run as users would, without `strict`
+RECIPES = PROGRAMS | WHOLE_PROGRAMS | MORE_LOOPS | SWEEP | LIBRARY  # run without `strict`
 FAMILIES = {name: row.family for rows in (WORKLOADS, RECIPES) for name, row in rows.items()}
 
 # A warm heap stops growing after about a dozen results.

@@ -22,6 +22,7 @@ class Recipe:
     family: str
     make: Callable[[str], Program]  # from a dtype
     has_backward: bool = False  # as a row of its own
+    needs_x64: bool = False
 
 
 def distilgpt2(dtype: str) -> Program:
