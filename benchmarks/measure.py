@@ -13,8 +13,8 @@ import jax
 from benchmarks.check import WrongResultError, check, check_program, cotangent_for
 from benchmarks.floor import floors
 from benchmarks.library import LIBRARY
-from benchmarks.peak import at_peak, multiply_adds
 from benchmarks.more_loops import MORE_LOOPS
+from benchmarks.peak import at_peak, multiply_adds
 from benchmarks.programs import PROGRAMS, Program
 from benchmarks.sizes import enlarged, shrunk
 from benchmarks.sweep import SWEEP
@@ -120,7 +120,8 @@ Row = Measurement | Failure
 
 def measure(case: Case) -> Row:
     try:
-        with jax.enable_x64(case.dtype == "float64"):
+        is_wide = case.workload in RECIPES and RECIPES[case.workload].needs_x64
+        with jax.enable_x64(is_wide or case.dtype == "float64"):
             has_defaults = case.workload in RECIPES or case.judges_choice
             return _measure_program(case) if has_defaults else _measure(case)
     except (FusionError, WrongResultError) as error:

@@ -18,7 +18,8 @@ from fusedsl.kernel.lowering.lower import Lowered, lower
 from fusedsl.kernel.sequential.lower import lower_loops
 from fusedsl.loops.groups import Group, first_region, group_around
 from fusedsl.loops.plan import Strategy
-from fusedsl.loops.rewrites import prepare_regions
+from fusedsl.loops.rewrites import prepare_body, prepare_regions
+from fusedsl.loops.straight_code import find_straight_code
 from fusedsl.passes.pipeline import optimize, run_user_passes
 from fusedsl.passes.short_sums import sums_to_unroll
 from fusedsl.program.double_buffering import double_buffer_loops
@@ -59,7 +60,7 @@ def compile_fusion(fusion: Fusion, job: Job) -> Fusion:
     """Compile a Fusion for one device."""
     fusion = make_loop_kernels(fusion, job)
     if not fusion.schedule:  # the user's schedule names tensors that passes would replace
-        fusion = optimize(fusion, job.target)
+        fusion = optimize(make_straight_kernels(fusion, job), job.target)
     fusion = make_kernels(fusion, job)
     fusion = overwrite_inputs(fusion, job)
     return fuse_horizontally(fusion, job)
@@ -76,6 +77,15 @@ def make_loop_kernels(fusion: Fusion, job: Job) -> Fusion:
     while (region := first_region(fusion)) is not None:
         group = group_around(region, fusion, job.target)
         fusion = replace_group(fusion, group, compile_loop(group, job))
+    return fusion
+
+
+def make_straight_kernels(fusion: Fusion, job: Job) -> Fusion:
+    """Replace each long piece of small code by one call."""
+    if job.may_reorder_sums and any(find_straight_code(fusion, job.target)):
+        fusion = prepare_body(fusion)
+        while (group := next(find_straight_code(fusion, job.target), None)) is not None:
+            fusion = replace_group(fusion, group, compile_loop(group, job))
     return fusion
 
 

@@ -20,6 +20,7 @@ from fusedsl.ir.fusion import Fusion
 from fusedsl.loops.groups import first_region
 from fusedsl.machine.facts import Execution
 from fusedsl.placement.choose import Setting
+from fusedsl.placement.loops import needs_usual_order
 from fusedsl.program.job import Job
 from fusedsl.program.overwriting import run_after_caller
 from fusedsl.program.program import KernelCall, Program
@@ -142,6 +143,7 @@ def _compile(jaxpr: Jaxpr, request: Request, builds_at_once: bool) -> Program:
         user_aliases=own.aliases if own else {},
         is_strict=strict,
         needs_bitwise_match=any(map(primitives.is_rematerialized, jaxpr.eqns)),
+        may_reorder_sums=not needs_usual_order(jaxpr.eqns),
         # The kernels of shards are made while XLA compiles, when it is too late to begin again.
         builds_at_once=builds_at_once or (site.is_partitioned and not options.strict),
         recover=Recovery(strict_lines),

@@ -5,7 +5,7 @@ A load is never moved over a store to its buffer, nor merged with a load from be
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import count
@@ -69,6 +69,11 @@ class Builder:
         with self.if_in_range(self.variable("branch", 1), number):
             self._scopes[-1].floor = self.level
             yield
+
+    def reorder(self, order: Callable[[Sequence[Statement]], Sequence[Statement]]) -> None:
+        """Put the statements of the current block, so far, in another order."""
+        statements = self._scopes[-1].statements
+        statements[:] = order(statements)
 
     def exit_unless(self, test: Value) -> None:
         self._scopes[-1].statements.append(nodes.ExitUnless(test))

@@ -46,7 +46,7 @@ def first_region(fusion: Fusion) -> RegionOp | None:
 
 def group_around(first: Expr, fusion: Fusion, target: Target) -> Group:
     """Return the group of the first region in a Fusion that `prepare_regions` has made."""
-    grouper = _Grouper(fusion, target)
+    grouper = Grouper(fusion, target)
     group = grouper.cut_out({first}, with_views=False)
     if group.plan.strategy is Strategy.PHASES:
         return group
@@ -81,7 +81,7 @@ def _is_plain(expr: Expr) -> bool:
     return not isinstance(expr, OpaqueOp | RegionOp) and (_is_small(expr) or not is_matmul(expr))
 
 
-class _Grouper:
+class Grouper:
     def __init__(self, fusion: Fusion, target: Target) -> None:
         self.fusion, self.target, self.exprs = fusion, target, fusion.exprs()
         self.uses, self.results = uses_in(self.exprs), set(fusion.outputs)

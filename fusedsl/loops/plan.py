@@ -90,6 +90,7 @@ def _seconds_with_lead(plan: LoopPlan) -> float:
 def describe_loops(fusion: Fusion, plan: LoopPlan) -> str:
     """Put the loops of a kernel and its plan into words, for `explain`."""
     parts = [_describe_region(x) for x in fusion.exprs() if isinstance(x, RegionOp)]
+    parts = parts or [f"straight code of {len(fusion.exprs()):,} small operations"]
     for axis, block, is_in_lanes in plan.spreads:
         how = "in the lanes of a program" if is_in_lanes else "to a program"
         parts.append(f"{axis.extent:,} independent systems, {min(block, axis.extent):,} {how}")
@@ -244,7 +245,7 @@ class _Model:
         operations = turns * slowdown * self._instructions(spreads) * target.lanes
         time = seconds(Work(0, operations, programs=1), target)
         shares = sum(
-            x.nbytes * math.prod(s.blocks for s in spreads if x in s.axis.partial)
+            x.nbytes * (math.prod(s.blocks for s in spreads if x in s.axis.partial) - 1)
             for x in self.fusion.outputs
         )
         time += seconds(Work(2 * shares), target) + (blocks > 1) * target.speeds.wake_seconds

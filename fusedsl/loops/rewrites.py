@@ -1,56 +1,122 @@
 """Rewrites that put regions in the form which their plans and their lowering rely on."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from fusedsl.ir.control_flow import RegionOp, WhileOp
+from fusedsl.ir.control_flow import RegionOp, SwitchOp, WhileOp
 from fusedsl.ir.edit.cloner import Cloner, rewrite
-from fusedsl.ir.fusion import Expr, Fusion, FusionGuard
+from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, located_at, uses_in
 from fusedsl.ir.matmul import is_matmul
-from fusedsl.ir.nodes import ReductionOp, ViewOp
-from fusedsl.ir.tensor import TensorView, define
-from fusedsl.ir.views import Transpose
+from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp, is_view
+from fusedsl.ir.operations import OPERATIONS
+from fusedsl.ir.tensor import TensorView, define, redefine, unbroadcast
+from fusedsl.ir.views import DynamicSlice, Transpose, Update
+from fusedsl.loops.independence import is_free
 from fusedsl.ops.elementwise import where
-from fusedsl.ops.views import broadcast_in_dim, transpose
+from fusedsl.ops.views import broadcast_in_dim, transpose, view
 from fusedsl.passes.algebra import ExpandSmallPowers
-from fusedsl.passes.mutator import Mutator
 from fusedsl.passes.simplify import simplify
+
+_CHEAP_BRANCHES = 64  # operations in all, which take as long as one jump that is mispredicted
+_MOST_SELECTED = 4  # elements in a tensor of such branches
 
 
 def prepare_regions(fusion: Fusion) -> Fusion:
     """Return a simplified Fusion in which no two regions share a body."""
-    return simplify(_rewrite_bodies(fusion))
+    return simplify(rewrite(fusion, _prepare_region))
 
 
-def _rewrite_bodies(fusion: Fusion) -> Fusion:
+def prepare_body(body: Fusion) -> Fusion:
+    """Rewrite what runs in a loop's kernel, in place of the passes that other kernels get."""
+    body = simplify(rewrite(body, _select_or_prepare))
+    exprs = body.exprs()
+    uses, results = uses_in(exprs), set(body.outputs)
+
     def rule(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
-        if not isinstance(expr, RegionOp):
-            return define(replace(expr, inputs=tuple(operands)))
-        bodies = [with_explicit_selects(expr)] if isinstance(expr, WhileOp) else expr.bodies
-        bodies = [_SwapOperands()(ExpandSmallPowers()(_rewrite_bodies(x))) for x in bodies]
-        return define(expr.with_bodies(bodies, operands))
+        is_last_use = any(len(uses[x]) == 1 and x not in results for x in expr.inputs[:1])
+        if isinstance(expr, ViewOp) and isinstance(expr.view, Transpose) and is_last_use:
+            return [_transpose_matmul(operands[0], expr.view.permutation)]
+        if isinstance(expr, ElementwiseOp) and expr.operation == "select":
+            return [_select_in_box(*operands)]
+        return redefine(expr, operands)
 
-    return rewrite(fusion, rule)
+    return ExpandSmallPowers()(rewrite(body, rule))
 
 
-class _SwapOperands(Mutator):
-    """Makes a matmul in the layout of its reader, as for the gradient of a weight.
+def _prepare_region(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
+    if not isinstance(expr, RegionOp):
+        return redefine(expr, operands)
+    bodies = [with_explicit_selects(expr)] if isinstance(expr, WhileOp) else expr.bodies
+    return define(expr.with_bodies(list(map(prepare_body, bodies)), operands))
+
+
+def _select_or_prepare(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
+    """Compute all of some cheap branches, so that a step stays one piece of straight code.
+
+    switch(i, x, [log1p, expm1])     ->     where(i >= 1, expm1(x), log1p(x))
+    """
+    if not isinstance(expr, SwitchOp) or not _are_cheap(expr.bodies):
+        return _prepare_region(expr, operands)
+    number, *given = operands
+    chosen = _inline(expr.bodies[0], given)
+    for case, body in enumerate(expr.bodies[1:], 1):
+        pairs = zip(_inline(body, given), chosen, strict=True)
+        chosen = [where(number >= case, later, earlier) for later, earlier in pairs]
+    return chosen
+
+
+def _are_cheap(branches: Sequence[Fusion]) -> bool:
+    exprs = [expr for body in branches for expr in body.exprs() if not is_free(expr)]
+    if len(branches) == 1:
+        return not any(isinstance(expr, RegionOp) for expr in exprs)
+    tensors = [*branches[0].outputs, *(tensor for expr in exprs for tensor in expr.outputs)]
+    costs = [OPERATIONS[x.operation].cost for x in exprs if isinstance(x, ElementwiseOp)]
+    is_small = len(costs) == len(exprs) and all(x.size <= _MOST_SELECTED for x in tensors)
+    return is_small and sum(costs) <= _CHEAP_BRANCHES
+
+
+def _inline(body: Fusion, operands: Sequence[TensorView]) -> list[TensorView]:
+    values = dict(zip(body.inputs, operands, strict=True))
+    for expr in body.exprs():
+        with located_at(expr.location):
+            results = redefine(expr, [values[operand] for operand in expr.inputs])
+        values.update(zip(expr.outputs, results, strict=True))
+    return [values[output] for output in body.outputs]
+
+
+def _transpose_matmul(x: TensorView, permutation: Sequence[int]) -> TensorView:
+    """Transpose `x`. A matmul, such as a weight's gradient, is made in the new layout at once.
 
     (a @ b).T     ->     b.T @ a.T
     """
+    if not isinstance(dot := x.definition, ReductionOp) or not is_matmul(dot):
+        return transpose(x, permutation)
+    kept = [axis for axis in range(dot.inputs[0].ndim) if axis not in dot.axes]
+    order = [*(kept[axis] for axis in permutation), *dot.axes]
+    operands = tuple(transpose(operand, order) for operand in dot.inputs)
+    return define(ReductionOp(operands, dot.monoid, tuple(range(len(kept), len(order)))))[0]
 
-    def visit_ViewOp(self, expr: ViewOp) -> TensorView | None:
-        dot = expr.inputs[0].definition
-        if not (
-            isinstance(expr.view, Transpose) and isinstance(dot, ReductionOp) and is_matmul(dot)
-        ):
-            return None
-        if len(self.original.inputs[0].uses) > 1 or dot.output in set(dot.fusion.outputs):
-            return None
-        kept = [axis for axis in range(dot.inputs[0].ndim) if axis not in dot.axes]
-        order = [*(kept[axis] for axis in expr.view.permutation), *dot.axes]
-        operands, summed = (transpose(x, order) for x in dot.inputs), range(len(kept), len(order))
-        return define(ReductionOp(tuple(operands), dot.monoid, tuple(summed)))[0]
+
+def _select_in_box(test: TensorView, new: TensorView, old: TensorView) -> TensorView:
+    """Choose between an array and its updates, as `vmap` does, so that it can change in place.
+
+    where(p, update(x, box, i), x)     ->     update(x, where(p, box, dynamic_slice(x, i)), i)
+    """
+    core, along = unbroadcast(test)
+    updates, source = [], new
+    while is_view(update := source.definition, Update) and all(
+        update.inputs[1].shape[axis] == old.shape[axis] for axis in along
+    ):
+        updates.append(update)
+        source = update.inputs[0]
+    if source is not old or not updates:
+        return where(test, new, old)
+    for update in reversed(updates):
+        assert isinstance(update.view, Update)
+        _, box, *starts = update.inputs
+        kept = view(DynamicSlice(update.view.batch_axes, box.shape), old, *starts)
+        box = where(broadcast_in_dim(core, box.shape, along), box, kept)
+        old = view(update.view, old, box, *starts)
+    return old
 
 
 def with_explicit_selects(loop: WhileOp) -> Fusion:
@@ -63,7 +129,7 @@ def with_explicit_selects(loop: WhileOp) -> Fusion:
     cloner = Cloner(loop.body.name, loop.body.inputs)
     test, *stepped = cloner.clones_of(loop.body.outputs)
     pairs = zip(stepped, cloner.fusion.inputs[loop.carried], strict=True)
-    with FusionGuard(cloner.fusion):
+    with FusionGuard(cloner.fusion), located_at(loop.location):
         along = range(test.ndim)
         kept = [where(broadcast_in_dim(test, old.shape, along), new, old) for new, old in pairs]
     cloner.fusion.outputs = [test, *kept]

@@ -25,6 +25,7 @@ from fusedsl.placement.loops import (
     LARGE_MATMUL,
     choose_loops,
     find_cheap_loops,
+    straight_code_in,
     suits_a_loop_kernel,
 )
 from fusedsl.placement.prices import Estimate, Prices
@@ -73,8 +74,9 @@ def place(
     Kernels run the loops at the positions `whole`, and so keep the work that touches those.
     """
     placer = _Placer(imported, target, loop)
-    placer.pinned |= (loops := {placer.graph.nodes[position] for position in whole})
-    placer.graph.in_kernels |= loops
+    taken = {placer.graph.nodes[n] for n in (*whole, *straight_code_in(imported, target))}
+    placer.pinned |= taken
+    placer.graph.in_kernels |= taken
     for matmuls in placer.matmul_groups():
         placer.leave_unless_it_pays(matmuls, _LIBRARY, lead=0)  # its region is judged again
     for rule, reason in folding.RULES:

@@ -1,7 +1,7 @@
 """Chooses the loops and branches that kernels run whole. XLA steers the others around kernels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
@@ -15,6 +15,7 @@ from fusedsl.ir.nodes import ReductionOp, XlaOp
 from fusedsl.loops.independence import is_free
 from fusedsl.loops.plan import SHORT_SUM, LoopPlan, Strategy, plan_loops, trips_of
 from fusedsl.loops.rewrites import prepare_regions
+from fusedsl.loops.straight_code import find_straight_code
 from fusedsl.machine.cost import LEAST_COPY, LEAST_SAVING, MODEL_ERROR, Work, seconds
 from fusedsl.machine.facts import Execution, Target
 from fusedsl.placement.sides import xla_side
@@ -42,6 +43,14 @@ def choose_loops(jaxpr: Jaxpr, target: Target, strict: bool, runs: int) -> set[i
         return set()
     eqns = {position: jaxpr.eqns[position] for position in regions_in(jaxpr)}
     return {n for n, eqn in eqns.items() if _is_better_whole(eqn, target, strict, runs)}
+
+
+def straight_code_in(imported: ImportedJaxpr, target: Target) -> set[int]:
+    """Return the positions of the equations in the pieces of small code that become one call."""
+    members = {x for group in find_straight_code(imported.fusion, target) for x in group.members}
+    if not members or needs_usual_order(imported.jaxpr.eqns):
+        return set()
+    return {n for n, exprs in enumerate(imported.exprs) if exprs and members.issuperset(exprs)}
 
 
 def find_cheap_loops(jaxpr: Jaxpr, target: Target) -> list[int]:
@@ -88,7 +97,7 @@ def suits_a_loop_kernel(body: ImportedJaxpr, target: Target) -> bool:
 
 
 def _is_better_whole(eqn: JaxprEqn, target: Target, strict: bool, runs: int) -> bool:
-    if isinstance(alone := import_alone(eqn), Refusal) or _needs_usual_order(eqn):
+    if isinstance(alone := import_alone(eqn), Refusal) or needs_usual_order(_nested_eqns(eqn)):
         return False
     if is_repeated_by_choice(eqn):  # both passes must get the same bits
         return True
@@ -133,13 +142,13 @@ def _is_for_library(expr: Expr, plan: LoopPlan, target: Target) -> bool:
     return plan.strategy is not Strategy.BLOCKS or 2 * smaller > target.fast_memory
 
 
-def _needs_usual_order(region: JaxprEqn) -> bool:
+def needs_usual_order(equations: Iterable[JaxprEqn]) -> bool:
     """Tell whether a rematerialized sum may be compared with an extremum that was saved.
 
-    The two loops of a gradient could sum it in different orders. The forward one shows by an
+    The two passes of a gradient could sum it in different orders. The forward one shows by an
     extremum that is not rematerialized, and the backward one by the comparison.
     """
-    eqns = [x for x in _nested_eqns(region) if getattr(x.invars[0].aval, "dtype", None) in FLOATS]
+    eqns = [x for x in equations if x.invars and getattr(x.invars[0].aval, "dtype", 0) in FLOATS]
     if not any(eqn.primitive.name in _SUMS and is_rematerialized(eqn) for eqn in eqns):
         return False
     saved = any(x.primitive.name in _EXTREMA and not is_rematerialized(x) for x in eqns)
@@ -147,6 +156,6 @@ def _needs_usual_order(region: JaxprEqn) -> bool:
 
 
 def _nested_eqns(region: JaxprEqn) -> Iterator[JaxprEqn]:
-    for eqn in (eqn for body in flat_bodies(region) for eqn in body.jaxpr.eqns if eqn.invars):
+    for eqn in (eqn for body in flat_bodies(region) for eqn in body.jaxpr.eqns):
         yield eqn
         yield from _nested_eqns(eqn)

@@ -41,6 +41,7 @@ class Job:
     user_aliases: Mapping[int, int] = field(default_factory=dict)  # for the jaxpr, if it is not
     is_strict: bool = False  # in whole, or in some function inside
     needs_bitwise_match: bool = False  # since another fusion rematerializes some of its values
+    may_reorder_sums: bool = True  # as loops' kernels do: see `placement/loops.py`
     builds_at_once: bool = False  # each kernel as it is made, so that its errors show there
     # The driver sets these two, to recover from errors and to autotune.
     recover: Callable[[Any, Exception, Job], Any] = _raise

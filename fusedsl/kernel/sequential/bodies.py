@@ -24,6 +24,7 @@ from fusedsl.kernel.nodes import STEP, UNBOUNDED, Buffer
 from fusedsl.kernel.sequential.arrays import Array, changing
 from fusedsl.kernel.sequential.elements import Elements, Operand, Scope
 from fusedsl.kernel.sequential.nests import Nests, lies_across
+from fusedsl.kernel.sequential.overlap import interleave, steps_to_overlap
 from fusedsl.kernel.sequential.program import Program
 from fusedsl.kernel.sequential.spans import count_vectors
 from fusedsl.loops.stages import SAME_ELEMENT, Path, Roles, choose_stages
@@ -178,17 +179,27 @@ class Body:
         ]
 
     def _scan(self, scan: ScanOp) -> Sequence[Array]:
-        carries, count = self._carries_of(scan), scan.num_carries
-        stacks = [self._stack_for(scan, result) for result in scan.outputs[count:]]
-        if length := cast(int, scan.length):
-            variable = self.builder.variable(STEP, length)
-            step = length - 1 - Index.of(variable) if scan.reverse else Index.of(variable)
-            with self._loop(variable, carries):
-                rows = [Operand(self.scope, x, (step,)) for x in scan.inputs[scan.carried.stop :]]
-                homes = [*self._invariants_of(scan), *carries, *rows]
-                ends = [*carries, *(stack.row(step, self.builder.level) for stack in stacks)]
-                Body(self.program, scan.body, homes, ends, range(count)).run()
+        carries, length = self._carries_of(scan), cast(int, scan.length)
+        stacks = [self._stack_for(scan, result) for result in scan.outputs[scan.num_carries :]]
+        together = steps_to_overlap(scan) if self.program.has_one_thread else 1
+        done = length // together * together
+        for first, iterations, steps in (0, length // together, together), (done, length - done, 1):
+            if not iterations:
+                continue
+            with self._loop(variable := self.builder.variable(STEP, iterations), carries):
+                for taken in (Index.of(variable) * steps + first + n for n in range(steps)):
+                    self._step(scan, length - 1 - taken if scan.reverse else taken, carries, stacks)
+                if steps > 1:
+                    self.builder.reorder(interleave)
         return [*carries, *stacks]
+
+    def _step(
+        self, scan: ScanOp, row: Index, carries: Sequence[Array], stacks: Sequence[Array]
+    ) -> None:
+        rows = [Operand(self.scope, x, (row,)) for x in scan.inputs[scan.carried.stop :]]
+        homes = [*self._invariants_of(scan), *carries, *rows]
+        ends = [*carries, *(stack.row(row, self.builder.level) for stack in stacks)]
+        Body(self.program, scan.body, homes, ends, range(len(carries))).run()
 
     def _stack_for(self, scan: ScanOp, result: TensorView) -> Array:
         end = self._free_end(result, scan, set())

@@ -13,7 +13,7 @@ from fusedsl.kernel.sequential.arrays import Array, vectors_last
 from fusedsl.kernel.sequential.spans import Span, visit
 from fusedsl.loops.independence import IndependentAxis
 from fusedsl.loops.plan import LoopPlan, Spread, vector_axis
-from fusedsl.machine.facts import Target
+from fusedsl.machine.facts import Execution, Target
 
 _MOST_INTERLEAVED = 8  # elements between two lanes. A square of vectors is quicker for more.
 
@@ -26,6 +26,7 @@ class Program:
         self.builder, self.lanes, self.target = builder, plan.lanes, target
         pairs = zip(plan.spreads, numbers, strict=True)
         self.blocks = {spread.axis: self._span_of(spread, number) for spread, number in pairs}
+        self.has_one_thread = target.execution is Execution.VECTOR_LOOPS
         self.steps: dict[Var, int] = {}  # the level of each scan that is open
         self.loop_level = builder.level  # of the innermost loop of the user's that is open
 
