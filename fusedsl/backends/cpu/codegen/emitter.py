@@ -20,6 +20,7 @@ from fusedsl.kernel.nodes import Kernel, Statement, Value
 from fusedsl.kernel.tiles import vector_of
 
 PARAMETERS = "ptr %buffers, ptr %scratch, i64 %id"  # of a program
+_LEADING = "ptr %buffers, ptr %scratch, ptr %crew"  # the same for a driver
 
 
 def emit(kernel: Kernel, name: str, cpu: Host, shared: Definitions | None = None) -> NativeKernel:
@@ -38,6 +39,12 @@ def emit(kernel: Kernel, name: str, cpu: Host, shared: Definitions | None = None
         text = "\n".join([*emitter.code.definitions.values(), text])
     scratch_bytes = emitter.scratch_bytes + launches.scratch_bytes
     return NativeKernel(name, text, kernel.programs, scratch_bytes, streamed, launches.crew)
+
+
+def _without_crew(prefix: str) -> str:
+    """Write the one program of a driver, in which one thread runs all the phases."""
+    call = f"call void @{prefix}lead(ptr %buffers, ptr %scratch, ptr null)"
+    return f"define internal void @{prefix}program({PARAMETERS}) {{\n{call}\nret void\n}}\n"
 
 
 class _Emitter:
@@ -65,19 +72,19 @@ class _Emitter:
         self._block(kernel.body)
         # Only a parameter can promise that it overlaps no other, so the buffers are parameters.
         pointers = "".join(f"ptr noalias %b{number}, " for number in range(len(buffers)))
-        signature = f"{pointers}ptr noalias align {ALIGNMENT} %scratch, i64 %id"
+        last = "ptr %crew" if (is_driver := bool(self.launches.phases)) else "i64 %id"
+        signature = f"{pointers}ptr noalias align {ALIGNMENT} %scratch, {last}"
         unpack = [
             f"%at{n} = getelementptr ptr, ptr %buffers, i64 {n}\n%b{n} = load ptr, ptr %at{n}"
             for n in range(len(buffers))
         ]
-        if self.launches.phases:
-            signature += ", ptr %crew"
-            unpack += ["%at = getelementptr ptr, ptr %buffers, i64 -1\n%crew = load ptr, ptr %at"]
         body = "\n".join(["entry:", *self.code.lines, "ret void"])
         program = "\n".join([*unpack, f"call void @{prefix}body({signature})", "ret void"])
+        head = f"lead({_LEADING})" if is_driver else f"program({PARAMETERS})"
         return (
             f"define internal void @{prefix}body({signature}) alwaysinline {{\n{body}\n}}\n"
-            f"define internal void @{prefix}program({PARAMETERS}) {attributes} {{\n{program}\n}}\n"
+            f"define internal void @{prefix}{head} {attributes} {{\n{program}\n}}\n"
+            + (_without_crew(prefix) if is_driver else "")
         )
 
     def _value_in(self, value: Value, chunk: Chunk) -> Vec:

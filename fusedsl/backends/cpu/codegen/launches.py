@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from fusedsl.backends.cpu.codegen.code import memory_type
 from fusedsl.backends.cpu.codegen.indices import Indices
-from fusedsl.backends.cpu.runtime import crew
 from fusedsl.backends.cpu.runtime.calls import NativeKernel
+from fusedsl.backends.cpu.runtime.crew import launch_ir
 from fusedsl.backends.cpu.scratch import ALIGNMENT, aligned
-from fusedsl.kernel.nodes import Buffer, Choice, Kernel, Launch, Place
+from fusedsl.kernel.nodes import Buffer, Choice, Kernel, Launch, Place, launches_of
 
 
 class Launches:
@@ -32,11 +32,9 @@ class Launches:
         return self.cores if phase.programs > 1 else 1  # any of the crew may claim a program
 
     def reserve(self, launch: Launch) -> None:
-        """Make room on the stack for a phase's addresses, with the crew in the word before."""
-        nbytes = aligned(8 + 8 * len(launch.places))  # helpers read it, so it shares no line
-        table = self.code.assign(f"alloca [{nbytes} x i8], align {ALIGNMENT}")
-        self.code.emit(f"store ptr %crew, ptr {table}")
-        self._tables[launch] = self.code.assign(f"getelementptr ptr, ptr {table}, i64 1")
+        """Make room on the stack for a phase's addresses."""
+        nbytes = aligned(8 * len(launch.places))  # helpers read it, so it shares no line
+        self._tables[launch] = self.code.assign(f"alloca [{nbytes} x i8], align {ALIGNMENT}")
 
     def emit(self, launch: Launch, scratch: str) -> None:
         code, table, phase = self.code, self._tables[launch], self.phases[launch.kernel]
@@ -44,11 +42,13 @@ class Launches:
             entry = code.assign(f"getelementptr ptr, ptr {table}, i64 {number}")
             code.emit(f"store ptr {self._pointer(place)}, ptr {entry}")
         program, arguments = f"@{phase.name}.program", f"ptr {table}, ptr {scratch}"
+        if launches_of(launch.kernel):
+            return code.emit(f"call void @{phase.name}.lead({arguments}, ptr %crew)")
         if phase.programs == 1:
             return code.emit(f"call void {program}({arguments}, i64 0)")
-        code.definitions[crew.LAUNCH] = f"declare {crew.LAUNCH}({crew.LAUNCH_PARAMETERS})"
+        code.definitions["launch"] = launch_ir()
         sizes = f"i64 {aligned(phase.scratch_bytes)}, i64 {phase.programs}"
-        code.emit(f"call {crew.LAUNCH}(ptr %crew, ptr {program}, {arguments}, {sizes})")
+        code.emit(f"call void @launch(ptr %crew, ptr {program}, {arguments}, {sizes})")
 
     def _pointer(self, place: Place) -> str:
         assign = self.code.assign

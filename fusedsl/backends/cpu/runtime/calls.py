@@ -29,8 +29,9 @@ class NativeKernel:
 
     The function runs once for each id below `programs`, on several threads. `%buffers` holds the
     data pointers of the operands and then the results. `%scratch` is `scratch_bytes` of
-    uninitialised, 64-byte-aligned memory that no other running program shares. The word before
-    `%buffers` points to the crew that runs its phases.
+    uninitialised, 64-byte-aligned memory that no other running program shares.
+
+    A driver also defines `@lead`, which takes a crew in place of the id and shares its phases.
     """
 
     name: str

@@ -32,23 +32,41 @@ _SEAT = ("share", "program", "buffers", "scratch", "scratch_bytes", "crew", "num
 _OWN = Layout(
     {f"Seat.{field}": 8 * word for word, field in enumerate(_SEAT)}
     | {"Seat.is_taken": LINE_BYTES}  # the leader reads this while the helper has the first line
-    | {"Crew.size": 0, "Crew.frame": 8, "Crew.references": 16}
+    | {"Crew.size": 0, "Crew.frame": 8, "Crew.references": 16, "Crew.share": 24}
     | {"Crew.finished": _APART, "Crew.seats": 2 * _APART}
 )
 
-# Runs all programs of a phase. `%scratch` has `%bytes` for each core.
-LAUNCH = "void @fusedsl_launch"
-LAUNCH_PARAMETERS = "ptr %crew, ptr %program, ptr %buffers, ptr %scratch, i64 %bytes, i64 %programs"
+_PHASE = "ptr %crew, ptr %program, ptr %buffers, ptr %scratch, i64 %bytes, i64 %programs"
+
+
+def launch_ir() -> str:
+    """Write `@launch`, for a driver's own module. `%scratch` has `%bytes` for each core.
+
+    It runs all programs of a phase: with the crew if there is one and it is willing, or else alone.
+    """
+    one = "call void %program(ptr %buffers, ptr %scratch, i64 %i)"
+    return f"""
+define internal void @launch({_PHASE}) noinline {{
+  %is_alone = icmp eq ptr %crew, null
+  br i1 %is_alone, label %entry, label %offer
+offer:
+  {_OWN.load("%share", "ptr", "%crew", "Crew.share")}
+  %is_shared = call i1 %share({_PHASE})
+  br i1 %is_shared, label %done, label %entry
+entry:
+  {ffi.for_each("%programs", one)}
+  ret void
+}}"""
 
 
 def crew_ir(cpu: Host) -> str:
-    """Write `@open_crew`, `@close_crew` and `@fusedsl_launch`, for the dispatcher's module."""
+    """Write `@open_crew`, `@close_crew` and all that a crew does, for the dispatcher's module."""
     pause = fence = ""
     if cpu.is_x86:  # where a release omits non-temporal stores
         pause, fence = "call void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse.sfence()"
     elif "neon" in cpu.features:
         pause = "call void @llvm.aarch64.isb(i32 15)"
-    leading = [_open(), _close(), _launch(fence), _crowding(), _deal(), _await(pause)]
+    leading = [_open(), _close(), _share(fence), _crowding(), _deal(), _await(pause)]
     return "\n".join([_seat(), *leading, _drain(fence), _claim(), _attend(pause), _leave()])
 
 
@@ -82,7 +100,7 @@ allocate:
   %allocated = icmp ne ptr %crew, null
   br i1 %allocated, label %entry, label %none
 entry:
-  {_OWN.store("%crew", "Crew", **crew)}
+  {_OWN.store("%crew", "Crew", **crew, share="ptr @share_phase")}
   {ffi.for_each("%size", fill)}
   ret ptr %crew
 none:
@@ -108,26 +126,22 @@ none:
 }}"""
 
 
-def _launch(fence: str) -> str:
-    one = "call void %program(ptr %buffers, ptr %scratch, i64 %i)"
+def _share(fence: str) -> str:
+    """Run a phase with helpers, or return false if none is to be used."""
     return f"""
-define {LAUNCH}({LAUNCH_PARAMETERS}) {{
-  %is_alone = icmp eq ptr %crew, null
-  br i1 %is_alone, label %entry, label %count
-count:
+define internal i1 @share_phase({_PHASE}) {{
   {_OWN.load("%size", "i64", "%crew", "Crew.size")}
   %start = call i64 @now()
   %allowed = call i64 @allowed_workers(i64 %start)
   %wanted = call i64 @llvm.umin(i64 %size, i64 %programs)
   %used = call i64 @llvm.umin(i64 %wanted, i64 %allowed)
   %has_helpers = icmp ugt i64 %used, 1
-  br i1 %has_helpers, label %together, label %entry
-entry:
-  {ffi.for_each("%programs", one)}
-  ret void
+  br i1 %has_helpers, label %together, label %alone
+alone:
+  ret i1 false
 together:
   {fence}
-  call void @deal({LAUNCH_PARAMETERS}, i64 %used)
+  call void @deal({_PHASE}, i64 %used)
   %own = call i64 @drain(ptr %crew, i64 0)
   %others = sub i64 %programs, %own
   %idle = call i64 @now()
@@ -137,7 +151,7 @@ judge:
   call void @note_wait(i64 %used, i64 %start, i64 %idle)
   br label %end
 end:
-  ret void
+  ret i1 true
 }}"""
 
 
@@ -205,7 +219,7 @@ def _deal() -> str:
   store atomic i64 %share, ptr %seat release, align 8
   call void @fill_seat(ptr %crew, ptr %seat, i64 %i)"""
     return f"""
-define internal void @deal({LAUNCH_PARAMETERS}, i64 %used) {{
+define internal void @deal({_PHASE}, i64 %used) {{
 entry:
   {ffi.for_each("%used", one)}
   ret void

@@ -68,7 +68,8 @@ def handler_ir(plan: Plan) -> str:
     """
     sizes = plan.programs, plan.workers, plan.scratch_bytes, plan.scratch_home, plan.crew
     numbers = (*sizes, len(plan.streamed))
-    values = ["ptr @program", *(f"i64 {n:d}" for n in numbers), "ptr @handler.streamed"]  # `_PLAN`
+    program = "ptr @handler.lead" if plan.crew > 1 else "ptr @program"
+    values = [program, *(f"i64 {n:d}" for n in numbers), "ptr @handler.streamed"]  # `_PLAN`
     types = ", ".join(value.split()[0] for value in values)
     streamed = ", ".join(f"i64 {result}" for result in plan.streamed)
     return f"""
@@ -80,6 +81,16 @@ define ptr @handler(ptr %frame) {{
   %error = tail call ptr @fusedsl_dispatch(ptr %frame, ptr @handler.plan)
   ret ptr %error
 }}
+{_LEAD if plan.crew > 1 else ""}"""
+
+
+_LEAD = """
+define internal void @handler.lead(ptr %buffers, ptr %scratch, i64 %id) {
+  %crew.at = getelementptr ptr, ptr %buffers, i64 -1
+  %crew = load ptr, ptr %crew.at
+  call void @lead(ptr %buffers, ptr %scratch, ptr %crew)
+  ret void
+}
 """
 
 
