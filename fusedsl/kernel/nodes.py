@@ -345,5 +345,11 @@ def phases_of(kernel: Kernel) -> list[Kernel]:
     return list(dict.fromkeys(launch.kernel for launch in launches_of(kernel)))
 
 
+def around_exit(loop: ForLoop) -> tuple[list[Statement], Value, list[Statement]]:
+    """Return what comes before the one exit of a loop, its test, and what comes after it."""
+    [(at, test)] = ((n, x.test) for n, x in enumerate(loop.body) if isinstance(x, ExitUnless))
+    return loop.body[:at], test, loop.body[at + 1 :]
+
+
 def matmuls_of(kernel: Kernel) -> list[Contract]:
     return [statement for statement in walk(kernel.body) if isinstance(statement, Contract)]

@@ -100,7 +100,7 @@ class _Flow:
             if is_free(expr) and self.anywhere.issuperset(expr.inputs):
                 self.anywhere.add(expr.output)
             elif isinstance(expr, RegionOp):
-                self.anywhere.update(x for source, x in _passed_in(expr) if source in self.anywhere)
+                self.anywhere.update(x for source, x in passed_in(expr) if source in self.anywhere)
                 self.decisive.update([expr.test] if isinstance(expr, WhileOp) else [])
                 self.decisive.update(expr.inputs[:1] if isinstance(expr, SwitchOp) else [])
 
@@ -171,7 +171,7 @@ def _edges_of(expr: Expr) -> Iterator[_Edge]:
         for operand, axes in zip(expr.inputs, _AXIS_MAPS[expr], strict=True):
             yield from (_Edge(operand, result, axes, expr) for result in expr.outputs)
         return
-    for source, result in (*_passed_in(expr), *_passed_on(expr)):
+    for source, result in (*passed_in(expr), *_passed_on(expr)):
         shift = result.ndim - source.ndim  # a stack has one axis more than its rows
         axes = {axis: axis + shift for axis in range(source.ndim) if axis + shift >= 0}
         yield _Edge(source, result, axes)
@@ -180,7 +180,7 @@ def _edges_of(expr: Expr) -> Iterator[_Edge]:
 Pairs = Sequence[tuple[TensorView, TensorView]]
 
 
-def _passed_in(region: RegionOp) -> Pairs:
+def passed_in(region: RegionOp) -> Pairs:
     """Pair each operand that a region only reads with what stands for it in a body."""
     if not isinstance(region, LoopOp):
         return [

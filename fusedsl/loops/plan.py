@@ -14,9 +14,10 @@ from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp, is_view
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import DynamicSlice, Gather, Update
+from fusedsl.loops.addressed import find_addressed
 from fusedsl.loops.independence import IndependentAxis, find_independent_axes, is_free
 from fusedsl.machine.cost import Work, seconds
-from fusedsl.machine.facts import PHASE_BYTES, Target
+from fusedsl.machine.facts import PHASE_BYTES, Execution, Target
 
 LONGEST_SCALAR_AXIS = 4  # a longer one is worth a vector
 SHORT_SUM = 16  # terms along one axis, up to which a sum is pairwise under every plan
@@ -24,6 +25,7 @@ USUAL_TRIPS = 100  # a guess, for a while loop
 MOST_VECTORS = 32  # in a nest that is written out, and has no loops
 _THROUGH_CACHE = 1.5  # instructions more for each vector of a nest with loops
 _LEAD = 1.1  # that a plan with more parts must have
+_MOST_CARRIED = 128  # words in the registers of a GPU's thread, which has 255
 _MOST_AXES = 3  # that are tried together
 FOLD_INSTRUCTIONS = 8  # to combine the lanes of one vector
 _TRANSPOSE_INSTRUCTIONS = 5  # for each vector of a square
@@ -76,6 +78,8 @@ class _Task(NamedTuple):
 def plan_loops(fusion: Fusion, target: Target) -> LoopPlan:
     """Return the quickest plan for a Fusion that `prepare_regions` has made."""
     axes = find_independent_axes(fusion)[:_MOST_AXES]
+    if target.execution is Execution.BLOCK_TILES:
+        return _WarpModel(fusion, axes, target).best_plan()
     model = _Model(fusion, axes, target)
     best = min(map(model.plan_with, model.candidates()), key=_seconds_with_lead)
     if best.blocks == 1 and model.share_of_large_arrays(best) > 1 / 2:
@@ -244,15 +248,19 @@ class _Model:
         turns = -(-blocks // target.processors)
         operations = turns * slowdown * self._instructions(spreads) * target.lanes
         time = seconds(Work(0, operations, programs=1), target)
-        shares = sum(
-            x.nbytes * (math.prod(s.blocks for s in spreads if x in s.axis.partial) - 1)
-            for x in self.fusion.outputs
-        )
-        time += seconds(Work(2 * shares), target) + (blocks > 1) * target.speeds.wake_seconds
+        time += self._sharing_seconds(spreads) + (blocks > 1) * target.speeds.wake_seconds
         if any(spread.is_in_lanes for spread in spreads):
             return LoopPlan(Strategy.LANES, tuple(spreads), self.lanes, time)
         strategy = Strategy.BLOCKS if spreads else Strategy.ONE_THREAD
         return LoopPlan(strategy, tuple(spreads), self.lanes, time)
+
+    def _sharing_seconds(self, spreads: Sequence[Spread]) -> float:
+        """Estimate the time to write the programs' shares of sums, and to read them again."""
+        shares = sum(
+            x.nbytes * (math.prod(s.blocks for s in spreads if x in s.axis.partial) - 1)
+            for x in self.fusion.outputs
+        )
+        return seconds(Work(2 * shares), self.target)
 
     def share_of_large_arrays(self, plan: LoopPlan) -> float:
         """Return the share of the instructions that threads could divide among them in a step."""
@@ -261,3 +269,50 @@ class _Model:
         least = min(self.target.program_bytes, PHASE_BYTES) // self.target.access_bytes
         large = sum(vectors * n for vectors, n in counts if vectors >= least)
         return large / (sum(vectors * n for vectors, n in counts) or 1)
+
+
+class _WarpModel(_Model):
+    """Plans for a GPU: a program is one warp, and each thread takes one system through all steps.
+
+    A warp needs no barrier to leave a while loop, and small programs spread over many processors.
+    """
+
+    def best_plan(self) -> LoopPlan:
+        """Return the quickest plan, which takes forever if no plan suits the machine."""
+        in_lanes = (x for x in self.candidates() if x and x[0].is_in_lanes)
+        unfit = LoopPlan(Strategy.ONE_THREAD, (), self.target.lanes, math.inf)
+        return min([*map(self.plan_with, in_lanes), unfit], key=_seconds_with_lead)
+
+    def _in_lanes(self, axis: IndependentAxis) -> Spread:
+        return Spread(axis, self.target.lanes, True)
+
+    def _vectors(self, task: _Task, spreads: Sequence[Spread]) -> float:
+        shape, along = self._local(task, spreads), task.positions[self.axes.index(spreads[0].axis)]
+        each = math.prod(n for axis, n in enumerate(shape) if axis != along)
+        if along in task.reduced:
+            results = math.prod(n for axis, n in enumerate(shape) if axis not in task.reduced)
+            return each + results * FOLD_INSTRUCTIONS
+        is_scattered = task.is_stacked and along is not None and along < len(shape) - 1
+        return each * _TRANSPOSE_INSTRUCTIONS if is_scattered else each
+
+    def plan_with(self, spreads: Sequence[Spread]) -> LoopPlan:
+        target, blocks = self.target, math.prod(spread.blocks for spread in spreads)
+
+        def words_of(tensor: TensorView) -> int:
+            task = self._task_for(tensor)
+            return int(self._vectors(task, spreads))
+
+        addressed = find_addressed(self.fusion, lambda x: words_of(x) > MOST_VECTORS)
+        shared = self._bytes_of([*addressed], spreads)
+        carried = (
+            sum(words_of(x) for x in loop.outputs[: loop.num_carries] if x not in addressed)
+            for loop in self.loops
+        )
+        if shared > target.scratch_bytes or max(carried, default=0) > _MOST_CARRIED:
+            return LoopPlan(Strategy.LANES, tuple(spreads), target.lanes, math.inf)
+        # Each warp takes as long as if it had all that company, whether it has or not.
+        company = target.warps_for_full_rate
+        at_once = target.processors * min(company, target.most_shared_bytes // max(shared, 1))
+        operations = max(blocks / at_once, 1) * company * self._instructions(spreads) * target.lanes
+        time = seconds(Work(0, operations, programs=1), target) + self._sharing_seconds(spreads)
+        return LoopPlan(Strategy.LANES, tuple(spreads), target.lanes, time)

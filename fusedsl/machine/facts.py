@@ -120,6 +120,7 @@ class Target:
     serial_bytes: float = math.inf  # the most work in a program of a kernel that leaves some idle
 
     # What only some machines have.
+    warps_for_full_rate: int = 1  # on one processor, which runs others while one waits
     capability: float = 0  # NVIDIA's compute capability
     copies_boxes: bool = False  # whether it has an engine that copies a box of an array (TMA)
     most_shared_bytes: int = 0  # the most shared memory that one program may have

@@ -72,6 +72,7 @@ def gpu_target(capability: float, processors: int | None = None) -> Target:
         launch_bytes=4 << 20,
         longest_chain=32,
         busy_share=3 / 4,
+        warps_for_full_rate=16,  # four schedulers, and four cycles until a result can be used
         capability=capability,
         copies_boxes=sheet in (H100, B200),
         most_shared_bytes=sheet.shared_kib << 10,

@@ -11,7 +11,8 @@ from fusedsl.ir.control_flow import LoopOp, RegionOp, nested_exprs
 from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.fusion import Expr, Fusion
 from fusedsl.ir.matmul import is_matmul, sides_of
-from fusedsl.ir.nodes import ReductionOp, XlaOp
+from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, XlaOp
+from fusedsl.ir.operations import OPERATIONS
 from fusedsl.loops.independence import is_free
 from fusedsl.loops.plan import SHORT_SUM, LoopPlan, Strategy, plan_loops, trips_of
 from fusedsl.loops.rewrites import prepare_regions
@@ -39,7 +40,7 @@ _EXTREMA = frozenset(
 
 def choose_loops(jaxpr: Jaxpr, target: Target, strict: bool, runs: int) -> set[int]:
     """Return the positions of the regions to import, in a jaxpr that `runs` so often a call."""
-    if target.execution is not Execution.VECTOR_LOOPS:
+    if not target.has_scratch:  # the arrays of a loop may need addresses
         return set()
     eqns = {position: jaxpr.eqns[position] for position in regions_in(jaxpr)}
     return {n for n, eqn in eqns.items() if _is_better_whole(eqn, target, strict, runs)}
@@ -105,6 +106,11 @@ def _is_better_whole(eqn: JaxprEqn, target: Target, strict: bool, runs: int) -> 
     exprs, plan = list(nested_exprs(fusion.exprs())), plan_loops(fusion, target)
     if any(_is_for_library(expr, plan, target) for expr in exprs):
         return False
+    if target.execution is Execution.BLOCK_TILES:
+        has_loop = any(isinstance(expr, LoopOp) for expr in exprs)
+        return has_loop and plan.seconds + target.speeds.launch_seconds < _seconds_by_steps(
+            fusion, target
+        )
     if not any(isinstance(expr, LoopOp) for expr in exprs):  # a branch around large arrays is free
         is_small = all(
             x.size <= LEAST_COPY for expr in exprs for x in (*expr.inputs, *expr.outputs)
@@ -126,6 +132,22 @@ def _count_operations(fusion: Fusion) -> int:
         else:
             total += not is_free(expr)
     return total
+
+
+def _seconds_by_steps(fusion: Fusion, target: Target) -> float:
+    """Estimate the least that a GPU takes if XLA steers: a launch, at least, for each step."""
+    total, operations = target.speeds.launch_seconds, 0
+    for expr in fusion.exprs():
+        if isinstance(expr, RegionOp):
+            each = max(_seconds_by_steps(body, target) for body in expr.bodies)
+            total += each * (trips_of(expr) if isinstance(expr, LoopOp) else 1)
+        elif not is_free(expr):
+            cost = OPERATIONS[expr.operation].cost if isinstance(expr, ElementwiseOp) else 1
+            operations += (
+                cost * (expr.inputs[0] if isinstance(expr, ReductionOp) else expr.output).size
+            )
+    moved = sum(x.nbytes for x in fusion.outputs if x.definition)
+    return total + seconds(Work(2 * moved, operations), target)
 
 
 def _is_large_matmul(expr: Expr) -> bool:

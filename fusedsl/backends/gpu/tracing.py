@@ -5,7 +5,8 @@ A value is a JAX array with one dimension for each variable of its tile.
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 from jax import lax
@@ -30,6 +31,13 @@ def index_type(kernel: Kernel) -> DType:
 def needs_x64(kernel: Kernel) -> bool:
     values = (x for x in nodes.walk(kernel.body) if isinstance(x, Value))
     return index_type(kernel) == I64 or any(value.dtype.itemsize == 8 for value in values)
+
+
+class _Carry(NamedTuple):
+    """Takes the buffers that a block writes into it, and out of it."""
+
+    save: Callable[[], State]
+    restore: Callable[[State], None]
 
 
 class ProgramTracer(ABC):
@@ -78,8 +86,12 @@ class ProgramTracer(ABC):
                 self.values[statement] = self._value(statement)
             case nodes.Store(value=value):
                 self.store(statement, self.over(value, statement.tile))
+            case nodes.ForLoop(variable=variable) if variable.extent == nodes.UNBOUNDED:
+                self._loop_until_exit(statement)
             case nodes.ForLoop():
                 self._loop(statement)
+            case nodes.IfInRange():
+                self._branch(statement)
             case nodes.Allocate(buffer=buffer):
                 self.allocate(buffer)
             case _:
@@ -97,23 +109,56 @@ class ProgramTracer(ABC):
         return block
 
     def _loop(self, loop: nodes.ForLoop) -> None:
-        """Trace a loop, with the buffers that its body writes as its state."""
         stops = (self.index(stop, SCALAR) for stop in loop.stops())
         stop = functools.reduce(lax.min, stops, self.number(loop.variable.extent))
         starts = (self.index(start, SCALAR) for start in loop.starts())
         start = functools.reduce(lax.max, starts, self.number(0))
-        stored = {s.buffer for s in nodes.walk(loop.body) if isinstance(s, nodes.Store)}
-        before = dict(self.contents)
-        carried = [buffer for buffer in before if buffer in stored]
+        carry = self._carry_through(loop.body)
 
         def step(value: jax.Array, state: State) -> State:
             self.values[loop.variable] = value
-            self.contents = before | dict(zip(carried, state, strict=True))
+            carry.restore(state)
             self.block(loop.body)
-            return [self.contents[buffer] for buffer in carried]
+            return carry.save()
 
-        state = lax.fori_loop(start, stop, step, [before[buffer] for buffer in carried])
-        self.contents = before | dict(zip(carried, state, strict=True))
+        carry.restore(lax.fori_loop(start, stop, step, carry.save()))
+
+    def _loop_until_exit(self, loop: nodes.ForLoop) -> None:
+        before, test, after = nodes.around_exit(loop)
+        carry = self._carry_through(loop.body)
+
+        def step(last: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
+            carry.restore(last[1])
+            self.block(before)
+            self._run_if(self.values[test], after)
+            return self.values[test], carry.save()
+
+        first = lax.full((), True), carry.save()
+        carry.restore(lax.while_loop(lambda last: last[0], step, first)[1])
+
+    def _branch(self, branch: nodes.IfInRange) -> None:
+        self.values[branch.variable] = value = self.index(branch.value, SCALAR)
+        self._run_if((value >= 0) & (value < branch.variable.extent), branch.body)
+
+    def _run_if(self, condition: jax.Array, body: Sequence[Statement]) -> None:
+        carry = self._carry_through(body)
+        skipped = carry.save()
+
+        def taken() -> State:
+            self.block(body)
+            return carry.save()
+
+        carry.restore(lax.cond(condition, taken, lambda: skipped))
+
+    def _carry_through(self, body: Sequence[Statement]) -> _Carry:
+        stored = {s.buffer for s in nodes.walk(body) if isinstance(s, nodes.Store)}
+        before = dict(self.contents)
+        carried = [buffer for buffer in before if buffer in stored]
+
+        def restore(state: State) -> None:
+            self.contents = before | dict(zip(carried, state, strict=True))
+
+        return _Carry(lambda: [self.contents[buffer] for buffer in carried], restore)
 
     def _value(self, value: Value) -> jax.Array:
         tile = value.tile
@@ -127,6 +172,10 @@ class ProgramTracer(ABC):
             case nodes.Compute(operation=operation, operands=operands):
                 blocks = [self.over(operand, tile) for operand in operands]
                 return self.apply(operation, blocks, value.dtype)
+            case nodes.MultiplyAdd():
+                left, right, total = (self.over(operand, tile) for operand in value.arguments)
+                product = self.apply("mul", [left, right], value.dtype)
+                return self.apply("add", [product, total], value.dtype)
             case nodes.TileReduce(operation=operation, operand=operand, axes=axes):
                 block = self.over(operand, operand.tile | axes)
                 for axis, variable in reversed(list(enumerate(in_order(operand.tile | axes)))):

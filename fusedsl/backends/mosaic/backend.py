@@ -12,6 +12,7 @@ from fusedsl.backends.mosaic.passes.copies import copy_operands
 from fusedsl.backends.mosaic.passes.layouts import assign_layouts
 from fusedsl.backends.mosaic.passes.overlap import overlap_products
 from fusedsl.backends.mosaic.passes.products import use_tensor_cores
+from fusedsl.backends.mosaic.passes.registers import split_arrays
 from fusedsl.backends.mosaic.passes.threads import choose_threads, share_buffers
 from fusedsl.kernel.nodes import Kernel
 
@@ -24,6 +25,7 @@ class MosaicBackend(PallasBackend):
     most_arrays = 256  # a launch has 4 KiB for its addresses, and each kernel has its own code
     passes = (
         choose_threads,
+        split_arrays,  # the small arrays of a loop -> a buffer for each tile
         share_buffers,  # private buffers that are no single tile -> shared memory
         use_tensor_cores,  # Contract -> wgmma, mma.sync or a loop
         copy_operands,  # loads of operands -> asynchronous copies, some iterations ahead

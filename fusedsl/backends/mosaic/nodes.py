@@ -21,6 +21,7 @@ from fusedsl.kernel.nodes import (
     TileReduce,
     TileVar,
     Value,
+    walk,
 )
 from fusedsl.kernel.printer import format_condition
 from fusedsl.machine.facts import Target
@@ -48,6 +49,12 @@ class ThreadKernel(Kernel):
     @property
     def shared_bytes(self) -> int:
         return max((place.stop for place in self.shared.values()), default=0)
+
+    @cached_property
+    def reread(self) -> set[Buffer]:
+        """Return the outputs whose memory it loads too: under an input's name, or their own."""
+        loaded = {statement.buffer for statement in walk(self.body) if isinstance(statement, Load)}
+        return {*self.aliases.values(), *loaded.intersection(self.outputs)}
 
     def is_constant(self, buffer: Buffer) -> bool:
         """Tell whether no thread of the grid writes the memory of `buffer`."""

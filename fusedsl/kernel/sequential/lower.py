@@ -24,7 +24,7 @@ from fusedsl.kernel.sequential.bodies import Body
 from fusedsl.kernel.sequential.program import Program
 from fusedsl.kernel.sequential.spans import Span
 from fusedsl.loops.plan import LoopPlan
-from fusedsl.machine.facts import Target
+from fusedsl.machine.facts import Execution, Target
 
 _PROGRAMS_PER_PROCESSOR = 16  # enough to even out their times
 
@@ -50,7 +50,7 @@ def lower_loops(fusion: Fusion, plan: LoopPlan, target: Target) -> Lowered:
 
 def _blocks_in_turn(plan: LoopPlan, target: Target) -> int:
     """Return how many blocks a program takes one after another, so that it is worth starting."""
-    if not plan.spreads:
+    if not plan.spreads or target.execution is not Execution.VECTOR_LOOPS:
         return 1
     count = plan.spreads[0].blocks
     most = min(count, plan.blocks // (_PROGRAMS_PER_PROCESSOR * target.processors))

@@ -31,7 +31,7 @@ class Nests:
         """Compute `tensor` `anew`, or else copy it."""
         if not tensor.size:
             return
-        if not anew and lies_across(into, spans):
+        if not anew and self.program.has_one_thread and lies_across(into, spans):
             elements = Elements(self.program, self.scope)
             return self.program.transpose(
                 lambda at: elements.element(tensor, at), into, spans, into
@@ -80,7 +80,9 @@ class Nests:
         axes: Sequence[int],
     ) -> Iterator[tuple[list[Coordinates], list[State]]]:
         kept = [span for axis, span in enumerate(spans) if axis not in axes]
-        most = self.program.target.registers // self.program.target.lanes * 3 // 4
+        most = min(
+            self.program.target.registers // self.program.target.lanes * 3 // 4, MOST_VECTORS
+        )
         tile = Tile().union(*(span.tile for span in kept))
 
         def operands_at(point: Coordinates, term: Coordinates) -> State:

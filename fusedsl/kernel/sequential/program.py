@@ -53,7 +53,7 @@ class Program:
 
     def along(self, spans: Sequence[Span], axis: int | None) -> list[Span]:
         """Put vectors along `axis`, unless they lie along another already."""
-        if axis is None or any(span.tile for span in spans):
+        if axis is None or not self.has_one_thread or any(span.tile for span in spans):
             return list(spans)
         return [x.in_vectors(self.lanes) if at == axis else x for at, x in enumerate(spans)]
 
@@ -67,7 +67,7 @@ class Program:
 
     def load(self, array: Array, at: Coordinates) -> Value:
         """Load from `array`, or from a copy in which the vector is contiguous, if that pays."""
-        axes = [axis for axis, index in enumerate(at) if _has_vector(index)]
+        axes = [n for n, index in enumerate(at) if self.has_one_thread and _has_vector(index)]
         if len(axes) == 1 and array.strides[axes[0]] != 1 and _is_run(at[axes[0]]):
             array = self._repacked(array, at, axes[0])
         return array.load(self.builder, at)

@@ -1,7 +1,8 @@
 """Translates a kernel with layouts into the code of one thread, inside a Mosaic GPU kernel."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, scf
@@ -24,14 +25,16 @@ from fusedsl.backends.mosaic.codegen.registers import (
     instruction,
     integer,
     number,
+    repeat,
+    run_if,
     to_words,
     word_types,
 )
 from fusedsl.backends.mosaic.codegen.scope import Scope, Share
-from fusedsl.backends.mosaic.layout import Layout
+from fusedsl.backends.mosaic.layout import LANE_BITS, Layout
 from fusedsl.backends.mosaic.nodes import ThreadKernel
 from fusedsl.ir.dtypes import BOOL, F32, I32, I64
-from fusedsl.ir.index import Index
+from fusedsl.ir.index import Index, Predicate
 from fusedsl.kernel import nodes
 from fusedsl.kernel.nodes import Buffer, Load, Statement, Store, Value, walk
 from fusedsl_primitives.mosaic import Place
@@ -51,6 +54,13 @@ def emit_program(kernel: ThreadKernel, place: Place) -> None:
         program = arith.divui(program, integer(variable.extent))
     scope.variables.update(dict.fromkeys(kernel.grid[:1], program))
     _Emitter(kernel, scope).block(kernel.body)
+
+
+class _Carry(NamedTuple):
+    """Takes the buffers in registers that a block writes into it, and out of it."""
+
+    save: Callable[[], list[Ssa]]
+    restore: Callable[[Iterable[Ssa]], None]
 
 
 class _Emitter:
@@ -120,8 +130,12 @@ class _Emitter:
         match statement:
             case Store():
                 memory.store(scope, statement, layouts[statement])
+            case nodes.ForLoop(variable=variable) if variable.extent == nodes.UNBOUNDED:
+                self._loop_until_exit(statement)
             case nodes.ForLoop():
                 self._loop(statement)
+            case nodes.IfInRange():
+                self._branch(statement)
             case extra.InitArrivals():
                 copies.init_arrivals(scope, statement, self.first_thread)
                 self._run(extra.Barrier(has_fence=False))
@@ -150,8 +164,49 @@ class _Emitter:
                 raise NotImplementedError(type(statement))
 
     def _loop(self, loop: nodes.ForLoop) -> None:
-        """Emit a loop, which carries the buffers in registers that its body writes."""
-        stored = {s.buffer for s in walk(loop.body) if isinstance(s, Store)}
+        carry = self._carry_through(loop.body)
+        made = scf.ForOp(*self._range_of(loop), carry.save())
+        with ir.InsertionPoint(made.body), self.scope.nested():
+            self.scope.variables[loop.variable] = made.induction_variable
+            carry.restore(made.inner_iter_args)
+            if any(isinstance(statement, extra.Mma) for statement in loop.body):
+                # Unrolled, it would hold the addresses of all slots of a ring in registers at once.
+                assembly('.pragma "nounroll";')
+            self.block(loop.body)
+            scf.YieldOp(carry.save())
+        carry.restore(made.results)
+
+    def _loop_until_exit(self, loop: nodes.ForLoop) -> None:
+        """Emit `do { before; if (test) after } while (test)`, so `after` sees all values."""
+        before, test, after = nodes.around_exit(loop)
+        carry = self._carry_through(loop.body)
+
+        def step(state: Sequence[Ssa]) -> tuple[Ssa, list[Ssa]]:
+            with self.scope.nested():
+                carry.restore(state)
+                self.block(before)
+                self._run_if(goes_on := self.scope.values[test].registers[0].ssa, after)
+                return goes_on, carry.save()
+
+        carry.restore(repeat(step, carry.save()))
+
+    def _branch(self, branch: nodes.IfInRange) -> None:
+        scope, variable = self.scope, branch.variable
+        scope.variables[variable] = scope.index(branch.value)
+        self._run_if(scope.holds(Predicate.within(branch.value, variable.extent)), branch.body)
+
+    def _run_if(self, condition: Ssa, body: Sequence[Statement]) -> None:
+        carry = self._carry_through(body)
+
+        def taken(_: Sequence[Ssa]) -> list[Ssa]:
+            with self.scope.nested():
+                self.block(body)
+                return carry.save()
+
+        carry.restore(run_if(condition, taken, carry.save()))
+
+    def _carry_through(self, body: Sequence[Statement]) -> _Carry:
+        stored = {s.buffer for s in walk(body) if isinstance(s, Store)}
         before = dict(self.held)
         carried = [buffer for buffer in before if buffer in stored]
 
@@ -163,16 +218,7 @@ class _Emitter:
             self.held = before | {buffer: from_state(values, before[buffer]) for buffer in carried}
             self.loaded = {}
 
-        made = scf.ForOp(*self._range_of(loop), save())
-        with ir.InsertionPoint(made.body), self.scope.nested():
-            self.scope.variables[loop.variable] = made.induction_variable
-            restore(made.inner_iter_args)
-            if any(isinstance(statement, extra.Mma) for statement in loop.body):
-                # Unrolled, it would hold the addresses of all slots of a ring in registers at once.
-                assembly('.pragma "nounroll";')
-            self.block(loop.body)
-            scf.YieldOp(save())
-        restore(made.results)
+        return _Carry(save, restore)
 
     def _range_of(self, loop: nodes.ForLoop) -> tuple[Ssa, Ssa, Ssa]:
         starts, stops = [Index(), *loop.starts()], [Index.of(loop.variable.extent), *loop.stops()]
@@ -195,6 +241,9 @@ def _fold(reduction: nodes.TileReduce, tile: Registers, layout: Layout) -> Regis
     places = [n for n, bit in enumerate(layout.lanes) if bit and bit.variable in reduction.axes]
     if places:
         converge()
+    if len(places) == LANE_BITS and (reduction.operation, reduction.dtype) == ("or", BOOL):
+        vote = "vote.sync.any.pred $0, $1, -1;"
+        return [Register(assembly(vote, [x.ssa], [x.ssa.type])[0], BOOL) for x in tile]
     for place in places:
         text = f"shfl.sync.bfly.b32 $0, $1, {1 << place}, 31, -1;"
         words = [assembly(text, [word], word_types(1))[0] for word in to_words(tile)]

@@ -116,6 +116,19 @@ def run_if(
     return list(branch.results)
 
 
+def repeat(
+    step: Callable[[Sequence[Ssa]], tuple[Ssa, list[Ssa]]], state: Sequence[Ssa]
+) -> list[Ssa]:
+    """Run `step`, which returns whether to run it again and the next state, at least once."""
+    types = [value.type for value in state]
+    loop = scf.WhileOp(types, state)
+    with ir.InsertionPoint(first := loop.before.blocks.append(*types)):
+        scf.ConditionOp(*step(list(first.arguments)))
+    with ir.InsertionPoint(second := loop.after.blocks.append(*types)):
+        scf.YieldOp(list(second.arguments))
+    return list(loop.results)
+
+
 def placeholders(first: int, count: int) -> str:
     return ", ".join(f"${place}" for place in range(first, first + count))
 

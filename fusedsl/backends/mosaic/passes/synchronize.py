@@ -21,11 +21,14 @@ from fusedsl.backends.mosaic.nodes import (
     shared_room,
 )
 from fusedsl.errors import FusionError
+from fusedsl.ir.index import Index
+from fusedsl.kernel.accesses import alignment
 from fusedsl.kernel.allocation import assign_bytes
 from fusedsl.kernel.nodes import (
     Allocate,
     Block,
     Buffer,
+    ExitUnless,
     ForLoop,
     Load,
     Memory,
@@ -33,6 +36,7 @@ from fusedsl.kernel.nodes import (
     Store,
     walk,
 )
+from fusedsl.kernel.tiles import row_major, size_of
 from fusedsl.machine.facts import Target
 
 # The tensor cores' swizzle repeats after so many bytes. A program's shared memory starts at a
@@ -104,7 +108,7 @@ def _touches(statement: Statement, kernel: ThreadKernel) -> Iterator[_Touch]:
     def touch(buffer: Buffer, is_store: bool, owner: Hashable = None) -> Iterator[_Touch]:
         if buffer.memory is Memory.SHARED:
             yield _Touch(None, kernel.shared[buffer], is_store, owner, isinstance(buffer, Matrix))
-        elif (result := kernel.aliases.get(buffer, buffer)) in kernel.aliases.values():
+        elif (result := kernel.aliases.get(buffer, buffer)) in kernel.reread:
             yield _Touch(result, range(1), is_store, owner)
 
     match statement:
@@ -112,7 +116,7 @@ def _touches(statement: Statement, kernel: ThreadKernel) -> Iterator[_Touch]:
             pass
         case Load(buffer=buffer) | Store(buffer=buffer):
             layout, is_store = kernel.layouts[statement], isinstance(statement, Store)
-            owner = kernel.aliases.get(buffer, buffer), statement.offset, layout
+            owner = kernel.aliases.get(buffer, buffer), _column_of(statement), layout
             yield from touch(buffer, is_store, owner if is_store or all(layout.threads) else None)
         case extra.Copy(buffer=buffer, source=source):
             yield from (*touch(buffer, True), *touch(source, False))
@@ -126,13 +130,22 @@ def _touches(statement: Statement, kernel: ThreadKernel) -> Iterator[_Touch]:
             yield from (read._replace(is_by_wgmma=True) for read in reads)
 
 
+def _column_of(access: Load | Store) -> Index:
+    """Return the offset, without whole tiles if those are all that it adds to a tile's own.
+
+    32*step + t0   ->   t0          so a thread that keeps to its column needs no barrier
+    """
+    own = row_major(access.tile)
+    return own if alignment(access.offset - own) % size_of(access.tile) == 0 else access.offset
+
+
 def _conflict(a: _Touch, b: _Touch) -> bool:
     meet = a.memory is b.memory and a.place.start < b.place.stop and b.place.start < a.place.stop
     return meet and (a.is_store or b.is_store) and (a.owner is None or a.owner != b.owner)
 
 
 def place_barriers(kernel: ThreadKernel, target: Target) -> ThreadKernel:
-    if not kernel.shared and not kernel.aliases:
+    if not kernel.shared and not kernel.reread:
         return kernel
     return replace(kernel, body=_with_barriers(kernel.body, set(), kernel)[0])
 
@@ -142,7 +155,10 @@ def _with_barriers(
 ) -> tuple[list[Statement], set[_Touch]]:
     """Return the new block and the accesses since its last barrier, given those before it."""
     new: list[Statement] = []
+    at_exits: set[_Touch] = set()
     for statement in body:
+        if isinstance(statement, ExitUnless):
+            at_exits |= pending
         if isinstance(statement, Block):
             inside, after = _with_barriers(statement.body, pending, kernel)
             while isinstance(statement, ForLoop) and not after <= pending:
@@ -161,7 +177,7 @@ def _with_barriers(
             touches = {touch for touch in touches if not touch.is_store}
         new.append(statement)
         pending = pending | touches
-    return new, pending
+    return new, pending | at_exits
 
 
 def _needs_fence(pending: set[_Touch], kernel: ThreadKernel) -> bool:

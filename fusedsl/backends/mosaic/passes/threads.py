@@ -37,6 +37,8 @@ MOST_THREADS = 256
 
 
 def choose_threads(kernel: Kernel, target: Target) -> ThreadKernel:
+    if kernel.is_sequential:  # its plan has given each thread of one warp a system
+        return ThreadKernel(**vars(kernel), lowered=kernel, threads=WARP)
     largest = max((size_of(widest_tile(statement)) for statement in walk(kernel.body)), default=1)
     wanted = max(
         largest // USUAL_SHARE, power_of_two_above(_accumulated(kernel.body) // MOST_WORDS + 1)
