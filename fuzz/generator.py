@@ -189,8 +189,8 @@ def _with_setting(case: Case, draft: Draft) -> Case:
     sharded = backend == "cpu" and draft.chance(0.05)
     has_schedule = case.strict and not (sharded or is_surrounded)
     schedule = draw_weighted(choose, SCHEDULES) if has_schedule else None
-    if case.has_loops and schedule != "variant":  # the random steps are for straight code
-        schedule = None
+    if case.has_loops and schedule:  # the random steps are for straight code
+        schedule = "variant"
     return replace(
         case,
         machine=machine if draft.chance(0.8) and not case.defaults else {},

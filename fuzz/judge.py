@@ -45,6 +45,7 @@ TRIVIAL = "trivial"  # it is right, but leaves a GPU nothing to compute
 WRONG, RAISED, CRASHED = FAILURES = "wrong", "raised", "crashed"
 
 SCHEDULES_TRIED = 3
+NEXT_TO_ZERO = 1e-30  # a zero with this error is checked, but for its sign and for flushing
 RUNS = 8  # of a program on the real threads, since a race shows only in some
 
 
@@ -174,7 +175,7 @@ def _compare(results: Sequence[Any], expected: Sequence[Estimate | None]) -> Ver
             return Verdict(WRONG, f"result {number}: {text}")
         with np.errstate(all="ignore"):
             size = np.nan_to_num(np.abs(estimate.value.astype(np.float64)), posinf=0)
-        shares.append(np.mean(estimate.error <= size / 8) if result.size else 1.0)
+        shares.append(np.mean(estimate.error <= size / 8 + NEXT_TO_ZERO) if result.size else 1.0)
     return Verdict(PASSED, checked=float(np.mean(shares)) if shares else 0.0)
 
 
@@ -289,11 +290,13 @@ def _compare_as_derived(
     with machine_of(case), gpu_of(case):
         traced = jax.make_jaxpr(_fused_program(case))(*args)
     derived, own = reference.flatten_through_fusions(traced)
-    if (verdict := _compare(results, _estimate(case, derived, [*own, *args]))).outcome == WRONG:
+    verdict = _compare(results, _estimate(case, derived, [*own, *args]))
+    if verdict.outcome == WRONG:
         return verdict
     regrouped = _estimate(case, plain, [*consts, *args], add_any=reference.regrouped_addition)
-    verdict = _compare(results, regrouped)
-    return verdict._replace(detail=verdict.detail and f"as derived, {verdict.detail}")
+    if (loose := _compare(results, regrouped)).outcome == WRONG:
+        return Verdict(WRONG, f"the derivation is at fault, in {loose.detail}")
+    return verdict
 
 
 def _allow_sharded_result(on_one_device: Any, sharded: np.ndarray, result: np.ndarray) -> Estimate:

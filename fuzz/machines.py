@@ -15,7 +15,9 @@ from fusedsl.backends import registry
 from fusedsl.backends.cpu.host import OLDER_CPUS, host
 from fusedsl.backends.cpu.runtime import calls
 from fusedsl.driver import build
+from fusedsl.loops import plan
 from fusedsl.machine import facts as target
+from fusedsl.machine.cost import Work
 from fusedsl.machine.gpus import gpu_target
 from fusedsl.placement import choose, folding
 from fusedsl.placement.prices import Estimate
@@ -51,6 +53,7 @@ def machine_of(case: Case) -> Iterator[None]:
         if case.schedule and case.schedule[0] == "variant":
             pick = _any_variant(random.Random(case.schedule[1]))
             patch(build, "Job", partial(Job, choose_variant=pick))
+            patch(plan, "seconds", partial(_seconds_by_chance, case.schedule[1]))
         if cpu and OLDER_CPUS[cpu] <= host().features:
             patches.setenv("FUSEDSL_CPU", cpu)
             stack.callback(host.cache_clear)
@@ -74,6 +77,11 @@ def shard_randomly(array: np.ndarray, seed: int) -> jax.Array:
 def _pays_by_chance(estimate: Estimate, lead: float, trips: int) -> bool:
     """Place three parts in four in kernels, however small, so that both sides meet in every way."""
     return random.Random(f"{estimate.in_kernels:.6g}").random() < 3 / 4
+
+
+def _seconds_by_chance(seed: int, work: Work, machine: target.Target) -> float:
+    """Stand in for the model of time, so that a loop gets any of its legal plans."""
+    return random.Random(f"{seed} {work}").random() if work.operations else 0
 
 
 def _any_variant(draw: random.Random) -> Any:

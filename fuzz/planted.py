@@ -29,6 +29,7 @@ class Fault(NamedTuple):
     wrong: str
     backend: str = "cpu"
     needs: str | None = None  # what it takes for the fault to do harm: a key of `CONDITIONS`
+    in_loops: bool = False  # only programs with loops are tried
 
 
 CONDITIONS = {
@@ -37,6 +38,7 @@ CONDITIONS = {
     "machine code": runs_machine_code,  # the interpreter runs a kernel as it was lowered
 }
 _MOSAIC = "backends/mosaic"
+_SEQUENTIAL = "kernel/sequential"
 _PRIMITIVES = "../primitives/fusedsl_primitives"
 
 
@@ -88,6 +90,42 @@ FAULTS = {
     ),
     "a narrow store at the wide type": Fault(
         "backends/cpu/codegen/masked.py", "own = _opaque_booleans(own)", "pass", needs="AVX-512"
+    ),
+    "a swap of carries, one after the other": Fault(
+        f"{_SEQUENTIAL}/bodies.py", "Array) and home in moved:", "Array) and False:", in_loops=True
+    ),
+    "a carry that is overwritten while its old value is needed": Fault(
+        f"{_SEQUENTIAL}/bodies.py", "not self.readers[tensor] and ", "", in_loops=True
+    ),
+    "a carry that is overwritten while its neighbours are read": Fault(
+        f"{_SEQUENTIAL}/bodies.py", "set()) <= paths", "set()) is not None", in_loops=True
+    ),
+    "a carry that keeps its first value in a register": Fault(
+        f"{_SEQUENTIAL}/arrays.py",
+        "array.level = level\n        array.forget()",
+        "array.level = level",
+        in_loops=True,
+    ),
+    "a carry of which every program adds the first value": Fault(
+        "loops/independence.py",
+        "(literal is not None and literal.value == 0)",
+        "edge.expr is None",
+        in_loops=True,
+    ),
+    "a carry of a finished lane that goes on": Fault(
+        "loops/rewrites.py", "new, old) for new", "new, new) for new", in_loops=True
+    ),
+    "a while loop that ends with its first lane": Fault(
+        f"{_SEQUENTIAL}/nests.py", '("or", BOOL)', '("and", BOOL)', in_loops=True
+    ),
+    "a reversed scan that runs forward": Fault(
+        f"{_SEQUENTIAL}/bodies.py", "if scan.reverse else", "if False else", in_loops=True
+    ),
+    "a masked lane that enters a loop's sum": Fault(
+        f"{_SEQUENTIAL}/reductions.py",
+        "are_real(self.spans, at)",
+        "are_real([x._replace(end=2**20) for x in self.spans], at)",
+        in_loops=True,
     ),
     "a thread's store that overhangs its row": Fault(
         f"{_MOSAIC}/codegen/memory.py",
@@ -182,7 +220,7 @@ def found_by(fault: Fault) -> str | None:
         path = os.pathsep.join(map(str, [folder, Path(folder, "primitives"), ROOT]))
         flags = f"--count {MOST_PROGRAMS} --backend {fault.backend} --first-failure --no-shrinking"
         run = subprocess.run(
-            [sys.executable, "-m", "fuzz", *flags.split()],
+            [sys.executable, "-m", "fuzz", *flags.split(), *["--loops"] * fault.in_loops],
             cwd=folder,
             env=os.environ | {"PYTHONPATH": path, "FUSEDSL_PROVE": "0"},
             capture_output=True,
@@ -198,7 +236,7 @@ def main() -> int:
     offline.keep_to_cpu_without_a_card()
     words, missed = parser.parse_args().words, 0
     for name, fault in FAULTS.items():
-        if words not in name:
+        if words not in f"{name}{' in loops' * fault.in_loops}":
             continue
         if fault.needs and not CONDITIONS[fault.needs]():
             print(f"{name}: does no harm without {fault.needs}")
