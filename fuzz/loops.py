@@ -12,6 +12,7 @@ from fuzz.nesting import Body, NestedDraft, listed
 
 DEEPEST = 3
 MOST_RUNS = 36  # of one line, since the reference takes a step at a time
+MOST_LINES = 22  # after which no further loop begins, since a long program is slow to compile
 STEPS = [0, 1, 1, 2, 2, 2, 3, 3, 3, 3, 4, 4, 4, 5, 5, 5, 6, 7, 8, 9, 17, 33]
 BODY_MOVES: dict[Callable[[Any, Value], str], float] = {
     **MOVES,
@@ -27,10 +28,12 @@ BODY_MOVES: dict[Callable[[Any, Value], str], float] = {
 
 def write_loops(d: NestedDraft) -> None:
     """Write one loop or two, with work before, between and after."""
-    for _ in range(d.one_of(1, 1, 1, 1, 2)):
-        _write_moves(d, MOVES, d.one_of(0, 0, 1))
-        while not _try_region(d):
-            pass
+    _write_moves(d, MOVES, d.one_of(0, 0, 1))
+    while not _try_region(d):
+        pass
+    if len(d.lines) < MOST_LINES and d.chance(0.25):
+        _write_moves(d, MOVES, d.one_of(0, 1))
+        _try_region(d)
     _write_moves(d, MOVES, d.one_of(0, 0, 1))
 
 
@@ -87,7 +90,8 @@ def _write_step(d: NestedDraft, first: Sequence[Value]) -> list[Value]:
         draw_noise(d, d.recent())
     is_outermost = len(d.bodies) == 1
     _write_moves(d, BODY_MOVES, d.between(1, 3) if is_outermost else d.between(0, 2))
-    if len(d.bodies) < DEEPEST and d.chance(0.3) and _try_region(d):
+    has_room = len(d.bodies) < DEEPEST and len(d.lines) < MOST_LINES
+    if has_room and d.chance(0.3) and _try_region(d):
         _write_moves(d, BODY_MOVES, d.between(0, 1))
     return _next_carries(d, body)
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from fusedsl.checking import numpy_indexing
+from fusedsl.checking import numpy_arithmetic, numpy_indexing
 from fusedsl.checking.estimates import as_f64, same_bits
 from fusedsl.ir import dtypes
 from fusedsl.ir.dtypes import ALL, BOOL, F64, FLOATS, I32, I64, U64, DType
@@ -160,6 +160,10 @@ class HostOp:
             with np.errstate(all="ignore"):
                 results = function(*operands, **params)
             return list(map(np.asarray, results if isinstance(results, list) else [results]))
+        if has_our_types and avals and not in_float64:
+            result = numpy_arithmetic.compute(self.name, operands, avals[0].dtype)
+            if result is not None:
+                return [result]
         needs_x64 = in_float64 or any(dtype in (F64, I64, U64, np.complex128) for dtype in types)
         with jax.enable_x64(needs_x64 or jax.enable_x64.value):
             if has_our_types and (written := self.distinct_updates(*operands)):
@@ -178,7 +182,7 @@ class HostOp:
             function, indices = _AT_INDICES[name]
             return function if _is_plain_access(operands[0], operands[indices]) else None
         if name in _UNLESS_SUBNORMAL:
-            return None if _has_subnormal(operands[0]) else _UNLESS_SUBNORMAL[name]
+            return None if numpy_arithmetic.may_be_flushed(operands[0]) else _UNLESS_SUBNORMAL[name]
         if name in _IN_ANY_ORDER:
             return _IN_ANY_ORDER[name] if self._has_any_order(operands, in_float64) else None
         return _IN_NUMPY.get(name)
@@ -252,10 +256,6 @@ def _is_float(dtype: Any) -> bool:
 
 def _is_plain_access(x: Any, indices: Sequence[Any]) -> bool:
     return bool(x.ndim and x.size) and x.dtype != BOOL and all(i.dtype == I32 for i in indices)
-
-
-def _has_subnormal(x: Any) -> bool:
-    return x.dtype in FLOATS and bool(np.any((x != 0) & (np.abs(x) < jnp.finfo(x.dtype).tiny)))
 
 
 def map_in_chunks(function: Callable[..., Any], operands: Sequence[np.ndarray]) -> np.ndarray:

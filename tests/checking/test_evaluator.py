@@ -40,6 +40,18 @@ def test_it_has_the_bits_of_eager_jax_for_special_values():
     assert_same_bits(op_by_op(combine, *args), eagerly(combine, *args))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8", "uint32"])
+def test_its_arithmetic_in_numpy_has_the_bits_of_eager_jax(dtype):
+    def combine(x, y):
+        picked = jnp.maximum(x, y), jnp.minimum(x, y), jnp.where(x >= y, abs(x), -y)
+        return x + y, x - y, x * y, x != y, x.astype(jnp.int16), x.astype(jnp.float32), *picked
+
+    with np.errstate(all="ignore"):
+        values = np.append(SPECIAL[[1, *range(4, 10)]], [*X[0], *(100 * X[1])]).astype(dtype)
+    args = values[:, None], values[None]
+    assert_same_bits(op_by_op(combine, *args), eagerly(combine, *args))
+
+
 def scan(x, reverse=False):
     return lax.scan(lambda total, row: (total * 2 + row * x[0], total), x[1], x, reverse=reverse)
 
