@@ -76,9 +76,19 @@ def _races(kernel: Kernel, accesses: Sequence[Access]) -> Iterator[str]:
     for buffer in (buffer for buffer in written if buffer.memory is Memory.GLOBAL):
         touching = [x for x in accesses if kernel.aliases.get(x.buffer, x.buffer) is buffer]
         for a, b in combinations_with_replacement(touching, 2):
-            apart = [*kernel.grid, *(a.tile if a is b else ())]  # two lanes of one store race too
-            if (a.is_store or b.is_store) and not _holds(_same(apart), _meeting(kernel, a, b)):
+            if (a.is_store or b.is_store) and not _stay_apart(kernel, a, b):
                 yield f"{a} may meet {'itself' if a is b else b} in another program or lane"
+
+
+def _stay_apart(kernel: Kernel, a: Access, b: Access) -> bool:
+    """Tell whether no two programs reach one element, nor two lanes of one store."""
+    lanes, where = a.tile if a is b else (), _meeting(kernel, a, b)
+    if not kernel.is_sequential:
+        return _holds(_same([*kernel.grid, *lanes]), where)
+    # The user's steps run in order, so one may write what another lane wrote in the last.
+    shared = (x for x in a.leaves if isinstance(x, DynamicIndex) and not x.source.tile)
+    at_once = _same([*kernel.grid, *(loop.variable for loop in a.loops), *shared])
+    return _holds(_same(kernel.grid), where) and _holds(_same(lanes), [*where, *at_once])
 
 
 def _late_loads(kernel: Kernel, accesses: Sequence[Access]) -> Iterator[str]:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from fusedsl.ir.dtypes import BOOL
-from fusedsl.ir.index import Coordinates, Index, Var
+from fusedsl.ir.index import Coordinates, Index, Predicate, Var
 from fusedsl.ir.monoids import BinaryReduction, Monoid, State
 from fusedsl.ir.nodes import ReductionOp, ViewOp
 from fusedsl.ir.tensor import TensorView
@@ -45,15 +45,18 @@ class Nests:
         """Write the box of an update into the array that holds its first operand."""
         assert isinstance(update.view, Update)
         box, whole = update.inputs[1], self.program.spans_under(update)
-        pairs = zip(box.sizes, update.output.sizes, whole, strict=True)
-        spans = [span if extent == full else Span.whole(extent) for extent, full, span in pairs]
+        narrow = [n for n, extent in enumerate(box.sizes) if extent != update.output.sizes[n]]
+        spans = [Span.whole(box.sizes[n]) if n in narrow else x for n, x in enumerate(whole)]
         spans = self.with_vectors(spans, [box], False, (), array)
         for points, elements in self._visit(spans) if box.size else ():
             corners = [elements.corner(update, update.view, at) for at in points]
             values = [elements.element(box, at) for at in points]
             for at, corner, value in zip(points, corners, values, strict=True):
                 there = tuple(i + start for i, start in zip(at, corner, strict=True))
-                array.store_part(self.builder, there, value, array.may_write(spans, at))
+                real = array.may_write(spans, at)
+                for axis in narrow:  # the box may lie in the blocks of other programs
+                    real &= Predicate.within(there[axis] - whole[axis].start, whole[axis].extent)
+                array.store_part(self.builder, there, value, real)
 
     def reduce(self, expr: ReductionOp) -> list[Array]:
         """Compute the results of a reduction, in new arrays."""
