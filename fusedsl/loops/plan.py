@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from fusedsl.ir.control_flow import LoopOp, RegionOp, ScanOp, nested_exprs
+from fusedsl.analysis.axis_map import axis_map
+from fusedsl.ir.control_flow import LoopOp, RegionOp, ScanOp, WhileOp, nested_exprs
 from fusedsl.ir.dtypes import F64
 from fusedsl.ir.fusion import Expr, Fusion
 from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp, is_view
 from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView
-from fusedsl.ir.views import DynamicSlice, Gather, Update
+from fusedsl.ir.views import DynamicSlice, Gather, Transpose, Update
 from fusedsl.loops.addressed import find_addressed
 from fusedsl.loops.independence import IndependentAxis, find_independent_axes, is_free
 from fusedsl.machine.cost import Work, seconds
@@ -26,6 +27,8 @@ MOST_VECTORS = 32  # in a nest that is written out, and has no loops
 _THROUGH_CACHE = 1.5  # instructions more for each vector of a nest with loops
 _LEAD = 1.1  # that a plan with more parts must have
 _MOST_CARRIED = 128  # words in the registers of a GPU's thread, which has 255
+_PHASES_LEAD = 1.3
+_WAITING = 0.1  # of a while loop's time, for each doubling of the systems that step together
 _MOST_AXES = 3  # that are tried together
 FOLD_INSTRUCTIONS = 8  # to combine the lanes of one vector
 _TRANSPOSE_INSTRUCTIONS = 5  # for each vector of a square
@@ -59,6 +62,7 @@ class LoopPlan(NamedTuple):
     spreads: tuple[Spread, ...]
     lanes: int  # in a vector
     seconds: float  # as estimated, for its instructions and for starting its threads
+    is_serial: bool = False  # one program takes all the blocks, since threads would not pay
 
     @property
     def blocks(self) -> int:
@@ -82,13 +86,17 @@ def plan_loops(fusion: Fusion, target: Target) -> LoopPlan:
         return _WarpModel(fusion, axes, target).best_plan()
     model = _Model(fusion, axes, target)
     best = min(map(model.plan_with, model.candidates()), key=_seconds_with_lead)
-    if best.blocks == 1 and model.share_of_large_arrays(best) > 1 / 2:
-        return LoopPlan(Strategy.PHASES, (), best.lanes, best.seconds / target.processors)
+    alone = model.plan_with([])
+    shared = model.share_of_large_arrays(alone)
+    in_phases = alone.seconds * (1 - shared + shared / target.processors)
+    # Blocks need no waiting. They lose only where each repeats much of the work.
+    if shared > 1 / 2 and (best.blocks == 1 or _PHASES_LEAD * in_phases < best.seconds):
+        return LoopPlan(Strategy.PHASES, (), best.lanes, in_phases)
     return best
 
 
 def _seconds_with_lead(plan: LoopPlan) -> float:
-    return plan.seconds * _LEAD ** len(plan.spreads)
+    return plan.seconds * _LEAD ** sum(not spread.is_in_lanes for spread in plan.spreads)
 
 
 def describe_loops(fusion: Fusion, plan: LoopPlan) -> str:
@@ -119,6 +127,11 @@ def trips_of(loop: LoopOp) -> int:
     return loop.length if isinstance(loop, ScanOp) and type(loop.length) is int else USUAL_TRIPS
 
 
+def _moves_last_axis(expr: Expr) -> bool:
+    is_transpose = is_view(expr, Transpose)
+    return is_transpose and axis_map(expr)[0].get(last := expr.output.ndim - 1) != last
+
+
 class _Model:
     def __init__(self, fusion: Fusion, axes: Sequence[IndependentAxis], target: Target) -> None:
         self.fusion, self.axes, self.target = fusion, axes, target
@@ -130,6 +143,8 @@ class _Model:
         read = {operand for expr in exprs for operand in expr.inputs}
         stacks = (x for loop in self.loops for x in loop.outputs[loop.num_carries :])
         self.stacks = [x for x in stacks if x in read]  # which each program keeps for itself
+        self.tests = [self._task_for(x.test) for x in self.loops if isinstance(x, WhileOp)]
+        self.transposed = sum(x.output.size for x in fusion.exprs() if _moves_last_axis(x))
         self.tasks = Counter[_Task]()  # each with the instructions of all its runs, for a vector
         self.stored = Counter[_Task]()  # with the number of its runs
         self.steps = 1  # of the loops that take the most
@@ -181,9 +196,7 @@ class _Model:
         one = Spread(axis, min(self.lanes, 1 << (axis.extent - 1).bit_length()), True)
         step = self._instructions([one]) / self.steps
         # Lanes that leave a while loop apart wait for each other, so fewer are better.
-        waits = any(
-            loop.body.outputs[0] in axis.split for loop in self.loops if loop.label == "while"
-        )
+        waits = any(test.positions[self.axes.index(axis)] is not None for test in self.tests)
         for copies, most in _UNROLLS[waits:]:
             wide = one._replace(block=copies * one.block)
             is_filled = wide.blocks * wide.block <= one.blocks * one.block * 9 / 8
@@ -228,31 +241,40 @@ class _Model:
         if along in task.reduced:
             results = math.prod(n for axis, n in enumerate(shape) if axis not in task.reduced)
             return vectors + results * FOLD_INSTRUCTIONS
-        if number is not None and task.lookups and task.lookups[number]:
+        if any(
+            varies and at == along for varies, at in zip(task.lookups, task.positions, strict=False)
+        ):
             return vectors * 2 * lanes  # a gather or a scatter
-        return (
-            vectors * _TRANSPOSE_INSTRUCTIONS
-            if task.is_stacked and along < len(shape) - 1
-            else vectors
-        )
+        if along == len(shape) - 1:
+            return vectors
+        if task.is_stacked:
+            return vectors * _TRANSPOSE_INSTRUCTIONS
+        return vectors * (2 if number is None else 1)  # each nest picks its own layout
 
     def _instructions(self, spreads: Sequence[Spread]) -> float:
         vectors = {task: self._vectors(task, spreads) for task in self.tasks}
         looped = (n * vectors[x] for x, n in self.stored.items() if vectors[x] > MOST_VECTORS)
-        return sum(n * vectors[x] for x, n in self.tasks.items()) + _THROUGH_CACHE * sum(looped)
+        total = sum(n * vectors[x] for x, n in self.tasks.items()) + _THROUGH_CACHE * sum(looped)
+        # The systems of a block wait for the slowest of them.
+        waiting = max((math.prod(self._local(test, spreads)) for test in self.tests), default=1)
+        total *= 1 + _WAITING * math.log2(max(waiting, 1))
+        # Only lanes read a transposed array in squares, and anything else gathers it.
+        has_lanes = any(spread.is_in_lanes for spread in spreads)
+        each = _TRANSPOSE_INSTRUCTIONS / self.lanes if has_lanes else 1
+        return total + each * self.transposed / math.prod(spread.blocks for spread in spreads)
 
     def plan_with(self, spreads: Sequence[Spread]) -> LoopPlan:
         target, blocks = self.target, math.prod(spread.blocks for spread in spreads)
         carried = self._bytes_of(self.carries, spreads)
         slowdown = 1 + (carried > target.l1_bytes) / 2 + (carried > target.fast_memory)
-        turns = -(-blocks // target.processors)
-        operations = turns * slowdown * self._instructions(spreads) * target.lanes
-        time = seconds(Work(0, operations, programs=1), target)
-        time += self._sharing_seconds(spreads) + (blocks > 1) * target.speeds.wake_seconds
-        if any(spread.is_in_lanes for spread in spreads):
-            return LoopPlan(Strategy.LANES, tuple(spreads), self.lanes, time)
+        operations = slowdown * self._instructions(spreads) * target.lanes
+        each = seconds(Work(0, operations, programs=1), target)
+        together = -(-blocks // target.processors) * each + target.speeds.wake_seconds
+        time, is_serial = min(together, blocks * each), blocks * each <= together
+        time += self._sharing_seconds(spreads)
         strategy = Strategy.BLOCKS if spreads else Strategy.ONE_THREAD
-        return LoopPlan(strategy, tuple(spreads), self.lanes, time)
+        strategy = Strategy.LANES if any(spread.is_in_lanes for spread in spreads) else strategy
+        return LoopPlan(strategy, tuple(spreads), self.lanes, time, is_serial)
 
     def _sharing_seconds(self, spreads: Sequence[Spread]) -> float:
         """Estimate the time to write the programs' shares of sums, and to read them again."""

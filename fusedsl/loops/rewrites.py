@@ -2,13 +2,21 @@
 
 from collections.abc import Sequence
 
-from fusedsl.ir.control_flow import RegionOp, SwitchOp, WhileOp
+from fusedsl.ir.control_flow import LoopOp, RegionOp, SwitchOp, WhileOp
 from fusedsl.ir.edit.cloner import Cloner, rewrite
-from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, located_at, uses_in
+from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, located_at, postorder, uses_in
 from fusedsl.ir.matmul import is_matmul
 from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp, is_view
 from fusedsl.ir.operations import OPERATIONS
-from fusedsl.ir.tensor import TensorView, define, redefine, unbroadcast
+from fusedsl.ir.tensor import (
+    TensorView,
+    before_broadcasts,
+    define,
+    literal_of,
+    operands_of,
+    redefine,
+    unbroadcast,
+)
 from fusedsl.ir.views import DynamicSlice, Transpose, Update
 from fusedsl.loops.independence import is_free
 from fusedsl.ops.elementwise import where
@@ -46,7 +54,55 @@ def _prepare_region(expr: Expr, operands: Sequence[TensorView]) -> Sequence[Tens
     if not isinstance(expr, RegionOp):
         return redefine(expr, operands)
     bodies = [with_explicit_selects(expr)] if isinstance(expr, WhileOp) else expr.bodies
-    return define(expr.with_bodies(list(map(prepare_body, bodies)), operands))
+    bodies = list(map(prepare_body, bodies))
+    if isinstance(expr, LoopOp):
+        bodies = [_accumulate_in_boxes(expr.with_bodies(bodies, operands))]
+    return define(expr.with_bodies(bodies, operands))
+
+
+def _accumulate_in_boxes(loop: LoopOp) -> Fusion:
+    """Return a body that adds to just a box of a total, as the gradient of `x[i]` has to.
+
+        total + update(zeros, box, i)     ->     update(total, dynamic_slice(total, i) + box, i)
+
+    Adding 0.0 would change -0.0, but a total that starts from 0.0 and only grows never has one.
+    """
+    body = loop.body
+    starts = zip(
+        loop.inputs[loop.carried], body.inputs[loop.carried], loop.next_carries, strict=True
+    )
+    sums = [_sums_from(carry, last) for first, carry, last in starts if _is_zero(first)]
+    totals = dict(pair for own in sums for pair in own)
+
+    def rule(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
+        if (at := totals.get(expr.outputs[0])) is None:
+            return redefine(expr, operands)
+        return [_add_to_total(operands[at], operands[1 - at])]
+
+    return rewrite(body, rule) if totals else body
+
+
+def _is_zero(x: TensorView) -> bool:
+    literal = literal_of(before_broadcasts(x))
+    return literal is not None and not any(literal.bits)
+
+
+def _sums_from(carry: TensorView, last: TensorView) -> list[tuple[TensorView, int]]:
+    """List the additions that lead from `carry` to `last`, each with its running total's place."""
+    paths: dict[TensorView, list[tuple[TensorView, int]]] = {carry: []}
+    for total in postorder([last], lambda x: operands_of(x, "add")):
+        for at, operand in enumerate(operands_of(total, "add")):
+            if operand in paths:
+                paths[total] = [*paths[operand], (total, at)]
+    return paths.get(last, [])
+
+
+def _add_to_total(total: TensorView, term: TensorView) -> TensorView:
+    match term.definition:
+        case ViewOp(inputs=(zeros, box, *starts), view=Update() as update) if _is_zero(zeros):
+            old = view(DynamicSlice(update.batch_axes, box.shape), total, *starts)
+            return view(update, total, old + box, *starts)
+    return total + term
 
 
 def _select_or_prepare(expr: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
@@ -108,7 +164,7 @@ def _select_in_box(test: TensorView, new: TensorView, old: TensorView) -> Tensor
     ):
         updates.append(update)
         source = update.inputs[0]
-    if source is not old or not updates:
+    if source is not old:
         return where(test, new, old)
     for update in reversed(updates):
         assert isinstance(update.view, Update)

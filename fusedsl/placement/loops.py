@@ -161,7 +161,7 @@ def _is_for_library(expr: Expr, plan: LoopPlan, target: Target) -> bool:
     if plan.strategy is Strategy.PHASES:  # a matrix times a vector is a reduction like any other
         return min(sides) > 1
     smaller = sides[2] * min(sides[:2]) * expr.output.dtype.itemsize
-    return plan.strategy is not Strategy.BLOCKS or 2 * smaller > target.fast_memory
+    return plan.blocks == 1 or 2 * smaller > target.fast_memory
 
 
 def needs_usual_order(equations: Iterable[JaxprEqn]) -> bool:

@@ -10,9 +10,10 @@ For a scan of `x = x * a` over 4,096 systems, 64 to a block:
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
-from fusedsl.ir.index import Index, Predicate, flatten
+from fusedsl.ir.index import Index, Predicate, flatten, position_in
 from fusedsl.ir.monoids import BinaryReduction
 from fusedsl.ir.nodes import ReductionOp
 from fusedsl.ir.tensor import TensorView, define
@@ -33,11 +34,13 @@ def lower_loops(fusion: Fusion, plan: LoopPlan, target: Target) -> Lowered:
     """Lower `fusion`. An output of which programs have shares is replaced in it by their sum."""
     builder, in_turn = Builder(), _blocks_in_turn(plan, target)
     counts = [spread.blocks for spread in plan.spreads]
-    grid = [builder.variable("block", n // (1 if at else in_turn)) for at, n in enumerate(counts)]
-    turn, numbers = builder.variable("turn", in_turn), list(map(Index.of, grid))
-    numbers[:1] = [number * in_turn + Index.of(turn) for number in numbers[:1]]
+    grid = [builder.variable("block", n // own) for n, own in zip(counts, in_turn, strict=True)]
+    turns = [builder.variable("turn", own) for own in in_turn]
+    numbers = [position_in(pair) for pair in zip(grid, turns, strict=True)]
     inputs = [Buffer(x.name, x.dtype, x.sizes, is_read_only=True) for x in fusion.inputs]
-    with builder.loop(turn):
+    with ExitStack() as loops:
+        for turn in turns:
+            loops.enter_context(builder.loop(turn))
         program = Program(builder, plan, target, numbers)
         homes = [Array.in_memory(x, [*map(Span.whole, x.shape)], builder.level) for x in inputs]
         ends = [_output_array(tensor, plan, program, numbers) for tensor in fusion.outputs]
@@ -48,13 +51,16 @@ def lower_loops(fusion: Fusion, plan: LoopPlan, target: Target) -> Lowered:
     return _with_sums_of_shares(fusion, kernel)
 
 
-def _blocks_in_turn(plan: LoopPlan, target: Target) -> int:
-    """Return how many blocks a program takes one after another, so that it is worth starting."""
-    if not plan.spreads or target.execution is not Execution.VECTOR_LOOPS:
-        return 1
-    count = plan.spreads[0].blocks
-    most = min(count, plan.blocks // (_PROGRAMS_PER_PROCESSOR * target.processors))
-    return next((n for n in range(most, 1, -1) if count % n == 0), 1)
+def _blocks_in_turn(plan: LoopPlan, target: Target) -> list[int]:
+    """Return how many blocks of each axis a program takes in turn, so that it is worth starting."""
+    if target.execution is not Execution.VECTOR_LOOPS:
+        return [1] * len(plan.spreads)
+    most = plan.blocks // (1 if plan.is_serial else _PROGRAMS_PER_PROCESSOR * target.processors)
+    counts = []
+    for count in (spread.blocks for spread in plan.spreads):
+        counts.append(next((n for n in range(min(most, count), 1, -1) if count % n == 0), 1))
+        most //= counts[-1]
+    return counts
 
 
 def _output_array(
