@@ -154,9 +154,9 @@ def test_a_repeated_scan_gives_the_right_gradients(cpu, small_machine):
             h = jnp.sign(row[1])[:, None] * h + row[0][:, None] * row[2]
             return h, (h * h).sum(-1)
 
-        return lax.scan(step, jnp.zeros((259, 3)), (x, gates, b))[1]
+        return lax.scan(step, jnp.zeros((1027, 3)), (x, gates, b))[1]
 
-    sizes = (24, 259), (24, 259), (24, 259), (24, 3)
+    sizes = (50, 1027), (50, 1027), (50, 1027), (50, 3)
     args = [np.sign(small_integers(*shape, seed=n)) for n, shape in enumerate(sizes)]
     step = with_backward(cpu.fuse(layer))
     assert any(kernel.note.count("a scan of") == 2 for kernel in explain(step, *args).kernels)
