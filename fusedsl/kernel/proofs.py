@@ -139,6 +139,8 @@ def _meeting(kernel: Kernel, a: Access, b: Access, given: Sequence[Index] = ()) 
     dynamic = (nodes.dynamic_in([access.offset, *access.where]) for access in (a, b))
     for x, y in product(*map(set, dynamic)):
         variables = _variables_behind(kernel, x.source) if _are_alike(x.source, y.source) else None
+        if variables is None and x.source is y.source and not a.loops:  # a program makes it once
+            variables = {*kernel.grid, *x.source.tile}
         if variables is not None and _holds(_same(variables), where):
             where += _zero(Index.of(x) - twins[y])
     return where

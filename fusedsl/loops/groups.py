@@ -50,7 +50,8 @@ def group_around(first: Expr, fusion: Fusion, target: Target) -> Group:
     group = grouper.cut_out({first}, with_views=False)
     if group.plan.strategy is Strategy.PHASES:
         return group
-    group = grouper.cut_out({first})
+    if (group := grouper.cut_out({first})).plan.seconds == math.inf:  # anything would join it
+        return group
     later = [expr for expr in grouper.exprs if isinstance(expr, RegionOp) and expr is not first]
     for region in later[: _MOST_REGIONS - 1]:
         group = grouper.join_if_quicker(group, grouper.between(group, region))
