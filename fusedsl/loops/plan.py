@@ -235,6 +235,9 @@ class _Model:
         numbers = (self.axes.index(spread.axis) for spread in spreads if spread.is_in_lanes)
         number = next((n for n in numbers if task.positions[n] is not None), None)
         along = vector_axis(shape, lanes) if number is None else task.positions[number]
+        kept = [1 if axis in task.reduced else n for axis, n in enumerate(shape)]
+        if number is None and max(kept, default=0) >= lanes // 2 > 0 and along in task.reduced:
+            along = vector_axis(kept, lanes)  # which spares the folds
         if along is None or 0 in shape:
             return math.prod(shape)
         vectors = math.prod(shape) // shape[along] * -(-shape[along] // lanes)
@@ -245,7 +248,7 @@ class _Model:
             varies and at == along for varies, at in zip(task.lookups, task.positions, strict=False)
         ):
             return vectors * 2 * lanes  # a gather or a scatter
-        if along == len(shape) - 1:
+        if all(axis in task.reduced for axis in range(along + 1, len(shape))):
             return vectors
         if task.is_stacked:
             return vectors * _TRANSPOSE_INSTRUCTIONS
