@@ -31,6 +31,7 @@ from fusedsl.ir.monoids import BinaryReduction, Unrolled
 from fusedsl.ir.nodes import ControlFlowOp, GlueOp, OpaqueOp, ReductionOp, XlaOp
 from fusedsl.ir.tensor import TensorView, add_input, define
 from fusedsl.ops.creation import constant
+from fusedsl.ops.views import broadcast_to
 from fusedsl.support import limits
 from fusedsl_primitives.builtin import builtin_name
 
@@ -126,15 +127,30 @@ def import_jaxpr(
     return ImportedJaxpr(jaxpr, fusion, tensors, exprs, left, opens_calls)
 
 
-def import_alone(eqn: JaxprEqn) -> Fusion | Refusal:
-    """Return a Fusion of just one loop or branch, with its bodies, or why it cannot be a region."""
-    fusion = Fusion(eqn.primitive.name)
-    tensors = {var: add_input(fusion, _type_of(var)) for var in primitives.variables(eqn.invars)}
+def import_alone(jaxpr: Jaxpr, position: int) -> Fusion | Refusal:
+    """Return a Fusion of just one loop or branch, or why that cannot be a region.
+
+    An operand that is filled with one number is a constant in it, since a plan may rely on that.
+    """
+    eqn, fusion = jaxpr.eqns[position], Fusion(jaxpr.eqns[position].primitive.name)
+    fills = {x.outvars[0]: x.invars[0] for x in jaxpr.eqns[:position] if _is_fill(x)}
     with FusionGuard(fusion), located_at(primitives.user_location(eqn)):
+        tensors = {
+            var: broadcast_to(_read(fills[var], {}), _type_of(var).shape)
+            if var in fills
+            else add_input(fusion, _type_of(var))
+            for var in dict.fromkeys(primitives.variables(eqn.invars))
+        }
         if isinstance(results := _import_region(eqn, tensors), Refusal):
             return results
     fusion.outputs += results
     return fusion
+
+
+def _is_fill(eqn: JaxprEqn) -> bool:
+    if builtin_name(eqn) != "broadcast_in_dim" or not isinstance(eqn.invars[0], Literal):
+        return False
+    return _is_plain((type_ := _type_of(eqn.invars[0])).dtype) and not type_.shape
 
 
 def regions_in(jaxpr: Jaxpr) -> list[int]:

@@ -42,8 +42,7 @@ def choose_loops(jaxpr: Jaxpr, target: Target, strict: bool, runs: int) -> set[i
     """Return the positions of the regions to import, in a jaxpr that `runs` so often a call."""
     if not target.has_scratch:  # the arrays of a loop may need addresses
         return set()
-    eqns = {position: jaxpr.eqns[position] for position in regions_in(jaxpr)}
-    return {n for n, eqn in eqns.items() if _is_better_whole(eqn, target, strict, runs)}
+    return {n for n in regions_in(jaxpr) if _is_better_whole(jaxpr, n, target, strict, runs)}
 
 
 def straight_code_in(imported: ImportedJaxpr, target: Target) -> set[int]:
@@ -61,23 +60,23 @@ def find_cheap_loops(jaxpr: Jaxpr, target: Target) -> list[int]:
     """
     if target.execution is not Execution.VECTOR_LOOPS:
         return []
-    return [n for n in regions_in(jaxpr) if _is_cheap_to_repeat(jaxpr.eqns[n], target)]
+    return [n for n in regions_in(jaxpr) if _is_cheap_to_repeat(jaxpr, n, target)]
 
 
-def _is_cheap_to_repeat(eqn: JaxprEqn, target: Target) -> bool:
+def _is_cheap_to_repeat(jaxpr: Jaxpr, position: int, target: Target) -> bool:
+    eqn = jaxpr.eqns[position]
     stacked = sum(bytes_of(var.aval) for var in eqn.outvars[len(carries_of(eqn)) :])
     if eqn.primitive.name != "scan" or stacked <= target.processors * target.fast_memory:
         return False
-    if isinstance(alone := import_alone(eqn), Refusal):
+    if isinstance(alone := import_alone(jaxpr, position), Refusal):
         return False
     plan = plan_loops(fusion := prepare_regions(alone), target)
     if not all(map(_has_one_order, nested_exprs(fusion.exprs()))):
         return False
     saving = seconds(Work(2 * stacked, footprint=math.inf), target)
     stays_near = stacked <= _LARGEST_STACK * plan.blocks * target.fast_memory
-    return (
-        plan.blocks > 1 and stays_near and plan.seconds < MODEL_ERROR * saving
-    )  # it spares memory
+    # Since it spares memory too, it gets the benefit of the doubt.
+    return plan.blocks > 1 and stays_near and plan.seconds < MODEL_ERROR * saving
 
 
 def _has_one_order(expr: Expr) -> bool:
@@ -97,8 +96,9 @@ def suits_a_loop_kernel(body: ImportedJaxpr, target: Target) -> bool:
     return target.execution is Execution.VECTOR_LOOPS and not is_left
 
 
-def _is_better_whole(eqn: JaxprEqn, target: Target, strict: bool, runs: int) -> bool:
-    if isinstance(alone := import_alone(eqn), Refusal) or needs_usual_order(_nested_eqns(eqn)):
+def _is_better_whole(jaxpr: Jaxpr, position: int, target: Target, strict: bool, runs: int) -> bool:
+    eqn, alone = jaxpr.eqns[position], import_alone(jaxpr, position)
+    if isinstance(alone, Refusal) or needs_usual_order(_nested_eqns(eqn)):
         return False
     if is_repeated_by_choice(eqn):  # both passes must get the same bits
         return True
