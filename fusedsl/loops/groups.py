@@ -47,10 +47,10 @@ def first_region(fusion: Fusion) -> RegionOp | None:
 def group_around(first: Expr, fusion: Fusion, target: Target) -> Group:
     """Return the group of the first region in a Fusion that `prepare_regions` has made."""
     grouper = Grouper(fusion, target)
-    group = grouper.cut_out({first}, with_views=False)
-    if group.plan.strategy is Strategy.PHASES:
-        return group
-    if (group := grouper.cut_out({first})).plan.seconds == math.inf:  # anything would join it
+    group = grouper.cut_out({first})
+    if group.plan.strategy is Strategy.PHASES:  # whose kernels take all operands from memory
+        return grouper.cut_out({first}, with_views=False)._replace(plan=group.plan)
+    if group.plan.seconds == math.inf:  # anything would join it
         return group
     later = [expr for expr in grouper.exprs if isinstance(expr, RegionOp) and expr is not first]
     for region in later[: _MOST_REGIONS - 1]:
