@@ -114,6 +114,13 @@ def all_in_kernels(monkeypatch):
 
 
 @pytest.fixture
+def loops_in_xla(monkeypatch):
+    """XLA steers every loop around its body's kernels, as it does on several devices."""
+    monkeypatch.setattr("fusedsl.placement.choose.choose_loops", lambda *_: set())
+    monkeypatch.setattr("fusedsl.placement.choose.find_cheap_loops", lambda *_: [])
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield

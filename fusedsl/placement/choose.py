@@ -74,9 +74,11 @@ def place(
     Kernels run the loops at the positions `whole`, and so keep the work that touches those.
     """
     placer = _Placer(imported, target, loop)
-    taken = {placer.graph.nodes[n] for n in (*whole, *straight_code_in(imported, target))}
-    placer.pinned |= taken
-    placer.graph.in_kernels |= taken
+    loops = {placer.graph.nodes[position] for position in whole}
+    straight = {placer.graph.nodes[position] for position in straight_code_in(imported, target)}
+    placer.graph.in_kernels |= loops
+    bound = placer.pinned | loops
+    placer.pinned = bound | straight
     for matmuls in placer.matmul_groups():
         placer.leave_unless_it_pays(matmuls, _LIBRARY, lead=0)  # its region is judged again
     for rule, reason in folding.RULES:
@@ -86,7 +88,8 @@ def place(
     placer.prices.share_a_launch(regions)
     for region in regions:
         placer.leave_unless_it_pays(region, _REGION, _REGION_LEAD)
-    if loop is not None and placer.graph.in_kernels and not placer.pinned:
+    placer.pinned = bound
+    if loop is not None and placer.graph.in_kernels and not bound:
         estimate = placer.prices.estimate_whole_loop()
         if estimate and not pays(estimate, _REGION_LEAD, loop.trips):
             placer.leave(placer.movable(placer.graph.nodes), _WHOLE_LOOP, estimate)

@@ -1,6 +1,7 @@
 """Each kernel's time, beside that of `jax.jit` for the same operations and that of a plain copy."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from fusedsl.api.fuse import fuse
 from fusedsl.backends.xla.evaluate import evaluate
 from fusedsl.errors import FusionError
+from fusedsl.ir.control_flow import WhileOp, nested_exprs
 from fusedsl.report.kernels import Kernel
 from fusedsl.tuning import trials
 
@@ -56,6 +58,8 @@ def _device_for(kernels: Sequence[Kernel], backend: str) -> Any:
 
 def _time_beside_jit(kernel: Kernel) -> tuple[float, float]:
     call = kernel._call
+    if any(isinstance(expr, WhileOp) for expr in nested_exprs(kernel.fusion.exprs())):
+        return math.nan, math.nan  # made-up arguments might never end it
     with jax.enable_x64(any(x.dtype.itemsize == 8 for x in call.inputs) or jax.enable_x64.value):
         args = trials.make_arguments(call.inputs)
         ours = jax.jit(functools.partial(call.run))

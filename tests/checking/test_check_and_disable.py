@@ -78,7 +78,7 @@ def test_a_right_program_raises_no_alarm(cpu, checking, small_machine, dtype, st
     assert len(checking) >= len(explain(fused, *args).kernels) + 1 > 2
 
 
-def test_loops_effects_and_shared_launches_are_checked_and_run_once(cpu, checking):
+def test_loops_effects_and_shared_launches_are_checked_and_run_once(cpu, checking, loops_in_xla):
     def stepped(leaves):
         jax.debug.callback(calls.append, leaves[0][0, 0])
         return lax.fori_loop(0, 3, lambda _, xs: [jnp.tanh(x) for x in xs], leaves)

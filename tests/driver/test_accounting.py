@@ -162,7 +162,7 @@ def check_is_reported(fn, op, reason):
     assert_trees_close(fuse(fn)(X), jax.jit(fn)(X))
 
 
-def test_a_body_that_was_missed_is_reported(cpu, monkeypatch):
+def test_a_body_that_was_missed_is_reported(cpu, monkeypatch, loops_in_xla):
     monkeypatch.setitem(control_flow._BODIES, "while", {"cond_jaxpr": "condition"})
     check_is_reported(fresh(scanned(until_large(jnp.exp))), "while", "not be made a fusion: exp")
 

@@ -302,7 +302,9 @@ def layers(x):
     return jnp.sort(y.at[2:].set(y[:-2] * 2)), jnp.where(y > 0, y, x).reshape(-1)
 
 
-def test_xla_gets_the_same_program_and_lines_with_or_without_the_cache(compiled, monkeypatch):
+def test_xla_gets_the_same_program_and_lines_with_or_without_the_cache(
+    compiled, monkeypatch, loops_in_xla
+):
     x, texts = random((129, 131)), []
     for where in (os.environ["FUSEDSL_CACHE"],) * 2 + ("off",):
         monkeypatch.setenv("FUSEDSL_CACHE", where)

@@ -38,6 +38,9 @@ class Replayer:
     def save_less(self, flat):
         return flat
 
+    def speculate(self, flat):
+        return flat, []
+
     def choose_saved(self, forward, needed):
         return choose_saved(import_jaxpr(forward, self.name, opens_calls=True), needed)
 

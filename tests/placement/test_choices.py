@@ -40,7 +40,7 @@ def test_trips_make_a_small_kernel_pay():
     assert report_of(repeated(repeated(step, 2), 500), (61,)).kernels
 
 
-def test_a_loop_that_xla_makes_one_function_gets_no_kernel(monkeypatch):
+def test_a_loop_that_xla_makes_one_function_gets_no_kernel(monkeypatch, loops_in_xla):
     def step(x):
         for _ in range(12):
             x = x - x.mean()
@@ -53,7 +53,7 @@ def test_a_loop_that_xla_makes_one_function_gets_no_kernel(monkeypatch):
     assert not report.kernels and "one function" in report.fallbacks[0].reason
 
 
-def test_the_copies_that_a_kernel_forces_on_a_scan_count_against_it():
+def test_the_copies_that_a_kernel_forces_on_a_scan_count_against_it(loops_in_xla):
     def step(state, row):
         return (jnp.exp(-state) * row,) * 2
 

@@ -109,7 +109,7 @@ def test_a_linear_solver():
     assert_trees_close(gradient(fuse(solved))(X, W), gradient(solved)(X, W))
 
 
-def test_explain_and_strict_see_into_bodies():
+def test_explain_and_strict_see_into_bodies(loops_in_xla):
     report = explain(fuse(until_small, strict=True), X, W)
     assert set(report.fusions) == {"until_small", "until_small_condition", "until_small_body"}
     assert report.kernels and not report.fallbacks
@@ -133,7 +133,7 @@ def test_a_loop_saves_one_array_a_step_for_its_gradient_and_none_for_a_jvp():
     assert temporary_bytes(lambda x: jax.jvp(fused, (x,), (x,)), x) < 10 * x.nbytes
 
 
-def test_a_while_loop_that_takes_two_steps_at_a_time_stops_after_any():
+def test_a_while_loop_that_takes_two_steps_at_a_time_stops_after_any(loops_in_xla):
     def repeated(x, steps):
         return lax.fori_loop(0, steps, lambda i, y: jnp.tanh(y[::-1]) + i, x)
 

@@ -169,9 +169,7 @@ def test_a_gpu_overwrites(name):
     assert name in text and "operand_index" in text
 
 
-def test_a_loop_of_xla_that_updates_in_place_takes_one_step_at_a_time(cpu, monkeypatch):
-    monkeypatch.setattr("fusedsl.placement.choose.choose_loops", lambda *_: set())
-
+def test_a_loop_of_xla_that_updates_in_place_takes_one_step_at_a_time(cpu, loops_in_xla):
     def calls(step):
         text = jax.jit(cpu.fuse(repeated(step))).lower(X, Y).compile().as_text()
         return text.count('custom_call_target="fusedsl')

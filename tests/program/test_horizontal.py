@@ -75,7 +75,7 @@ def test_large_temporaries_are_not_all_made_at_once(cpu, all_in_kernels):
     assert [kernel.scheduler for kernel in report.kernels] == ["pointwise"] * 6
 
 
-def test_in_a_loop_with_donation(backend):
+def test_in_a_loop_with_donation(backend, loops_in_xla):
     def step(leaves, _):
         return [abs(x) - 1 for x in [*leaves[1:], leaves[0]]], None
 

@@ -265,7 +265,20 @@ def test_the_command_reports_a_back_end_that_fails(monkeypatch, capsys):
     assert command.main() == 1 and "cpu: FAILS" in capsys.readouterr().out
 
 
-def test_a_loop_cuts_kernels_apart():
+def test_a_loop_in_a_kernel_shows_its_steps_and_its_strategy():
+    def looped(xs):
+        return jax.lax.scan(lambda h, x: (jnp.tanh(h + x),) * 2, xs[0], xs)[1].sum(1)
+
+    report = explain(jax.grad(lambda xs: fuse(looped)(xs).sum()), shaped((300, 1000)))
+    assert report.fusions == ["looped_forward", "looped_backward"]
+    for text in (repr(report), report.to_html()):
+        assert "loop_in_lanes" in text and "a scan of 300 steps; 1,000 independent" in text
+    assert [len(gradient.saved) for gradient in report.gradients] == [1]
+    assert 0 < report.minimum_bytes <= report.bytes_moved
+    assert len(report.timed().timing.kernels) == len(report.kernels)
+
+
+def test_a_loop_of_xla_cuts_kernels_apart(loops_in_xla):
     def looped(x):
         inner = jax.lax.fori_loop(0, 5, lambda _, y: jax.nn.softmax(y), jax.nn.softmax(x))
         return jax.nn.softmax(inner)
@@ -278,7 +291,7 @@ def test_a_loop_cuts_kernels_apart():
     assert "Python loop" in report.to_html()
 
 
-def test_a_loop_saves_every_step():
+def test_a_loop_saves_every_step(loops_in_xla):
     def step(h, x):
         h = jnp.tanh(h + x)
         return h / jnp.sum(h * h, -1, keepdims=True), None
