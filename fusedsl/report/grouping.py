@@ -1,5 +1,6 @@
 """A report's entries in few words, for the terminal and for the page: a model repeats itself."""
 
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -82,6 +83,8 @@ def kernel_rows(report: Contents) -> list[KernelRow]:
 
 
 def speed(time: KernelTime, bytes_per_second: float) -> str:
+    if math.isnan(time.seconds):
+        return "not timed, since made-up arguments might never end a while loop"
     return (
         f"{1e3 * time.seconds:.3g} ms, {time.jit_seconds / time.seconds:.2f}x jit, "
         f"{time.bytes_per_second / bytes_per_second:.0%} of the bandwidth"

@@ -278,6 +278,11 @@ def test_a_loop_in_a_kernel_shows_its_steps_and_its_strategy():
     assert len(report.timed().timing.kernels) == len(report.kernels)
 
 
+def test_a_while_loop_is_not_run_on_made_up_arguments():
+    halved = fuse(lambda x: jax.lax.while_loop(lambda x: x != 1, lambda x: x / 2, x), strict=True)
+    assert "not timed" in repr(explain(halved, shaped(())).timed())
+
+
 def test_a_loop_of_xla_cuts_kernels_apart(loops_in_xla):
     def looped(x):
         inner = jax.lax.fori_loop(0, 5, lambda _, y: jax.nn.softmax(y), jax.nn.softmax(x))
