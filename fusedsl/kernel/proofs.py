@@ -139,8 +139,9 @@ def _meeting(kernel: Kernel, a: Access, b: Access, given: Sequence[Index] = ()) 
     dynamic = (nodes.dynamic_in([access.offset, *access.where]) for access in (a, b))
     for x, y in product(*map(set, dynamic)):
         variables = _variables_behind(kernel, x.source) if _are_alike(x.source, y.source) else None
-        if variables is None and x.source is y.source and not a.loops:  # a program makes it once
-            variables = {*kernel.grid, *x.source.tile}
+        if x.source is y.source and not a.loops:  # a program makes it once, whatever from
+            own = {*kernel.grid, *x.source.tile}
+            variables = own if variables is None else variables & own
         if variables is not None and _holds(_same(variables), where):
             where += _zero(Index.of(x) - twins[y])
     return where

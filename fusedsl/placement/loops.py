@@ -160,6 +160,8 @@ def _is_for_library(expr: Expr, plan: LoopPlan, target: Target) -> bool:
         return False
     if plan.strategy is Strategy.PHASES:  # a matrix times a vector is a reduction like any other
         return min(sides) > 1
+    if target.execution is Execution.BLOCK_TILES:  # it belongs on tensor cores
+        return True
     smaller = sides[2] * min(sides[:2]) * expr.output.dtype.itemsize
     return plan.blocks == 1 or 2 * smaller > target.fast_memory
 
