@@ -81,7 +81,9 @@ def _pays_by_chance(estimate: Estimate, lead: float, trips: int) -> bool:
 
 def _seconds_by_chance(seed: int, work: Work, machine: target.Target) -> float:
     """Stand in for the model of time, so that a loop gets any of its legal plans."""
-    return random.Random(f"{seed} {work}").random() if work.operations else 0
+    on_gpu = machine.execution is target.Execution.BLOCK_TILES  # where it must beat launches
+    longest = machine.speeds.launch_seconds if on_gpu else 1
+    return longest * random.Random(f"{seed} {work}").random() if work.operations else 0
 
 
 def _any_variant(draw: random.Random) -> Any:

@@ -95,6 +95,20 @@ def common_table(xs, a):
     return lax.scan(step, (jnp.arange(13), a), (xs, jnp.arange(len(xs))))[0]
 
 
+def common_table_until(xs, a):
+    """The test reads the common array just before the exit, and the next step writes it."""
+
+    def step(carry, x):
+        def update(state):
+            table, n, c = state
+            return table.at[n % 13].add(3), n + 1, c + table[x % 13]
+
+        table, _, c = lax.while_loop(lambda s: s[0][s[1] % 13] < 9, update, carry)
+        return (table - 2, 0, c), None
+
+    return lax.scan(step, (jnp.arange(13), 0, a), xs)[0]
+
+
 def summing(xs, a):
     return lax.scan(lambda c, x: (c + x, (c * x).sum()), a, xs)
 
@@ -114,10 +128,10 @@ def tiny_products(xs, a):
 
 
 SCANS = [swapping, branching, nested, looking_up, long_rows, common_table, summing, two_sweeps]
-SCANS += [tiny_products]
+SCANS += [common_table_until, tiny_products]
 
 
-@pytest.mark.sweep("nested-5-37", "common_table-5-37", "branching-5-37", "summing-5-37")
+@pytest.mark.sweep("common_table_until-5-37", "branching-5-37", "summing-5-37")
 @pytest.mark.parametrize(("steps", "systems"), [(5, SYSTEMS), (1, SYSTEMS), (6, 3), (2, 64)])
 @pytest.mark.parametrize("function", SCANS)
 def test_each_thread_takes_a_system_through_all_steps(gpu, function, steps, systems):
@@ -126,7 +140,7 @@ def test_each_thread_takes_a_system_through_all_steps(gpu, function, steps, syst
     gpu.check_exact(function, *args)
 
 
-@pytest.mark.sweep("nested", "branching")
+@pytest.mark.sweep("nested")
 @pytest.mark.parametrize("function", SCANS)
 def test_the_interpreter_runs_them_too(interpreter, function):
     interpreter.check_exact(function, numbers(5, SYSTEMS), numbers(SYSTEMS, seed=1))
