@@ -95,7 +95,7 @@ def compile_loop(group: Group, job: Job) -> CompiledKernel:
     if (source := KernelSource(structure(group.fusion), part)) not in job.kernels:
         name, backend = job.next_kernel_name, job.backend
         if group.plan.strategy is Strategy.PHASES:
-            lowered, note = lower_in_phases(group.fusion, job, compile_fusion)
+            lowered, note = lower_in_phases(group.fusion, job, compile_fusion, compile_segment)
         else:
             lowered, note = lower_loops(group.fusion, group.plan, job.target), ""
         kernel = backend.legalize(lowered.kernel, name)

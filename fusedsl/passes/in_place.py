@@ -21,10 +21,10 @@ def update_in_place(fusion: Fusion) -> Fusion:
     operands = [x for expr in exprs if isinstance(expr, OpaqueOp) for x in expr.inputs]
     needed = {*fusion.outputs, *operands}
     for expr in reversed(exprs):
-        if _is_small_update(expr) and expr.output in needed:
+        if is_small_update(expr) and expr.output in needed:
             needed.add(expr.inputs[0])
 
-    updates = {x for x in needed if x.definition and _is_small_update(x.definition)}
+    updates = {x for x in needed if x.definition and is_small_update(x.definition)}
     return _UpdateInPlace(updates)(fusion) if updates else fusion
 
 
@@ -39,5 +39,5 @@ class _UpdateInPlace(Mutator):
         return None
 
 
-def _is_small_update(expr: Expr) -> bool:
+def is_small_update(expr: Expr) -> bool:
     return is_view(expr, Update) and expr.inputs[1].size <= expr.output.size * LARGEST_SHARE

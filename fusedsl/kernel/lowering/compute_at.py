@@ -7,7 +7,7 @@ for block:                        An iteration reads what the next would write, 
     for i < 8: y[8 * block + i]   that `y` reads instead.
 """
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from functools import cache, partial
 from itertools import count
 
@@ -26,6 +26,7 @@ from fusedsl.schedule.replaying import resize_domain
 from fusedsl.support import limits
 
 _BANDS = {ParallelType.GRID: 0, ParallelType.SERIAL: 1}  # and then the tile
+_LONG_ROW = 16  # vectors of a window, from which one more costs less than misaligned loads do
 
 
 def build_nests(fusion: Fusion, scheduled: Nests) -> list[Nest]:
@@ -99,6 +100,7 @@ class _Placer:
         length = sum(body.length for body in self.bodies.values())
         limits.check_limit(length, limits.HAND_KERNEL_OPERATIONS, "operations in a kernel")
         self.nests: dict[TensorView, Nest | None] = {}  # None while it is being placed
+        self.needed: dict[Body, Region] = {}  # of each window; the rest of it only aligns
         self.names = (f"i{number}" for number in count())
 
     def nest_of(self, tensor: TensorView) -> Nest:
@@ -127,7 +129,8 @@ class _Placer:
             readers = [self.nest_of(t) for t, other in self.bodies.items() if other.needs(body)]
             in_step = (reads_in_step(body, reader, around) for reader in readers)
             if readers and (mismatch or not around or not all(in_step)):
-                window = _window(body, readers, around)
+                self.needed[body] = _window(body, readers, around, self.needed)
+                window = _aligned(self.needed[body], body)
                 domain = resize_domain(domain, window.sizes)
                 return Nest(body, domain, self._add_loops(around, domain.leaf), window)
         if mismatch:
@@ -154,13 +157,15 @@ def _mismatch(domain: TensorDomain, loops: Sequence[Loop]) -> str | None:
     return None if own == theirs else f"its first loops are {own}, and not {theirs}"
 
 
-def _window(body: Body, readers: Sequence[Nest], around: Sequence[Loop]) -> Region:
+def _window(
+    body: Body, readers: Sequence[Nest], around: Sequence[Loop], needed: Mapping[Body, Region]
+) -> Region:
     """Return what `readers` need of `body` inside the loops `around`, with reduced axes whole."""
     visits, fixed = [], {loop.variable for loop in around}
     for reader in readers:
         # Masked lanes do not count, or each window would be a vector wider than its reader's.
         if reader.window and reader.borrowed >= len(around):
-            visits.append((reader.body, reader.window.points(reader.body)))
+            visits.append((reader.body, needed[reader.body].points(reader.body)))
         else:
             visits.append((reader.body, _unmasked_points(reader, fixed)))
     origin, sizes = window_read(body.tensor, visits, fixed)
@@ -168,6 +173,21 @@ def _window(body: Body, readers: Sequence[Nest], around: Sequence[Loop]) -> Regi
         origin = (*origin[:axis], Index(), *origin[axis:])
         sizes = (*sizes[:axis], body.variables[axis].extent, *sizes[axis:])
     return Region(origin, sizes)
+
+
+def _aligned(window: Region, body: Body) -> Region:
+    """Start a long row at a whole vector, so that the rows above and below are read aligned.
+
+    512 * block - 3, with the size 518      ->      512 * block - 16, with the size 531
+    """
+    last = body.tensor.domain.leaf[-1:]
+    if body.reduced or not last or last[0].parallel_type is not ParallelType.VECTORIZE:
+        return window
+    lanes, start, size = last[0].size, window.origin[-1], window.sizes[-1]
+    if size < _LONG_ROW * lanes or any(step % lanes for _, step in start.terms):
+        return window
+    more = start.constant % lanes
+    return Region((*window.origin[:-1], start - more), (*window.sizes[:-1], size + more))
 
 
 def _unmasked_points(reader: Nest, fixed: Set[Var]) -> Coordinates:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fusedsl.ir.control_flow import LoopOp, ScanOp, SwitchOp, WhileOp
 from fusedsl.ir.edit.cloner import extract
-from fusedsl.ir.fusion import Fusion, FusionGuard, located_at
+from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, located_at
 from fusedsl.ir.tensor import TensorView, stored_as
 from fusedsl.ops.reductions import reduce
 from fusedsl.program.phases.moves import Moves
@@ -25,6 +25,10 @@ class Stacked(NamedTuple):
 class Bodies:
     compile: Callable[[Fusion], Fusion]
     moves: Moves
+
+    def of_expr(self, expr: Expr) -> Routine:
+        alone = extract(expr.label, expr.inputs, expr.outputs)
+        return self._routine(alone, alone.outputs, {})
 
     def of_scan(self, loop: ScanOp) -> tuple[Routine, list[Stacked]]:
         """Return a step. It lacks the rows of the stacks in which carries live."""

@@ -15,22 +15,19 @@ from typing import Any, cast
 
 from fusedsl.ir.control_flow import LoopOp, ScanOp, SwitchOp, WhileOp
 from fusedsl.ir.dtypes import I32
-from fusedsl.ir.fusion import Fusion
+from fusedsl.ir.fusion import Expr, Fusion
 from fusedsl.ir.index import Index
-from fusedsl.ir.nodes import FullOp
 from fusedsl.ir.tensor import TensorView
 from fusedsl.kernel.builder import Builder
-from fusedsl.kernel.lowering.lower import Lowered
 from fusedsl.kernel.nodes import UNBOUNDED, Buffer, Kernel, Memory, Place, Span, Value
 from fusedsl.machine.cost import LEAST_COPY
 from fusedsl.program.phases.bodies import Bodies, Stacked
 from fusedsl.program.phases.carries import Ring, at_first, rings_of
-from fusedsl.program.phases.moves import constant
 from fusedsl.program.phases.routines import Routine, Slot
 
 
-def write_driver(fusion: Fusion, bodies: Bodies) -> Lowered:
-    """Lower a Fusion that has nothing but regions, and numbers that they start from."""
+def write_driver(fusion: Fusion, bodies: Bodies) -> Kernel:
+    """Lower a Fusion of regions. Any other expression in it gets a phase of its own."""
     builder, aliases = Builder(), dict[Buffer, Buffer]()
     inputs = {x: Buffer(x.name, x.dtype, x.sizes, is_read_only=True) for x in fusion.inputs}
     results = {x: Buffer(x.name, x.dtype, x.sizes) for x in fusion.outputs}
@@ -49,10 +46,9 @@ def write_driver(fusion: Fusion, bodies: Bodies) -> Lowered:
             case SwitchOp():
                 writer.switch(expr)
             case _:
-                assert isinstance(expr, FullOp)
-                builder.launch(constant(expr.literal), [Span(made[0])])
+                writer.once(expr)
     ends = (*inputs.values(),), (*results.values(),)
-    return Lowered(Kernel(*ends, (), builder.finish(), aliases, is_sequential=True), results, {})
+    return Kernel(*ends, (), builder.finish(), aliases, is_sequential=True)
 
 
 def _spare(builder: Builder, like: Buffer | TensorView) -> Buffer:
@@ -65,7 +61,7 @@ def _row(stack: Buffer, number: Index) -> Span:
 
 @dataclass(frozen=True)
 class _Writer:
-    """Writes one region."""
+    """Writes one expression."""
 
     builder: Builder
     bodies: Bodies
@@ -73,6 +69,11 @@ class _Writer:
     results: Sequence[Buffer]
     read_once: Set[Buffer]  # the driver's inputs that are just one operand of one region
     aliases: dict[Buffer, Buffer]  # the driver's
+
+    def once(self, expr: Expr) -> None:
+        routine, buffers = self.bodies.of_expr(expr), [*self.operands, *self.results]
+        slots = [*routine.inputs, *routine.outputs]
+        self._run(routine, dict(zip(slots, map(Span, buffers), strict=True)))
 
     def scan(self, loop: ScanOp) -> None:
         length, carried = cast(int, loop.length), loop.carried

@@ -11,23 +11,31 @@ from fusedsl.program.job import Job
 from fusedsl.program.phases.bodies import Bodies
 from fusedsl.program.phases.driver import write_driver
 from fusedsl.program.phases.moves import Moves
+from fusedsl.program.phases.padding import with_padded_rows
 from fusedsl.program.phases.time_tiling import choose_steps, with_steps_together
+from fusedsl.program.program import CompiledKernel
+from fusedsl.segment.segment import Segment
 
 
 def lower_in_phases(
-    fusion: Fusion, job: Job, compile_body: Callable[[Fusion, Job], Fusion]
+    fusion: Fusion,
+    job: Job,
+    compile_fusion: Callable[[Fusion, Job], Fusion],
+    compile_segment: Callable[[Segment, Job], CompiledKernel],
 ) -> tuple[Lowered, str]:
     """Return the driver of a Fusion that has nothing but one region, and a note for `explain`."""
     [region] = fusion.exprs()
     assert isinstance(region, RegionOp)
     footprint = sum(tensor.nbytes for tensor in region.bodies[0].inputs)
-    backend = replace(job.backend, target=target_of_phases(job.target, footprint))
+    target = target_of_phases(job.target, footprint)
     # This job raises its errors: XLA cannot stand in for one phase, but only for the whole.
-    inner = Job(f"{job.name}_phase", backend, job.options)
-    bodies = Bodies(lambda body: compile_body(body, inner), Moves(backend, inner.name))
-    if (steps := choose_steps(region, backend.target)) == 1:
-        return write_driver(fusion, bodies), ""
-    tiled = with_steps_together(fusion, steps)
-    lowered = write_driver(tiled, bodies)
-    results = dict(zip(fusion.outputs, lowered.kernel.outputs, strict=True))
-    return lowered._replace(results=results), f"{steps} steps share each pass over memory"
+    inner = Job(f"{job.name}_phase", replace(job.backend, target=target), job.options)
+    if (steps := choose_steps(region, target)) > 1:
+        rewritten = with_steps_together(fusion, steps, target, lambda x: compile_segment(x, inner))
+        note = f"{steps} steps share each pass over memory"
+    else:
+        rewritten = with_padded_rows(fusion, target)
+        note = "" if rewritten is fusion else "its rows are padded to whole vectors"
+    bodies = Bodies(lambda body: compile_fusion(body, inner), Moves(inner.backend, inner.name))
+    kernel = write_driver(rewritten, bodies)
+    return Lowered(kernel, dict(zip(fusion.outputs, kernel.outputs, strict=True)), {}), note

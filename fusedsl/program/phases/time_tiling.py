@@ -2,86 +2,93 @@
 
     scan(u, length=19, body=f)    ->    scan(scan(u, length=2, body=f^8), length=1, body=f^3)
 
-In a body of several steps, the stencil scheduler takes each block of the arrays through all of
-them, with windows that stay in cache. Those overlap more with each step, so the model of time
+The steps of a pass are one segment, and the stencil scheduler takes each block of the arrays through
+all of them, with windows that stay in cache. Those overlap more with each step, so the model of time
 chooses how many.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
+from fusedsl.analysis.body import Body
+from fusedsl.analysis.inlining import inline_producers
+from fusedsl.errors import Refusal
 from fusedsl.ir.control_flow import RegionOp, ScanOp, Subgraph
 from fusedsl.ir.dtypes import I32, highest
-from fusedsl.ir.edit.cloner import Cloner, rewrite
-from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, TensorType, located_at
+from fusedsl.ir.edit.cloner import Cloner, extract, rewrite
+from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, TensorType, located_at, uses_in
 from fusedsl.ir.nodes import ReductionOp
 from fusedsl.ir.tensor import TensorView, add_input, define
-from fusedsl.ir.views import DynamicSlice
-from fusedsl.machine.cost import LEAST_COPY, seconds
+from fusedsl.ir.views import Copy, DynamicSlice
+from fusedsl.machine.cost import seconds
 from fusedsl.machine.facts import Target
 from fusedsl.ops.creation import constant
 from fusedsl.ops.elementwise import apply
 from fusedsl.ops.views import reshape, view
-from fusedsl.passes.pipeline import optimize
+from fusedsl.passes.algebra import ExpandSmallPowers
+from fusedsl.passes.simplify import simplify
+from fusedsl.program.program import CompiledKernel
 from fusedsl.schedule.estimate import estimate_work
 from fusedsl.schedule.schedulers import first_tiling
 from fusedsl.schedule.segmenting import cut_into_segments
-from fusedsl.schedule.tiling import Tiling
+from fusedsl.segment.materialize import choose_materialized
 from fusedsl.segment.segment import Segment
+from fusedsl.support import limits
 
 _MOST_STEPS = 8  # in a pass, whose code grows with them
-_MOST_OPERATIONS = 1000  # in the steps of a pass, for the same reason
 _LEAD = 0.3  # the share of the time that they must be expected to save
 # The model lets memory and arithmetic overlap more than windows do, so a tie goes to more steps.
 _TIE = 1.05
 
 
-class _Estimate(NamedTuple):
-    steps: int
-    passes: int  # that they take together
-    seconds: float  # for each step
+class _Pass(NamedTuple):
+    """Several steps, and the one segment that makes their large results."""
+
+    body: Fusion
+    segment: Segment
+    results: dict[int, TensorView]  # the segment's outputs, by their positions in the body's
 
 
 def choose_steps(region: RegionOp, target: Target) -> int:
     """Return how many steps should share a pass: one, unless `region` is a scan of stencils."""
     if not isinstance(region, ScanOp) or not _may_gain(region, target):
         return 1
-    length = cast(int, region.length)
-    most = min(_MOST_STEPS, length, _MOST_OPERATIONS // len(region.body.exprs()))
-    alone = best = _estimate(region, 1, target)
-    while 2 * best.steps <= most:
-        more = _estimate(region, 2 * best.steps, target)
-        if more.passes > best.passes or more.seconds > _TIE * best.seconds:
+    length, steps = cast(int, region.length), 1
+    _, parts = cut_into_segments(simplify(region.body), target)
+    alone = best = sum(_seconds(cast(Segment, part), region, target) for part in parts)
+    while 2 * steps <= min(_MOST_STEPS, length):
+        shared = _pass_of(region, 2 * steps, target)
+        time = _seconds(shared.segment, region, target) / (2 * steps) if shared else math.inf
+        if time > _TIE * best:
             break
-        best = more
-    steps = best.steps if best.seconds <= (1 - _LEAD) * alone.seconds else 1
+        steps, best = 2 * steps, time
+    if best > (1 - _LEAD) * alone:
+        return 1
     return next((n for n in range(steps, steps // 2, -1) if length % n == 0), steps)
 
 
 def _may_gain(loop: ScanOp, target: Target) -> bool:
-    """Tell whether its carries outgrow the cache, and no step needs all of one, or stacks any."""
+    """Tell whether its carries outgrow the cache, and no step stacks or reduces anything."""
     carried = sum(carry.nbytes for carry in loop.inputs[loop.carried])
-    exprs = loop.body.exprs()
-    waits = (x for x in exprs if isinstance(x, ReductionOp | RegionOp))
     return (
         carried > target.processors * target.fast_memory
         and len(loop.outputs) == loop.num_carries
         and 1 < cast(int, loop.length) <= highest(I32)
-        and not any(isinstance(x, RegionOp) or x.output.size < LEAST_COPY for x in waits)
-        and bool(exprs)
+        and not any(isinstance(expr, ReductionOp | RegionOp) for expr in loop.body.exprs())
     )
 
 
-def _estimate(loop: ScanOp, steps: int, target: Target) -> _Estimate:
-    _, parts = cut_into_segments(optimize(_body_of(loop, steps), target), target)
-    large = [part for part in cast(Sequence[Segment], parts) if part.cost > target.launch_bytes]
+def _seconds(segment: Segment, loop: ScanOp, target: Target) -> float:
+    if isinstance(tiling := first_tiling(segment, target), Refusal):
+        return math.inf
     footprint = 2 * sum(tensor.nbytes for tensor in loop.body.inputs)
-    works = (estimate_work(x, cast(Tiling, first_tiling(x, target)), target) for x in large)
-    total = sum(seconds(work._replace(footprint=footprint), target) for work in works)
-    return _Estimate(steps, len(large), total / steps)
+    return seconds(estimate_work(segment, tiling, target)._replace(footprint=footprint), target)
 
 
-def with_steps_together(fusion: Fusion, steps: int) -> Fusion:
+def with_steps_together(
+    fusion: Fusion, steps: int, target: Target, compile_segment: Callable[[Segment], CompiledKernel]
+) -> Fusion:
     """Replace a Fusion's one scan by a scan of so many steps at a time, and one for the rest."""
 
     def rule(loop: Expr, operands: Sequence[TensorView]) -> Sequence[TensorView]:
@@ -90,12 +97,57 @@ def with_steps_together(fusion: Fusion, steps: int) -> Fusion:
         carries = [*operands[loop.carried], constant(0, I32)]
         passes, rest = divmod(cast(int, loop.length), steps)
         for length, each in [(passes, steps), (1, rest)][: 1 + bool(rest)]:
-            body = (Subgraph(_body_of(loop, each)),)
-            scan = ScanOp((*fixed, *carries), body, len(fixed), len(carries), length, False)
-            carries = list(define(scan))
+            shared = _pass_of(loop, each, target)
+            body = _with_call(shared, compile_segment) if shared else _body_of(loop, each)
+            counts = len(fixed), len(carries), length
+            carries = list(define(ScanOp((*fixed, *carries), (Subgraph(body),), *counts, False)))
         return carries[:-1]
 
     return rewrite(fusion, rule)
+
+
+def _with_call(shared: _Pass, compile_segment: Callable[[Segment], CompiledKernel]) -> Fusion:
+    body, segment, results = shared
+    with FusionGuard(body):
+        made = dict(
+            zip(segment.outputs, compile_segment(segment).call(segment.inputs), strict=True)
+        )
+    outputs = [made[results[n]] if n in results else x for n, x in enumerate(body.outputs)]
+    return extract(body.name, body.inputs, outputs)
+
+
+def _pass_of(loop: ScanOp, steps: int, target: Target) -> _Pass | None:
+    """Make one segment of the steps, or return None if no scheduler takes that.
+
+    The segmenter would not find it: with several fields, no two steps can be joined on their own.
+    """
+    body = simplify(ExpandSmallPowers()(simplify(_body_of(loop, steps))))
+    uses, outputs, results = uses_in(body.exprs()), body.outputs, {}
+    with FusionGuard(body), located_at(loop.location):
+        for number, x in enumerate(outputs):
+            if x.definition and x.nbytes >= target.program_bytes:
+                results[number] = view(Copy(), x) if uses[x] else x  # a window cannot be a result
+    body.outputs = list(dict.fromkeys(results.values()))
+    try:
+        segment = _as_one_segment(body, target) if results else None
+    except limits.LimitError:
+        return None
+    body.outputs = outputs
+    return _Pass(body, segment, results) if segment and first_tiling(segment, target) else None
+
+
+def _as_one_segment(fusion: Fusion, target: Target) -> Segment:
+    chosen = {*choose_materialized(fusion, target, set(), cuts_nests=False), *fusion.outputs}
+    stages, needed = list[Body](), set(fusion.outputs)
+    for tensor in (expr.output for expr in reversed(fusion.exprs())):
+        if tensor in needed:  # a guard may rule out all reads of some
+            stages.append(inline_producers(tensor, chosen, limits.KERNEL_OPERATIONS))
+            needed.update(read.tensor for read in stages[-1].reads)
+            limits.check_limit(
+                sum(x.length for x in stages), limits.KERNEL_OPERATIONS, "operations"
+            )
+    limits.check_limit(len(stages), limits.KERNEL_NESTS, "nests in a kernel")
+    return Segment(stages[::-1], fusion.outputs)
 
 
 def _body_of(loop: ScanOp, steps: int) -> Fusion:

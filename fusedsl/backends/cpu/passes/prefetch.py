@@ -141,10 +141,30 @@ def _spread(footprint: _Footprint, loop: ForLoop) -> Iterator[tuple[Statement, I
     works = [_work(nest) for nest in nests]
     ends = [footprint.lines * sum(works[:n]) // sum(works) for n in range(len(works) + 1)]
     for nest, (first, last) in zip(nests, itertools.pairwise(ends), strict=True):
+        if (offset := _run_by_run(footprint, range(first, last), nest)) is not None:
+            yield nest[-1].body[0], offset
+            continue
         progress, iterations = position_in([inner.variable for inner in nest]), _iterations_of(nest)
         line = progress * (last - first) // iterations + first
         for extra in range(min(-(-(last - first) // iterations), MOST_PREFETCHES)):
             yield nest[-1].body[0], footprint.offset(line + extra)
+
+
+def _run_by_run(footprint: _Footprint, lines: range, nest: Nest) -> Index | None:
+    """Give each run of these lines to a few whole rows of `nest`, if that has enough of them.
+
+    The innermost loop then divides only once, which matters beside the few operations of a stencil.
+    """
+    first, last = (end // footprint.lines_per_run for end in (lines.start, lines.stop))
+    *outer, inner = (loop.variable for loop in nest)
+    row, rows, runs = position_in(outer), math.prod(x.extent for x in outer), last - first
+    if footprint.runs == 1 or not runs:
+        return None
+    if not (repeats := rows // runs * inner.extent // footprint.lines_per_run):
+        return None
+    place = (row * runs % rows // runs * inner.extent + Index.of(inner)) // repeats
+    run = row * runs // rows + first
+    return footprint.start + run * footprint.stride + place * footprint.line_elements
 
 
 def _start(stream: _Stream) -> Index:
