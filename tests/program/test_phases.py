@@ -88,6 +88,7 @@ BODIES = {
 }
 
 
+@pytest.mark.sweep("in place", "two buffers", "rotated past*", "one carry*", "read after*")
 @pytest.mark.parametrize("name", BODIES)
 def test_carries_of_a_scan(cpu, name):
     check(cpu, lambda *x: [steps(BODIES[name], x, n) for n in (1, 4, 5)], A, B, C)
@@ -142,6 +143,7 @@ STEPS = {
 }
 
 
+@pytest.mark.sweep("a new row-True", "the * carry-*", "both*False", "its own*False")
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("name", STEPS)
 def test_stacks(cpu, name, reverse):
@@ -286,6 +288,47 @@ def test_steps_share_a_pass(cpu, slow_memory, length, reverse):
 
     assert "steps share each pass" in driver_of(cpu, loop, GRID, random((length,))).note
     check(cpu, loop, GRID, random((length,)))
+
+
+FIELDS = {
+    "a wave": lambda x: (x[1], 2 * x[1] - x[0] + 0.1 * (blur(x[1]) - x[1])),
+    "in turn": lambda x: (v := x[0].at[1:].add(0.5 * (x[1][1:] - x[1][:-1])), x[1] - 0.1 * blur(v)),
+}
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_steps_of_several_fields_share_a_pass(cpu, slow_memory, name):
+    def loop(*fields):
+        return lax.fori_loop(0, 5, lambda n, x: FIELDS[name]((x[0].at[3].set(n), x[1])), fields)
+
+    assert "steps share each pass" in driver_of(cpu, loop, GRID, -GRID).note
+    check(cpu, loop, GRID, -GRID)
+
+
+def test_long_rows_of_windows_start_at_whole_vectors(cpu, slow_memory):
+    def loop(u):
+        return steps(heat, u, 4)
+
+    grid = random((75, 1601))
+    assert "steps share each pass" in driver_of(cpu, loop, grid).note
+    check(cpu, loop, grid)
+
+
+@pytest.mark.parametrize("is_scan", [False, True])
+def test_ragged_rows_are_padded(cpu, slow_memory, is_scan):
+    def step(fields, rate):
+        old, now, top = fields
+        return now, 0.5 * (blur(now) * rate + old), jnp.maximum(top, now.max() - 9)
+
+    def loop(u, rate, times):
+        start = u, 2 * u, jnp.float32(-99)  # all is negative, so the padding's zeros would show
+        if is_scan:
+            return lax.scan(lambda x, _: (y := step(x, rate), y[1]), start, length=33)
+        return repeat(lambda x: step(x, rate), start, times)
+
+    args = -abs(random((19, 61))), abs(random((19, 61), seed=1)), np.int32(3)
+    assert "padded" in driver_of(cpu, loop, *args).note
+    check(cpu, loop, *args)
 
 
 def test_code_does_not_grow_with_the_steps(cpu, slow_memory):

@@ -3,9 +3,9 @@
 For five steps of a stencil, which cannot work in place:
 
     kernel(T0: float32[512, 512]) -> (T1: float32[512, 512]), grid():
-      staged spare_1: float32[512, 512]
+      staged T1_1: float32[512, 512]
       for step0 < 5:
-        (T1, spare_1)[step0 % 2] = phase0((T0, (spare_1, T1)[step0 % 2])[(step0 + 3)//4])
+        (T1, T1_1)[step0 % 2] = phase0((T0, (T1_1, T1)[step0 % 2])[(step0 + 3)//4])
 """
 
 from collections import Counter
@@ -86,13 +86,7 @@ class _Writer:
         row = length - 1 - step if loop.reverse else step
         places = self._invariants(loop, routine)
         places |= self._carries(loop, routine, step, skipped={x.carry for x in stacked})
-        stacks = [*zip(routine.inputs[carried.stop :], self.operands[carried.stop :], strict=True)]
-        filled = {x.stack for x in stacked}
-        others = (
-            self.results[n] for n in range(loop.num_carries, len(self.results)) if n not in filled
-        )
-        stacks += zip(routine.outputs[loop.num_carries :], others, strict=True)
-        places |= {slot: _row(stack, row) for slot, stack in stacks}
+        places |= self._rows(loop, routine, row, skipped={x.stack for x in stacked})
         for each in stacked:
             ends = routine.inputs[carried.start + each.carry], routine.outputs[each.carry]
             places.update(zip(ends, self._in_stack(loop, each, step, row), strict=True))
@@ -101,6 +95,16 @@ class _Writer:
         for each in (x for x in stacked if x.is_next):
             last = _row(self.results[each.stack], Index.of(0 if loop.reverse else length - 1))
             self._copy(last, Span(self.results[each.carry]), self.results[each.carry])
+
+    def _rows(
+        self, loop: ScanOp, routine: Routine, row: Index, skipped: Set[int]
+    ) -> dict[Slot, Place]:
+        """Return the places of the rows that a step takes and fills, but for `skipped` results."""
+        taken, count = slice(loop.carried.stop, None), loop.num_carries
+        filled = [x for n, x in enumerate(self.results) if n >= count and n not in skipped]
+        slots = [*routine.inputs[taken], *routine.outputs[count:]]
+        pairs = zip(slots, [*self.operands[taken], *filled], strict=True)
+        return {slot: _row(stack, row) for slot, stack in pairs}
 
     def _in_stack(self, loop: ScanOp, stacked: Stacked, step: Index, row: Index) -> list[Place]:
         """Return where a carry starts and ends a step, if the rows of a stack hold it."""
@@ -118,16 +122,18 @@ class _Writer:
         places = self._invariants(loop, routine) | self._carries(loop, routine, Index.of(counter))
         given = [places[slot] for slot in routine.inputs]
         with builder.loop(counter):
-            flag = _spare(self.builder, test.outputs[0])
-            self._run(
-                test, dict(zip([*test.inputs, *test.outputs], [*given, Span(flag)], strict=True))
-            )
-            goes_on = builder.load(flag, Index())
+            goes_on = self._test(test, given)
             with builder.branch(self._as_index(builder.convert(goes_on, I32), 2)):
                 for ring in self._rings(loop, routine):
                     self._deliver(ring, places, Index.of(counter))
             builder.exit_unless(goes_on)
             self._run(routine, places)
+
+    def _test(self, test: Routine, inputs: Sequence[Place]) -> Value:
+        places = dict(zip(test.inputs, inputs, strict=True))
+        flag = _spare(self.builder, test.outputs[0])
+        self._run(test, places | {test.outputs[0]: Span(flag)})
+        return self.builder.load(flag, Index())
 
     def _deliver(self, ring: Ring, places: Mapping[Slot, Place], step: Index) -> None:
         """Copy the carries of a while loop to its results, unless they lie there."""

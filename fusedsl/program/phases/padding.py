@@ -1,6 +1,6 @@
 """Pads the rows of a stencil's grids to whole vectors, for as long as a loop works on them.
 
-    while(u: float32[180, 190], f)    ->    while(pad(u): float32[180, 192], pad . f . slice)[:, :190]
+    for step: u = f(u)      ->      v = pad(u); for step: v = pad(f(v[:, :190])); u = v[:, :190]
 
 Every row then starts at a cache line, and no store straddles two. That saves a fifth of the time
 of a stencil that runs from the second-level cache.

@@ -2,9 +2,9 @@
 
     scan(u, length=19, body=f)    ->    scan(scan(u, length=2, body=f^8), length=1, body=f^3)
 
-The steps of a pass are one segment, and the stencil scheduler takes each block of the arrays through
-all of them, with windows that stay in cache. Those overlap more with each step, so the model of time
-chooses how many.
+The steps of a pass are one segment, and the stencil scheduler takes each block of the arrays
+through all of them, with windows that stay in cache. Those overlap more with each step, so the
+model of time chooses how many.
 """
 
 import math
@@ -17,7 +17,15 @@ from fusedsl.errors import Refusal
 from fusedsl.ir.control_flow import RegionOp, ScanOp, Subgraph
 from fusedsl.ir.dtypes import I32, highest
 from fusedsl.ir.edit.cloner import Cloner, extract, rewrite
-from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, TensorType, located_at, uses_in
+from fusedsl.ir.fusion import (
+    Expr,
+    Fusion,
+    FusionGuard,
+    TensorType,
+    exprs_behind,
+    located_at,
+    uses_in,
+)
 from fusedsl.ir.nodes import ReductionOp
 from fusedsl.ir.tensor import TensorView, add_input, define
 from fusedsl.ir.views import Copy, DynamicSlice
@@ -108,10 +116,9 @@ def with_steps_together(
 
 def _with_call(shared: _Pass, compile_segment: Callable[[Segment], CompiledKernel]) -> Fusion:
     body, segment, results = shared
-    with FusionGuard(body):
-        made = dict(
-            zip(segment.outputs, compile_segment(segment).call(segment.inputs), strict=True)
-        )
+    kernel = compile_segment(segment)
+    with FusionGuard(body), located_at(None):
+        made = dict(zip(segment.outputs, kernel.call(segment.inputs), strict=True))
     outputs = [made[results[n]] if n in results else x for n, x in enumerate(body.outputs)]
     return extract(body.name, body.inputs, outputs)
 
@@ -121,32 +128,36 @@ def _pass_of(loop: ScanOp, steps: int, target: Target) -> _Pass | None:
 
     The segmenter would not find it: with several fields, no two steps can be joined on their own.
     """
+
+    def is_large(tensor: TensorView) -> bool:
+        return tensor.nbytes >= target.program_bytes
+
     body = simplify(ExpandSmallPowers()(simplify(_body_of(loop, steps))))
-    uses, outputs, results = uses_in(body.exprs()), body.outputs, {}
-    with FusionGuard(body), located_at(loop.location):
-        for number, x in enumerate(outputs):
-            if x.definition and x.nbytes >= target.program_bytes:
-                results[number] = view(Copy(), x) if uses[x] else x  # a window cannot be a result
+    uses, outputs = uses_in(body.exprs()), body.outputs
+    made = {n: x for n, x in enumerate(outputs) if x.definition and is_large(x)}
+    others = (x.definition for x in outputs if x.definition and not is_large(x))
+    if not made or any(is_large(expr.output) for expr in exprs_behind(others)):
+        return None
+    with FusionGuard(body), located_at(loop.location):  # a result cannot also be a window
+        results = {n: view(Copy(), x) if uses[x] else x for n, x in made.items()}
     body.outputs = list(dict.fromkeys(results.values()))
     try:
-        segment = _as_one_segment(body, target) if results else None
+        segment = _as_one_segment(body, target)
     except limits.LimitError:
         return None
     body.outputs = outputs
-    return _Pass(body, segment, results) if segment and first_tiling(segment, target) else None
+    return _Pass(body, segment, results) if first_tiling(segment, target) else None
 
 
 def _as_one_segment(fusion: Fusion, target: Target) -> Segment:
     chosen = {*choose_materialized(fusion, target, set(), cuts_nests=False), *fusion.outputs}
-    stages, needed = list[Body](), set(fusion.outputs)
+    stages, needed, most = list[Body](), set(fusion.outputs), limits.KERNEL_OPERATIONS
     for tensor in (expr.output for expr in reversed(fusion.exprs())):
-        if tensor in needed:  # a guard may rule out all reads of some
-            stages.append(inline_producers(tensor, chosen, limits.KERNEL_OPERATIONS))
+        if tensor in needed:
+            stages.append(inline_producers(tensor, chosen, most))
             needed.update(read.tensor for read in stages[-1].reads)
-            limits.check_limit(
-                sum(x.length for x in stages), limits.KERNEL_OPERATIONS, "operations"
-            )
-    limits.check_limit(len(stages), limits.KERNEL_NESTS, "nests in a kernel")
+            limits.check_limit(sum(stage.length for stage in stages), most, "operations in a pass")
+    limits.check_limit(len(stages), limits.KERNEL_NESTS, "nests in a pass")
     return Segment(stages[::-1], fusion.outputs)
 
 
