@@ -49,7 +49,9 @@ def format_condition(word: str, predicate: Predicate) -> str:
 
 def _place(place: nodes.Place) -> str:
     if isinstance(place, nodes.Choice):
-        return f"({', '.join(map(_place, place.options))})[{place.which}]"
+        which, count = place.which, len(place.options)
+        turns = (f"{x.name} % {count}" for x in which.leaves if which == Index.of(x) % count)
+        return f"({', '.join(map(_place, place.options))})[{next(turns, which)}]"
     return place.buffer.name + (f"[{place.offset}:]" if place.offset != Index() else "")
 
 

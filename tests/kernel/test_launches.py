@@ -75,5 +75,5 @@ def test_buffers_of_one_launch_may_not_share_bytes(monkeypatch):
 
 def test_a_driver_is_printed_with_its_phases():
     text = format_kernel(driver(COPY, Span(X, STEP * 256), NOW))
-    assert "(a, b)[-2*((i)//2) + i] = phase0(x[256*i:])" in text
+    assert "(a, b)[i % 2] = phase0(x[256*i:])" in text
     assert "\nphase0(old: float32[256]) -> (new: float32[256]), grid(p < 16):" in text
