@@ -48,6 +48,12 @@ def merged(d: NestedDraft, carry: Value, y: Value) -> Value:
     return d.line(d.one_of(*forms).format(carry, y))
 
 
+def accumulated(d: NestedDraft, total: Value, y: Value) -> Value:
+    """Add a sum over the leading axes of `y`, as the gradient of a shared weight does."""
+    terms = d.line(f"jnp.sum({y}, {tuple(range(y.ndim - total.ndim))})")
+    return d.line(f"{total} {d.one_of('+', '+', '-')} {fitted(d, terms, *total.type)}")
+
+
 def _updated(d: NestedDraft, x: Value, y: Value) -> Value:
     """Write `y` into an element, a row, a column or a box of `x`, at computed indices."""
     if d.chance(0.3):

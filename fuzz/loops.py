@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from fuzz import body_moves
-from fuzz.body_moves import draw_noise, fitted, merged
+from fuzz.body_moves import accumulated, draw_noise, fitted, merged, tamed
 from fuzz.draft import KEY, NOT_FOR_THIS, Value
-from fuzz.moves import MOVES, binary, try_move, unary
+from fuzz.moves import MOVES, binary, stencil, try_move, unary
 from fuzz.nesting import Body, NestedDraft, listed
 
 DEEPEST = 3
@@ -35,6 +35,20 @@ def write_loops(d: NestedDraft) -> None:
         _write_moves(d, MOVES, d.one_of(0, 1))
         _try_region(d)
     _write_moves(d, MOVES, d.one_of(0, 0, 1))
+
+
+def write_stencil_loop(d: NestedDraft) -> None:
+    """Write a scan in which each element needs only its neighbours, as few random ones do."""
+    first = [d.latest(), *[d.like(d.latest())] * d.chance(0.4)]
+    with d.writing(Body(d.one_of(2, 3, 4, 5, 8, 9, 11), is_scanned=True)) as body:
+        body.carries = _copies(d, first)
+        while not try_move(d, {stencil: 1, binary: 0.1, unary: 0.1}, body.carries[0]):
+            pass
+        for _ in range(d.between(0, 2)):
+            try_move(d, {unary: 1, binary: 3}, d.latest())
+        last = fitted(d, tamed(d, d.latest()), *first[0].type)
+        body.results = f"[{listed([last, *body.carries][: len(first)])}], []"
+    _call_scan(d, first, body, [])
 
 
 def _write_moves(d: NestedDraft, moves: Mapping[Any, float], count: int) -> None:
@@ -104,7 +118,9 @@ def _next_carries(d: NestedDraft, body: Body) -> list[Value]:
     for place in (n for n in places if body.carries[n] not in body.updated):
         carry = body.carries[place]
         alike = [x for x in (*body.carries, *following) if x.type == carry.type]
-        if d.chance(0.3 if place else 0.08):  # it passes through, swaps, aliases or starts anew
+        if carry.ndim < following[0].ndim and carry.dtype != "bool" and d.chance(0.5):
+            following[place] = accumulated(d, carry, following[0])
+        elif d.chance(0.3 if place else 0.08):  # it passes through, swaps, aliases or starts anew
             following[place] = d.one_of(*alike) if d.chance(0.85) else d.like(carry)
         else:
             following[place] = merged(d, carry, loose.pop() if loose else d.recent())
@@ -137,7 +153,11 @@ def _scan(d: NestedDraft, first: Sequence[Value]) -> None:
         following = _write_step(d, first)
         rows = _rows_to_stack(d, body, following)
         body.results = f"[{listed(following)}], [{listed(rows)}]"
-    options = d.one_of("", "", ", reverse=True")
+    _call_scan(d, first, body, rows)
+
+
+def _call_scan(d: NestedDraft, first: Sequence[Value], body: Body, rows: Sequence[Value]) -> None:
+    steps, options = body.steps, d.one_of("", "", ", reverse=True")
     options += d.one_of(", unroll=2", ", unroll=3", ", unroll=True") if d.chance(0.15) else ""
     given = list(map(str, body.rows.values()))
     step = f"lambda c, x: {body.name}(*c, *x)"

@@ -23,6 +23,7 @@ from fusedsl.placement import choose, folding
 from fusedsl.placement.prices import Estimate
 from fusedsl.program import double_buffering
 from fusedsl.program.job import Job
+from fusedsl.program.phases import time_tiling
 from fusedsl.schedule.planning import KernelSource, extract_segment, try_plan
 from fusedsl.tuning.autotune import Variant, variants
 from fuzz import guarded
@@ -53,7 +54,8 @@ def machine_of(case: Case) -> Iterator[None]:
         if case.schedule and case.schedule[0] == "variant":
             pick = _any_variant(random.Random(case.schedule[1]))
             patch(build, "Job", partial(Job, choose_variant=pick))
-            patch(plan, "seconds", partial(_seconds_by_chance, case.schedule[1]))
+            for module in (plan, time_tiling):
+                patch(module, "seconds", partial(_seconds_by_chance, case.schedule[1]))
         if cpu and OLDER_CPUS[cpu] <= host().features:
             patches.setenv("FUSEDSL_CPU", cpu)
             stack.callback(host.cache_clear)

@@ -94,3 +94,7 @@ def _strategies_in(program: Program) -> Iterator[str]:
     for kernel in (member for call in program.kernel_calls for member in call.members):
         if any(isinstance(expr, RegionOp) for expr in kernel.fusion.exprs()):
             yield kernel.report.scheduler
+            yield from ["shares of a sum"] * bool(kernel.lowered.unfinished)
+            yield from ["steps that share a pass"] * ("share each pass" in kernel.report.note)
+        elif kernel.kernel.is_sequential:
+            yield "straight code"

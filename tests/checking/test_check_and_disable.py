@@ -10,6 +10,8 @@ from fusedsl import Fusion, FusionGuard, FusionWarning, explain, fuse, ops
 from fusedsl.backends.cpu.codegen import emitter
 from fusedsl.checking import runtime_check
 from fusedsl.ir.monoids import Welford
+from fusedsl.kernel.builder import Builder
+from fusedsl.loops import rewrites
 from fusedsl.passes import pipeline
 from tests.helpers.checking import assert_same_bits, random
 from tests.helpers.planted_faults import fresh
@@ -87,6 +89,77 @@ def test_loops_effects_and_shared_launches_are_checked_and_run_once(cpu, checkin
     run(cpu.fuse(stepped), leaves)
     assert len(calls) == 1
     assert sum(what.startswith("the kernel") for what in checking) == 3 * 4 + 1  # and the slice
+
+
+def recurrence_and_gradients(h, xs, w):
+    def loss(h, w):
+        return (lax.scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, h, xs)[1] ** 2).sum()
+
+    return jax.value_and_grad(loss, (0, 1))(h, w)
+
+
+def halvings(x, key):
+    def step(carry):
+        x, key, count = carry
+        key, used = jax.random.split(key)
+        x = lax.cond(count % 2, jnp.sqrt, lambda x: x / 2, x)
+        return x - jax.random.uniform(used), key, count + 1
+
+    return lax.while_loop(lambda carry: carry[0] > 1, step, (x, key, 0))
+
+
+def diffusion(x):
+    return lax.fori_loop(0, 5, lambda _, x: (x + jnp.roll(x, 1, 0) * jnp.flip(x, 1)) / 4, x)
+
+
+LOOPS = {
+    "shares of a gradient": (
+        recurrence_and_gradients,
+        lambda: (random((1000, 3)), random((40, 1000, 3)), random((3, 3)) / 4),
+        "loop_in_lanes",
+    ),
+    "lanes that end apart": (
+        jax.vmap(halvings),
+        lambda: (np.arange(37, dtype=np.float32) ** 3, jax.random.split(jax.random.key(0), 37)),
+        "loop_in_lanes",
+    ),
+    "one thread": (diffusion, lambda: (random((3, 20)),), "loop_in_one_thread"),
+    "phases": (diffusion, lambda: (random((300, 400)),), "loop_in_phases"),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_right_loop_kernel_is_compared_and_raises_no_alarm(cpu, checking, name):
+    function, make_args, scheduler = LOOPS[name]
+    fused, args = cpu.fuse(fresh(function)), make_args()
+    run(fused, *args)
+    [kernel, *_] = (x for x in explain(fused, *args).kernels if x.scheduler == scheduler)
+    assert any(kernel.name in what for what in checking) and "whole call" in checking[-1]
+
+
+def test_a_loop_kernel_that_is_one_bit_off_is_named(cpu, checking, monkeypatch):
+    compute = Builder.compute
+
+    def divides_by_a_reciprocal(builder, operation, *operands, **options):
+        if operation != "div":
+            return compute(builder, operation, *operands, **options)
+        reciprocal = compute(builder, "div", builder.constant(1, operands[0].dtype), operands[1])
+        return compute(builder, "mul", operands[0], reciprocal)
+
+    def thirds(x):
+        return lax.scan(lambda total, row: (total / 3 + row,) * 2, x[0], x)[1]
+
+    monkeypatch.setattr(Builder, "compute", divides_by_a_reciprocal)
+    message = report_of(cpu.fuse(thirds), X)
+    assert "the kernel fusedsl_thirds_0, from" in message and __file__ in message
+
+
+def test_a_loop_kernel_whose_finished_lanes_go_on_is_named(cpu, checking, monkeypatch):
+    def counted_up(x):
+        return jax.vmap(lambda x: lax.while_loop(lambda x: x < 9, lambda x: x + 1, x))(x)
+
+    monkeypatch.setattr(rewrites, "where", lambda test, new, old: new)
+    assert "the kernel fusedsl_counted_up_0," in report_of(cpu.fuse(counted_up), X[0])
 
 
 def test_xlas_own_sums_raise_no_alarm(cpu, checking):

@@ -20,6 +20,16 @@ def test_a_box_along_an_independent_axis_is_written_by_the_programs_that_have_it
     cpu.check_exact(lambda x: lax.scan(step, x, np.tile(STARTS, 50))[0], random(shape, "int32"))
 
 
+def test_a_body_looks_up_rows_of_a_matrix_from_outside_at_indices_that_it_computes(cpu):
+    def walk(x, table):
+        def step(x, _):
+            return x + table[jnp.argmax(x, 0) % 9].T, None
+
+        return lax.scan(step, x, length=3)[0]
+
+    cpu.check_exact(walk, random((20, 7)), random((9, 20)))
+
+
 def test_boxes_of_two_steps_may_overlap_in_a_result(cpu):
     def step(carry):
         x, start = carry

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fusedsl.analysis import body as bodies
@@ -57,7 +57,7 @@ class Elements:
         for node in postorder([self._inliner.element(tensor, at, inline=anew)], _sources):
             match self.scope.homes[node.tensor] if isinstance(node, bodies.Read) else None:
                 case Operand(scope, operand, row):
-                    yield from self._in(scope).reads(operand, (*row, *node.indices))
+                    yield from self._in(scope).reads(operand, (*row, *map(_detached, node.indices)))
                 case Array() as array:
                     yield array, tuple(node.indices)
 
@@ -99,6 +99,11 @@ class Elements:
                     return self.program.load(home, at)
                 return self._in(home.scope).element(home.tensor, (*home.row, *at))
         raise NotImplementedError(type(node))
+
+
+def _detached(index: Index) -> Index:
+    """Cut an index off from the nodes that it comes from, which mean nothing in another scope."""
+    return index.substitute({leaf: Index.of(replace(leaf, source=None)) for leaf in index.data})
 
 
 def _sources(node: bodies.Node) -> list[bodies.Node]:
