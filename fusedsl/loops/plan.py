@@ -24,6 +24,8 @@ LONGEST_SCALAR_AXIS = 4  # a longer one is worth a vector
 SHORT_SUM = 16  # terms along one axis, up to which a sum is pairwise under every plan
 USUAL_TRIPS = 100  # a guess, for a while loop
 MOST_VECTORS = 32  # in a nest that is written out, and has no loops
+LOOP_VECTORS = 4  # in an iteration of any other nest
+_MOST_CODE = 8192  # instructions, about as many as a processor keeps decoded
 _THROUGH_CACHE = 1.5  # instructions more for each vector of a nest with loops
 _LEAD = 1.1  # that a plan with more parts must have
 _MOST_CARRIED = 128  # words in the registers of a GPU's thread, which has 255
@@ -63,6 +65,7 @@ class LoopPlan(NamedTuple):
     lanes: int  # in a vector
     seconds: float  # as estimated, for its instructions and for starting its threads
     is_serial: bool = False  # one program takes all the blocks, since threads would not pay
+    most_vectors: int = MOST_VECTORS  # in a nest without loops; fewer, where a body is long
 
     @property
     def blocks(self) -> int:
@@ -147,6 +150,7 @@ class _Model:
         self.transposed = sum(x.output.size for x in fusion.exprs() if _moves_last_axis(x))
         self.tasks = Counter[_Task]()  # each with the instructions of all its runs, for a vector
         self.stored = Counter[_Task]()  # with the number of its runs
+        self.written = Counter[_Task]()  # with its instructions in the code, for a vector
         self.steps = 1  # of the loops that take the most
         self._count(fusion, 1)
 
@@ -162,6 +166,7 @@ class _Model:
             elif not is_free(expr):
                 cost = OPERATIONS[expr.operation].cost if isinstance(expr, ElementwiseOp) else 1
                 self.tasks[task := self._task_of(expr)] += runs * cost
+                self.written[task] += cost
                 self.stored[task] += runs * (not isinstance(expr, ReductionOp))
 
     def _task_for(self, tensor: TensorView) -> _Task:
@@ -277,7 +282,23 @@ class _Model:
         time += self._sharing_seconds(spreads)
         strategy = Strategy.BLOCKS if spreads else Strategy.ONE_THREAD
         strategy = Strategy.LANES if any(spread.is_in_lanes for spread in spreads) else strategy
-        return LoopPlan(strategy, tuple(spreads), self.lanes, time, is_serial)
+        return LoopPlan(
+            strategy, tuple(spreads), self.lanes, time, is_serial, self._most_vectors(spreads)
+        )
+
+    def _most_vectors(self, spreads: Sequence[Spread]) -> int:
+        """Return how many vectors a nest may write out, so that the code stays quick to compile."""
+        counts = [(self._vectors(task, spreads), task, n) for task, n in self.written.items()]
+
+        def copies(vectors: float, task: _Task, most: int) -> float:
+            if task.reduced:
+                return min(vectors, LOOP_VECTORS * most)
+            return vectors if vectors <= most else min(most, LOOP_VECTORS)
+
+        def code(most: int) -> float:
+            return sum(n * copies(vectors, task, most) for vectors, task, n in counts)
+
+        return next((n for n in (MOST_VECTORS, 16, 8, 4, 2) if code(n) <= _MOST_CODE), 1)
 
     def _sharing_seconds(self, spreads: Sequence[Spread]) -> float:
         """Estimate the time to write the programs' shares of sums, and to read them again."""

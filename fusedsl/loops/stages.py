@@ -6,16 +6,17 @@ A stage that may overwrite an array runs as late as it can, so that other reader
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence, Set
+from collections.abc import Hashable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 import networkx as nx
 
 from fusedsl.ir.control_flow import RegionOp
+from fusedsl.ir.dtypes import INTEGERS
 from fusedsl.ir.fusion import Expr, Fusion, exprs_behind
-from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, is_view
+from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, ViewOp, is_view
 from fusedsl.ir.tensor import TensorView
-from fusedsl.ir.views import DynamicSlice, Gather, Slice
+from fusedsl.ir.views import DynamicSlice, Gather, Reshape, Slice
 from fusedsl.loops.independence import is_free
 
 # An expression whose results are stored, or the position of an output that is copied out.
@@ -23,6 +24,7 @@ Stage = Expr | int
 Path = Hashable  # how a stage reaches a tensor
 SAME_ELEMENT: Path = ()
 _REPEATED: Path = "repeated"
+_MOST_RESHAPES = 3
 _WINDOW_SHARE = 1 / 4  # of an array, up to which a slice is copied so that the array may change
 
 
@@ -45,7 +47,7 @@ class Roles(NamedTuple):
 def choose_stages(fusion: Fusion, roles: Roles) -> Stages:
     exprs, in_place = fusion.exprs(), roles.in_place
     copied = [n for n in range(len(fusion.outputs)) if n not in roles.kept]
-    stored = {*fusion.inputs, *_must_be_stored(fusion, roles)}
+    stored = {*fusion.inputs, *_must_be_stored(fusion, roles), *_cuts_for_indices(exprs)}
     readers: dict[TensorView, set[tuple[Stage, Path]]] = defaultdict(set)
     for position in copied:
         readers[fusion.outputs[position]].add((position, 0))
@@ -81,11 +83,29 @@ def _must_be_stored(fusion: Fusion, roles: Roles) -> set[TensorView]:
         is_slice = is_view(expr, Slice | DynamicSlice | Gather)
         is_window = is_slice and expr.output.size <= _WINDOW_SHARE * expr.inputs[0].size
         is_changing = is_window and expr.inputs[0] in changing and expr.output not in steady
-        if is_changing or (is_slice and expr.output.size == 1 < len(expr.inputs)):
+        is_looked_up = is_slice and len(expr.inputs) > 1
+        # An integer may be the next index, and lookups within lookups are limited.
+        if is_changing or (
+            is_looked_up and (expr.output.size == 1 or expr.output.dtype in INTEGERS)
+        ):
             found.add(expr.output)
         elif isinstance(expr, RegionOp | ReductionOp) or expr in in_place:
             found.update(expr.outputs)
     return found
+
+
+def _cuts_for_indices(exprs: Sequence[Expr]) -> Iterator[TensorView]:
+    """Yield a tensor after every few reshapes in a row, since each may double an index's terms."""
+    counts: dict[TensorView, int] = {}
+    for expr in (expr for expr in exprs if isinstance(expr, ElementwiseOp | ViewOp)):
+        count = max((counts.get(operand, 0) for operand in expr.inputs), default=0)
+        if is_view(expr, Reshape):
+            before, after = ([n for n in x.shape if n != 1] for x in (*expr.inputs, expr.output))
+            count += before != after
+        if count < _MOST_RESHAPES:
+            counts[expr.output] = count
+        else:
+            yield expr.output
 
 
 def _is_read_once(readers: Set[tuple[Stage, Path]]) -> bool:

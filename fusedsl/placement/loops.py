@@ -20,6 +20,7 @@ from fusedsl.loops.straight_code import find_straight_code
 from fusedsl.machine.cost import LEAST_COPY, LEAST_SAVING, MODEL_ERROR, Work, seconds
 from fusedsl.machine.facts import Execution, Target
 from fusedsl.placement.sides import xla_side
+from fusedsl.support import limits
 from fusedsl_primitives import (
     bytes_of,
     carries_of,
@@ -104,7 +105,7 @@ def _is_better_whole(jaxpr: Jaxpr, position: int, target: Target, strict: bool, 
         return True
     fusion = prepare_regions(alone)
     exprs, plan = list(nested_exprs(fusion.exprs())), plan_loops(fusion, target)
-    if any(_is_for_library(expr, plan, target) for expr in exprs):
+    if len(exprs) > limits.LOOP_OPERATIONS or any(_is_for_library(x, plan, target) for x in exprs):
         return False
     if target.execution is Execution.BLOCK_TILES:
         has_loop = any(isinstance(expr, LoopOp) for expr in exprs)

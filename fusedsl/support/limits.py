@@ -17,6 +17,7 @@ INDEX_TERMS = 64
 INDEX_BITS = 36  # of the steps of computing an index with divisions, which nesting inflates
 NESTED_LOOKUPS = 4  # of an index from data, that was itself read at an index from data
 
+LOOP_OPERATIONS = 16_384  # in the bodies of a loop that is one kernel
 SEARCHED_OPERATIONS = 192  # that a rewrite looks through, from one reduction or gather
 RECOMPUTED_CHAIN = 512  # operations in a row that a backward pass repeats
 

@@ -217,3 +217,36 @@ def test_no_while_is_left_in_the_benchmarks_loops(cpu, name, backward):
     if backward:
         function, args = with_backward(function), (jax.eval_shape(program.function, *args), *args)
     assert " while(" not in jax.jit(function).lower(*args).compile().as_text()
+
+
+def test_a_long_body_writes_out_fewer_vectors(cpu):
+    def lines_for_each(count):
+        def step(_, x):
+            for _ in range(count):
+                x = jnp.tanh(x) * x[::-1]
+            return x
+
+        [kernel] = cpu.explain(lambda x: lax.fori_loop(0, 9, step, x), shaped((500,))).kernels
+        return kernel.ir.count("tanh") / count
+
+    assert lines_for_each(2) == 32 and lines_for_each(200) <= 2
+
+
+def test_a_carry_may_start_from_a_tangled_view(cpu):
+    def function(x):
+        for shape in [(6, 350), (14, 150), (100, 21)]:
+            x = x.reshape(shape).T
+        return lax.fori_loop(0, 50, lambda _, c: (c[1], x), (x, x + 1))
+
+    cpu.check_exact(function, random((2100,)))
+
+
+def test_tangled_indices_are_cut_in_a_body(cpu):
+    def step(_, carry):
+        x, table = carry
+        for shape in [(6, 35), (14, 15), (10, 21), (7, 30)] * 3:
+            x = x.reshape(shape).T
+        return x.reshape(-1), table[table[table[table[table[table]]]]]
+
+    table = np.random.default_rng(0).permutation(50)
+    cpu.check_exact(lambda *xs: lax.fori_loop(0, 2, step, xs), random((210,)), table)

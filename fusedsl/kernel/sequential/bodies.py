@@ -52,7 +52,9 @@ class Body:
             x for x in fusion.exprs() if is_view(x, Update) and self._is_large(x.output)
         }
         given, has_test = dict(zip(fusion.inputs, homes, strict=True)), None in ends
-        steady = {x for x, home in given.items() if isinstance(home, Operand)}
+        steady = {
+            x for x, home in given.items() if isinstance(home, Operand) or home.buffer.is_read_only
+        }
         self.stages = choose_stages(fusion, Roles(kept, steady, self.in_place, has_test))
         self.scope = Scope(self.stages.stored, given)
         self.nests = Nests(program, self.scope)
@@ -139,18 +141,26 @@ class Body:
 
     def _free_end(self, tensor: TensorView, stage: Expr, paths: set[Path]) -> Array | None:
         """Return the array in which an output has to end, if it can be made there at once."""
-        if (end := self.wanted.get(tensor)) in self.carried:
-            return end if end and self._is_spent(end, stage, paths) else None
-        return end if end and (end.is_written == ALWAYS or self.readers[tensor] == 1) else None
+        if (end := self.wanted.get(tensor)) is None or not self._is_cut_like(end, tensor):
+            return None
+        if end in self.carried:
+            return end if self._is_spent(end, stage, paths) else None
+        return end if end.is_written == ALWAYS or self.readers[tensor] == 1 else None
 
-    def _take_over(self, expr: Expr, position: int) -> Array | None:
+    def _is_cut_like(self, array: Array, tensor: TensorView) -> bool:
+        """Tell whether a program has the same part of both. Of a stored view, it has the whole."""
+        return list(array.part) == self.program.spans_of(tensor)
+
+    def _take_over(self, expr: Expr, position: int, result: TensorView) -> Array | None:
         """Return the array of an operand, if `expr` may overwrite it."""
         home = self.scope.homes.get(expr.inputs[position])
-        return home if isinstance(home, Array) and self._is_spent(home, expr, {position}) else None
+        if not isinstance(home, Array) or not self._is_cut_like(home, result):
+            return None
+        return home if self._is_spent(home, expr, {position}) else None
 
     def _array_from(self, expr: Expr, position: int, result: TensorView) -> Array:
         """Return an array that holds an operand, and that `expr` may turn into `result`."""
-        if (array := self._take_over(expr, position)) is not None:
+        if (array := self._take_over(expr, position, result)) is not None:
             return array
         operand, array = expr.inputs[position], self._array_for(expr, result)
         home = self.scope.homes.get(operand)
@@ -236,7 +246,9 @@ class Body:
             sources = (_updated_input(body, position) for body in switch.bodies)
             free = [n for n in sources if n is not None and isinstance(homes[n], Operand)]
             array = (
-                self._take_over(switch, 1 + free[0]) if free and self._is_large(result) else None
+                self._take_over(switch, 1 + free[0], result)
+                if free and self._is_large(result)
+                else None
             )
             if array is not None:
                 homes[free[0]] = array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -15,7 +16,6 @@ from fusedsl.ir.views import Update
 from fusedsl.kernel.nodes import Value
 from fusedsl.kernel.sequential.arrays import Array
 from fusedsl.kernel.sequential.program import Program
-from fusedsl.support import limits
 
 
 class Operand(NamedTuple):
@@ -37,7 +37,7 @@ class Elements:
 
     def __init__(self, program: Program, scope: Scope) -> None:
         self.program, self.scope, self.builder = program, scope, program.builder
-        self._inliner = Inliner(scope.stored, limits.HAND_KERNEL_OPERATIONS)
+        self._inliner = Inliner(scope.stored, sys.maxsize)  # the plan has bounded the code
         self._values: dict[bodies.Node, Value] = {}
         self._outer: dict[Scope, Elements] = {}
 

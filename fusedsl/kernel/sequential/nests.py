@@ -18,9 +18,7 @@ from fusedsl.kernel.sequential.elements import Elements, Scope
 from fusedsl.kernel.sequential.program import Program
 from fusedsl.kernel.sequential.reductions import Reduction
 from fusedsl.kernel.sequential.spans import Span, count_vectors, visit
-from fusedsl.loops.plan import FOLD_INSTRUCTIONS, LONGEST_SCALAR_AXIS, MOST_VECTORS
-
-_LOOP_VECTORS = 4  # in an iteration of a nest that has loops
+from fusedsl.loops.plan import FOLD_INSTRUCTIONS, LONGEST_SCALAR_AXIS, LOOP_VECTORS, MOST_VECTORS
 
 
 class Nests:
@@ -83,8 +81,10 @@ class Nests:
         axes: Sequence[int],
     ) -> Iterator[tuple[list[Coordinates], list[State]]]:
         kept = [span for axis, span in enumerate(spans) if axis not in axes]
+        target, written = self.program.target, self.program.most_vectors
+        # A matmul needs a few accumulators to be quick, however long the body is.
         most = min(
-            self.program.target.registers // self.program.target.lanes * 3 // 4, MOST_VECTORS
+            target.registers // target.lanes * 3 // 4, MOST_VECTORS, 2 * max(written, LOOP_VECTORS)
         )
         tile = Tile().union(*(span.tile for span in kept))
 
@@ -95,16 +95,22 @@ class Nests:
             elements = Elements(self.program, self.scope)
             return tuple(elements.element(operand, at) for operand in operands)
 
-        reduction = Reduction(self.builder, monoid, [spans[axis] for axis in axes], operands_at)
-        is_short = math.prod(spans[axis].steps for axis in axes) <= LONGEST_SCALAR_AXIS
-        groups = _groups(
-            kept, MOST_VECTORS if is_short else most, most if monoid.sides else _LOOP_VECTORS
+        reduction = Reduction(
+            self.builder,
+            monoid,
+            [spans[axis] for axis in axes],
+            operands_at,
+            LOOP_VECTORS * written,
         )
+        is_short = math.prod(spans[axis].steps for axis in axes) <= LONGEST_SCALAR_AXIS
+        whole = written if is_short else min(most, written)
+        groups = _groups(kept, whole, most if monoid.sides else min(written, LOOP_VECTORS))
         for points in visit(self.builder, kept, groups, vectors_last(kept)):
             yield points, reduction.results(points, tile)
 
     def _visit(self, spans: Sequence[Span]) -> Iterator[tuple[list[Coordinates], Elements]]:
-        groups = _groups(spans, MOST_VECTORS, _LOOP_VECTORS)
+        written = self.program.most_vectors
+        groups = _groups(spans, written, min(written, LOOP_VECTORS))
         for points in visit(self.builder, spans, groups, vectors_last(spans)):
             yield points, Elements(self.program, self.scope)
 
@@ -159,7 +165,7 @@ def _groups(spans: Sequence[Span], whole: int, most: int) -> list[int]:
         steps = groups[axis]
         # A matmul's block of results is best when it is about square.
         limit = (
-            max(math.isqrt(room), _LOOP_VECTORS, room // math.prod(groups[a] for a in order[1:]))
+            max(math.isqrt(room), LOOP_VECTORS, room // math.prod(groups[a] for a in order[1:]))
             if axis == order[0]
             else room
         )

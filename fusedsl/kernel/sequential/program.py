@@ -26,6 +26,7 @@ class Program:
         self.builder, self.lanes, self.target = builder, plan.lanes, target
         pairs = zip(plan.spreads, numbers, strict=True)
         self.blocks = {spread.axis: self._span_of(spread, number) for spread, number in pairs}
+        self.most_vectors = plan.most_vectors
         self.has_one_thread = target.execution is Execution.VECTOR_LOOPS
         self.steps: dict[Var, int] = {}  # the level of each scan that is open
         self.loop_level = builder.level  # of the innermost loop of the user's that is open

@@ -20,7 +20,6 @@ from fusedsl.kernel.sequential.spans import Span, are_real
 from fusedsl.kernel.tiles import row_major, size_of
 from fusedsl.loops.plan import SHORT_SUM
 
-MOST_TERMS = 128  # that are written out, for all the results together
 _IN_FLIGHT = 4  # terms in an iteration, so that no addition waits for the one before
 
 
@@ -38,6 +37,7 @@ class Reduction:
         monoid: Monoid,
         spans: Sequence[Span],
         operands_at: Callable[[Coordinates, Coordinates], State],
+        most_terms: int,
     ) -> None:
         """`spans` are the reduced axes. `operands_at` takes a result's coordinates and a term's."""
         self.builder, self.monoid, self.spans, self.operands_at = (
@@ -46,6 +46,7 @@ class Reduction:
             spans,
             operands_at,
         )
+        self.most_terms = most_terms  # that are written out, for all the results together
         self.identity = tuple(builder.constant(*part) for part in monoid.identity)
 
     def results(self, points: Sequence[Coordinates], tile: Tile) -> list[State]:
@@ -66,14 +67,16 @@ class Reduction:
     ) -> list[State]:
         terms = math.prod(own.number for own in steps)
         is_short = terms <= SHORT_SUM and not isinstance(self.monoid, Dot)
-        if is_short or terms <= 1 or terms * len(points) * _copies(tile) <= MOST_TERMS:
+        if is_short or terms <= 1 or terms * len(points) * _copies(tile) <= self.most_terms:
             starts: Sequence[State | None] = before or [None] * len(points)
             return [
                 self._unrolled(at, steps, start) for at, start in zip(points, starts, strict=True)
             ]
         axis = next(axis for axis, own in enumerate(steps) if own.number > 1)
         first, number = steps[axis]
-        size = max(1, _IN_FLIGHT // (terms // number * len(points) * _copies(tile)))
+        size = max(
+            1, min(_IN_FLIGHT, self.most_terms) // (terms // number * len(points) * _copies(tile))
+        )
         longest = 8 * BLOCK if isinstance(self.monoid, Dot) and len(points) > 1 else BLOCK
         while number // size > longest:
             size *= BLOCK
