@@ -64,6 +64,11 @@ class Case:
         """Tell whether the program has a loop or a branch."""
         return any(re.search(r"lax\.(scan|\w+_loop|cond|switch)\(", x) for x in self.lines)
 
+    @property
+    def has_recurrences(self) -> bool:
+        """Tell whether a fusion would derive some operation by a rule of its own."""
+        return any(re.search(r"lax\.cum(prod|logsumexp)\(", x) for x in self.lines)
+
     def function(self, wrap: Callable[[Function], Function] = lambda f: f) -> Function:
         """Return the program, with `wrap` applied to the part between `before` and `after`."""
         names = [given.name for given in self.inputs]

@@ -99,7 +99,8 @@ def judge(case: Case) -> Verdict:
             expected = _estimate(case, jaxpr, [*consts, *args])
             verdict = _compare(results, expected)
             is_derived = any("grad" in name or name == "jvp" for name in case.transforms)
-            if verdict.outcome == WRONG and is_derived and case.has_loops and not case.is_inside:
+            is_regrouped = is_derived and (case.has_loops or case.has_recurrences)
+            if verdict.outcome == WRONG and is_regrouped and not case.is_inside:
                 verdict = _compare_as_derived(case, results, jaxpr, consts, args)
             elif verdict.outcome == WRONG and case.transforms and (case.before or case.after):
                 verdict = _compare(results, _estimate_with_a_call(case, args))
@@ -291,7 +292,7 @@ def _compare_as_derived(
         traced = jax.make_jaxpr(_fused_program(case))(*args)
     derived, own = reference.flatten_through_fusions(traced)
     verdict = _compare(results, _estimate(case, derived, [*own, *args]))
-    if verdict.outcome == WRONG:
+    if verdict.outcome == WRONG or case.has_recurrences:  # JAX's tree has other NaNs and errors
         return verdict
     regrouped = _estimate(case, plain, [*consts, *args], add_any=reference.regrouped_addition)
     if (loose := _compare(results, regrouped)).outcome == WRONG:

@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.lax import Precision
 
-from fusedsl.checking import factorizations
+from fusedsl.checking import cumulative, factorizations
 from fusedsl.checking.estimates import Estimate, as_f64, exactly, flush_limit, widest_gap, within
 from fusedsl.checking.evaluator import Evaluator
 from fusedsl.checking.host_ops import PLACEMENTS, HostOp, to_host
@@ -398,6 +398,8 @@ _PRIMITIVES_BY_RULE: dict[Rule, str] = {
     _arg_extremum: "argmax argmin",
     _convolution: "conv_general_dilated",
     _small_matrices: "cholesky triangular_solve",
+    cumulative.log_sum_exp: "cumlogsumexp",
+    cumulative.linear_recurrence: "linear_recurrence",
     _bitcast: "bitcast_convert_type",
     _select: "select_n",
     elementary_function: " ".join(FUNCTIONS),

@@ -25,6 +25,7 @@ from fusedsl.frontend import (  # noqa: F401  (they fill the table)
 )
 from fusedsl.frontend.control_flow import import_region
 from fusedsl.frontend.rules import REGION_RULES, RULES, Imported, parameters_for
+from fusedsl.frontend.stepwise import STEPWISE_RULES
 from fusedsl.ir import dtypes
 from fusedsl.ir.fusion import Expr, Fusion, FusionGuard, Location, TensorType, located_at
 from fusedsl.ir.monoids import BinaryReduction, Unrolled
@@ -158,12 +159,20 @@ def regions_in(jaxpr: Jaxpr) -> list[int]:
     return [n for n, eqn in enumerate(jaxpr.eqns) if builtin_name(eqn) in ("scan", "while", "cond")]
 
 
+def cumulative_in(jaxpr: Jaxpr) -> list[int]:
+    """List the positions of the cumulative operations that can be loops too."""
+    return [n for n, eqn in enumerate(jaxpr.eqns) if builtin_name(eqn) in STEPWISE_RULES]
+
+
 def _try_region(eqn: JaxprEqn, tensors: Mapping[Var, TensorView]) -> Tensors | None:
     return None if isinstance(results := _import_region(eqn, tensors), Refusal) else results
 
 
 def _import_region(eqn: JaxprEqn, tensors: Mapping[Var, TensorView]) -> Tensors | Refusal:
     operands, types = [_read(x, tensors) for x in eqn.invars], list(map(_type_of, eqn.outvars))
+    if builtin_name(eqn) in STEPWISE_RULES:
+        result = _apply_rule(eqn, operands, types, None, STEPWISE_RULES)
+        return [result] if isinstance(result, TensorView) else result
     return import_region(eqn, operands, types, _import_body)
 
 

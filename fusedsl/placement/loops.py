@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from fusedsl.errors import Refusal
-from fusedsl.frontend.importer import ImportedJaxpr, import_alone, regions_in
+from fusedsl.frontend.equations import elements
+from fusedsl.frontend.importer import ImportedJaxpr, cumulative_in, import_alone, regions_in
 from fusedsl.ir.control_flow import LoopOp, RegionOp, nested_exprs
 from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.fusion import Expr, Fusion
@@ -32,8 +33,9 @@ from fusedsl_primitives import (
 
 LARGE_MATMUL = 2**17  # multiply-adds. Kernels lead clearly at 32^3, and tie at 64^3.
 _OPERATIONS_PER_LAUNCH = 4  # that XLA fuses in a small body; a guess from the benchmark's loops
+_LEAST_STEPWISE = 64  # elements. XLA takes about as long for these as a kernel's launch does.
 _LARGEST_STACK = 4  # times a processor's cache, for one block. The next cache takes the rest.
-_SUMS = frozenset({"dot_general", "reduce_sum", "reduce_prod", "cumsum", "cumprod"})
+_SUMS = frozenset({"dot_general", "reduce_sum", "reduce_prod", "cumsum", "cumprod", "cumlogsumexp"})
 _EXTREMA = frozenset(
     {"max", "min", "reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"}
 )
@@ -43,7 +45,16 @@ def choose_loops(jaxpr: Jaxpr, target: Target, strict: bool, runs: int) -> set[i
     """Return the positions of the regions to import, in a jaxpr that `runs` so often a call."""
     if not target.has_scratch:  # the arrays of a loop may need addresses
         return set()
-    return {n for n in regions_in(jaxpr) if _is_better_whole(jaxpr, n, target, strict, runs)}
+    whole = {n for n in regions_in(jaxpr) if _is_better_whole(jaxpr, n, target, strict, runs)}
+    return whole | {n for n in cumulative_in(jaxpr) if _is_better_stepwise(jaxpr, n, target)}
+
+
+def _is_better_stepwise(jaxpr: Jaxpr, position: int, target: Target) -> bool:
+    """Tell whether to make a loop of a cumulative operation. Only its shape may decide."""
+    size = elements(jaxpr.eqns[position].outvars[0].aval)
+    if target.execution is not Execution.VECTOR_LOOPS or size < _LEAST_STEPWISE:
+        return False
+    return not isinstance(import_alone(jaxpr, position), Refusal)
 
 
 def straight_code_in(imported: ImportedJaxpr, target: Target) -> set[int]:

@@ -22,7 +22,6 @@ from fusedsl_primitives.cse import literal_identity
 from fusedsl_primitives.inlining import Inliner
 from fusedsl_primitives.jaxprs import (
     Atom,
-    bind,
     interleave,
     invert,
     keep,
@@ -30,6 +29,7 @@ from fusedsl_primitives.jaxprs import (
     substitute,
     variables,
 )
+from fusedsl_primitives.recurrences import bind_to_differentiate
 from fusedsl_primitives.tracing import trace
 
 # It is called as `jax.jvp` is, and returns the results, their tangents and the auxiliary data.
@@ -137,7 +137,7 @@ def _trace_rule(eqn: JaxprEqn, types: TangentTypes, method: Method) -> Jvp:
     literals = [atom.val for atom in eqn.invars if not isinstance(atom, Var)]
 
     def apply(*operands: Any) -> list[Any]:
-        return bind(eqn, *interleave(is_variable, operands, literals))
+        return bind_to_differentiate(eqn, *interleave(is_variable, operands, literals))
 
     return _trace_jvp(apply, [var.aval for var in variables(eqn.invars)], types, method)
 
