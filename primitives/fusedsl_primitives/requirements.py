@@ -57,7 +57,7 @@ NAMES = {
     "jax._src.util": "cache",
     "jax._src.xla_bridge": "canonicalize_platform register_plugin_callbacks",
     "jax.experimental.jet": "jet jet_rules",
-    "jax.extend.core": "Jaxpr JaxprEqn Literal Var",
+    "jax.extend.core": "Jaxpr JaxprEqn Literal Var jaxprs_in_params",
     "jax.extend.core.primitives": "while_p",
 }
 
