@@ -13,7 +13,8 @@ from fusedsl.backends.gpu.cards import has_triton
 from fuzz.cases import Case, names_in, target_of
 from fuzz.draft import FLOATS, INTEGERS, Draft, draw_weighted
 from fuzz.gpu_moves import OPENINGS
-from fuzz.loops import write_loops, write_stencil_loop
+from fuzz.loop_openings import write_stencil_loop, write_summing_loop
+from fuzz.loops import write_loops
 from fuzz.moves import MOVES, Move, try_move
 from fuzz.nesting import NestedDraft
 from fuzz.xla_moves import MOVES_FOR_XLA, MOVES_OF_THE_CALLER
@@ -73,7 +74,7 @@ LOOP_TRANSFORMS: dict[tuple[str, ...], int] = {
     ("jvp", "vmap"): 1,
     ("vmap", "grad", "vmap"): 1,
 }
-STENCILS_SHARE = 0.06  # of the programs with loops
+LOOP_WRITERS = {write_loops: 80, write_stencil_loop: 6, write_summing_loop: 14}
 LOOP_BATCHES = {1: 1, 5: 3, 16: 3, 37: 4, 100: 2}
 MOST_BATCHED = 20_000  # elements of an array in a loop, with its batch axes
 
@@ -159,15 +160,18 @@ def _with_loops(choose: random.Random, backend: str | None) -> Case:
     backend = "mosaic" if backend == "triton" and not has_triton() else backend or drawn
     defaults = backend == "cpu" and choose.random() < DEFAULTS_SHARE / 2
     names = [x for x in draw_weighted(choose, LOOP_TRANSFORMS) if dtype in FLOATS or x == "vmap"]
+    write = draw_weighted(choose, LOOP_WRITERS)
+    if write is write_summing_loop:  # it has a batch axis of its own
+        names = [name for name in names if name != "vmap"]
     batches = [draw_weighted(choose, LOOP_BATCHES) for name in names if name == "vmap"]
-    is_stencil = backend == "cpu" and choose.random() < STENCILS_SHARE
+    is_stencil = backend == "cpu" and write is write_stencil_loop
     largest = MOST_BATCHED if is_stencil else draw_weighted(choose, LOOP_SIZES)
     largest = min(largest, MOST_BATCHED // math.prod(batches))
     x64, has_while = "64" in dtype or choose.random() < 0.1, "grad" not in "".join(names)
     draft = NestedDraft(choose, largest, x64, list(draw_weighted(choose, KINDS)), has_while)
     draft.input(draft.shape(draw_weighted(choose, LOOP_RANKS)), dtype)
     with jax.enable_x64(x64), warnings.catch_warnings(action="error"):
-        (write_stencil_loop if is_stencil else write_loops)(draft)
+        write(draft)
     unread, read = draft.unread(0), names_in(" ".join(draft.lines))
     made = [x for x in draft.values.values() if not draft.is_auxiliary(x)][1:]
     outputs = [x.name for x in made if draft.chance(0.9 if x in unread else 0.15)]

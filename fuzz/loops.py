@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from fuzz import body_moves
-from fuzz.body_moves import accumulated, draw_noise, fitted, merged, tamed
+from fuzz.body_moves import accumulated, draw_noise, fitted, merged
 from fuzz.draft import KEY, NOT_FOR_THIS, Value
-from fuzz.moves import MOVES, binary, stencil, try_move, unary
+from fuzz.moves import MOVES, binary, try_move, unary
 from fuzz.nesting import Body, NestedDraft, listed
 
 DEEPEST = 3
@@ -28,30 +28,16 @@ BODY_MOVES: dict[Callable[[Any, Value], str], float] = {
 
 def write_loops(d: NestedDraft) -> None:
     """Write one loop or two, with work before, between and after."""
-    _write_moves(d, MOVES, d.one_of(0, 0, 1))
+    write_moves(d, MOVES, d.one_of(0, 0, 1))
     while not _try_region(d):
         pass
     if len(d.lines) < MOST_LINES and d.chance(0.25):
-        _write_moves(d, MOVES, d.one_of(0, 1))
+        write_moves(d, MOVES, d.one_of(0, 1))
         _try_region(d)
-    _write_moves(d, MOVES, d.one_of(0, 0, 1))
+    write_moves(d, MOVES, d.one_of(0, 0, 1))
 
 
-def write_stencil_loop(d: NestedDraft) -> None:
-    """Write a scan in which each element needs only its neighbours, as few random ones do."""
-    first = [d.latest(), *[d.like(d.latest())] * d.chance(0.4)]
-    with d.writing(Body(d.one_of(2, 3, 4, 5, 8, 9, 11), is_scanned=True)) as body:
-        body.carries = _copies(d, first)
-        while not try_move(d, {stencil: 1, binary: 0.1, unary: 0.1}, body.carries[0]):
-            pass
-        for _ in range(d.between(0, 2)):
-            try_move(d, {unary: 1, binary: 3}, d.latest())
-        last = fitted(d, tamed(d, d.latest()), *first[0].type)
-        body.results = f"[{listed([last, *body.carries][: len(first)])}], []"
-    _call_scan(d, first, body, [])
-
-
-def _write_moves(d: NestedDraft, moves: Mapping[Any, float], count: int) -> None:
+def write_moves(d: NestedDraft, moves: Mapping[Any, float], count: int) -> None:
     for _ in range(count):
         for _ in range(5):  # an array may be too large for nearly all moves
             if try_move(d, moves, d.recent()):
@@ -92,21 +78,17 @@ def _draw_steps(d: NestedDraft) -> int:
     return d.one_of(*(n for n in STEPS if n * d.runs <= MOST_RUNS))
 
 
-def _copies(d: NestedDraft, values: Sequence[Value]) -> list[Value]:
-    return [d.new_value(x.shape, x.dtype) for x in values]
-
-
 def _write_step(d: NestedDraft, first: Sequence[Value]) -> list[Value]:
     """Write the open body's lines, and return its next carries."""
     body = d.bodies[-1]
-    body.carries = _copies(d, first[::-1])[::-1]  # the moves prefer late values
+    body.carries = d.copies(first[::-1])[::-1]  # the moves prefer late values
     if first[-1].dtype == KEY:
         draw_noise(d, d.recent())
     is_outermost = len(d.bodies) == 1
-    _write_moves(d, BODY_MOVES, d.between(1, 3) if is_outermost else d.between(0, 2))
+    write_moves(d, BODY_MOVES, d.between(1, 3) if is_outermost else d.between(0, 2))
     has_room = len(d.bodies) < DEEPEST and len(d.lines) < MOST_LINES
     if has_room and d.chance(0.3) and _try_region(d):
-        _write_moves(d, BODY_MOVES, d.between(0, 1))
+        write_moves(d, BODY_MOVES, d.between(0, 1))
     return _next_carries(d, body)
 
 
@@ -136,7 +118,7 @@ def _next_carries(d: NestedDraft, body: Body) -> list[Value]:
 
 def _finish(d: NestedDraft, first: Sequence[Value], call: str, form: str = "[{}]") -> None:
     """Write the line that calls a loop or a branch. `form` is its left side, but the carries."""
-    last = _copies(d, first[::-1])[::-1]
+    last = d.copies(first[::-1])[::-1]
     d.lines.append(f"{form.format(listed(last))} = {call}")
     if last[-1].dtype == KEY:
         d.lines.append(f"{d.new_value((2,), 'uint32')} = jax.random.key_data({last[-1]})")
@@ -153,10 +135,10 @@ def _scan(d: NestedDraft, first: Sequence[Value]) -> None:
         following = _write_step(d, first)
         rows = _rows_to_stack(d, body, following)
         body.results = f"[{listed(following)}], [{listed(rows)}]"
-    _call_scan(d, first, body, rows)
+    call_scan(d, first, body, rows)
 
 
-def _call_scan(d: NestedDraft, first: Sequence[Value], body: Body, rows: Sequence[Value]) -> None:
+def call_scan(d: NestedDraft, first: Sequence[Value], body: Body, rows: Sequence[Value]) -> None:
     steps, options = body.steps, d.one_of("", "", ", reverse=True")
     options += d.one_of(", unroll=2", ", unroll=3", ", unroll=True") if d.chance(0.15) else ""
     given = list(map(str, body.rows.values()))
@@ -206,7 +188,7 @@ def _while_loop(d: NestedDraft, first: Sequence[Value]) -> None:
     steps = _draw_steps(d)
     most = _bound(d, steps) if d.chance(0.6) else steps
     with d.writing(Body(1)) as test:
-        test.counter, test.carries = d.new_value((), "int32"), _copies(d, first)
+        test.counter, test.carries = d.new_value((), "int32"), d.copies(first)
         test.results = f"{test.counter} < {most}"
         if d.chance(0.7):  # the first step is mostly taken, so that few loops do nothing
             either = f"{_predicate(d)} | ({test.counter} < {d.one_of(0, 1, 1, 2)})"
@@ -233,7 +215,7 @@ def _branch(d: NestedDraft, first: Sequence[Value]) -> None:
     for _ in range(count):
         with d.writing(Body(1)) as body:
             if is_empty := d.chance(0.25):
-                body.carries = _copies(d, first)
+                body.carries = d.copies(first)
             body.results = f"[{listed(body.carries if is_empty else _write_step(d, first))}]"
         names.append(body.name)
     functions = f"[{', '.join(names)}]" if is_switch else ", ".join(names)

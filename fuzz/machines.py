@@ -19,7 +19,7 @@ from fusedsl.loops import plan
 from fusedsl.machine import facts as target
 from fusedsl.machine.cost import Work
 from fusedsl.machine.gpus import gpu_target
-from fusedsl.placement import choose, folding
+from fusedsl.placement import choose, folding, loops
 from fusedsl.placement.prices import Estimate
 from fusedsl.program import double_buffering
 from fusedsl.program.job import Job
@@ -47,6 +47,7 @@ def machine_of(case: Case) -> Iterator[None]:
         patch(registry, "cpu_target", lambda *_: replace(usual_cpu, **facts))
         patch(registry, "gpu_target", lambda *card: replace(gpu_target(*card), **facts))
         patch(choose, "pays", _pays_by_chance if case.backend == "cpu" else lambda *_: True)
+        patch(loops, "LEAST_SAVING", 0)  # so that short loops get kernels beside XLA's operations
         patch(folding, "LEAST_COPY", 8)
         patch(double_buffering, "LEAST_COPY", 8)
         if case.guarded:

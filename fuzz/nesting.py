@@ -77,6 +77,10 @@ class NestedDraft(Draft):
         body.rows[row] = stack
         return row
 
+    def copies(self, values: Sequence[Value]) -> list[Value]:
+        """Return new values of the same types, for a function's parameters or a call's results."""
+        return [self.new_value(*x.type) for x in values]
+
     def indices(self, shape: tuple[int, ...], extent: int) -> Value:
         """Return indices, which in a loop mostly move with a counter or with the data."""
         counters = [body.counter for body in self.bodies if body.counter]
