@@ -33,6 +33,7 @@ _PHASES_LEAD = 1.3
 _WAITING = 0.1  # of a while loop's time, for each doubling of the systems that step together
 _MOST_AXES = 3  # that are tried together
 FOLD_INSTRUCTIONS = 8  # to combine the lanes of one vector
+_COPY_INSTRUCTIONS = 2  # for each vector of a carry
 _TRANSPOSE_INSTRUCTIONS = 5  # for each vector of a square
 # Instructions in a step, up to which it takes so many vectors to hide their latency.
 _UNROLLS = ((4, 300), (2, 1200))
@@ -146,6 +147,9 @@ class _Model:
         read = {operand for expr in exprs for operand in expr.inputs}
         stacks = (x for loop in self.loops for x in loop.outputs[loop.num_carries :])
         self.stacks = [x for x in stacks if x in read]  # which each program keeps for itself
+        outer = (x for x in fusion.exprs() if isinstance(x, LoopOp))
+        carries = (self._task_for(x) for loop in outer for x in loop.outputs[: loop.num_carries])
+        self.outer_carries = [task._replace(is_stacked=True) for task in carries]
         self.tests = [self._task_for(x.test) for x in self.loops if isinstance(x, WhileOp)]
         self.transposed = sum(x.output.size for x in fusion.exprs() if _moves_last_axis(x))
         self.tasks = Counter[_Task]()  # each with the instructions of all its runs, for a vector
@@ -269,6 +273,8 @@ class _Model:
         # Only lanes read a transposed array in squares, and anything else gathers it.
         has_lanes = any(spread.is_in_lanes for spread in spreads)
         each = _TRANSPOSE_INSTRUCTIONS / self.lanes if has_lanes else 1
+        # Lanes copy their carries in and out, where other plans leave a large one in memory.
+        total += has_lanes * _COPY_INSTRUCTIONS * sum(vectors[x] for x in self.outer_carries)
         return total + each * self.transposed / math.prod(spread.blocks for spread in spreads)
 
     def plan_with(self, spreads: Sequence[Spread]) -> LoopPlan:

@@ -131,6 +131,16 @@ def test_a_step_writes_only_the_row_that_it_updates(cpu, batch):
     np.testing.assert_array_equal(cpu.fuse(function)(*args), jax.jit(function)(*args))
 
 
+def test_a_large_carry_that_changes_little_stays_in_its_own_memory(cpu):
+    def function(x):
+        return lax.fori_loop(1, 50, lambda i, x: x.at[i].add(x[i - 1]), x)
+
+    x = random((3000, 300))
+    [kernel] = cpu.explain(function, x).kernels
+    assert kernel.in_place == 1
+    cpu.check_exact(function, x)
+
+
 def test_the_gradient_of_a_row_is_added_to_that_row_alone(cpu):
     def function(x):
         return lax.fori_loop(0, len(x), lambda i, y: x[i] - y[::-1], x[0]).sum()
