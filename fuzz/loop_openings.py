@@ -37,7 +37,8 @@ def write_summing_loop(d: NestedDraft) -> None:
         write_moves(d, {unary: 1, binary: 3, apply_weights: bool(rest)}, d.between(0, 1))
         y = d.recent()
         y = fitted(d, tamed(d, y), *x.type) if y.shape == x.shape else x
-        y = d.line(f"{y} {'^' if dtype == 'bool' else '+'} {d.like(x)}")
+        # A masked lane loads zeros, and must hold something else to show in a sum.
+        y = d.line(("~{} ^ {}" if dtype == "bool" else "{} + 1 - {}").format(y, d.like(x)))
         rows = [d.line(f"jnp.sum({y}, 0)")] * d.chance(0.5)
         following = [_with_a_sum(d, total, y) for total in totals]
         body.results = f"[{listed([*following, y])}], [{listed(rows)}]"
