@@ -122,7 +122,7 @@ def test_conjugate_gradients_of_lineax():
     assert_trees_close(fuse(solve)(X), solve(X))
     assert_trees_close(step(fuse(solve))(X), step(solve)(X))
     report = explain(fuse(solve), X)
-    assert any("body" in kernel.name for kernel in report.kernels)
+    assert any(kernel.scheduler.startswith("loop_in") for kernel in report.kernels)
     assert "linear_solve" not in [x.op for x in report.fallbacks]
 
 

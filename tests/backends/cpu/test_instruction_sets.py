@@ -31,6 +31,7 @@ CPUS = {  # triple, name, features, how its object files begin, and its fused mu
 C_LIBRARY = {
     "aligned_alloc",
     "bzero",
+    "clock_gettime",
     "free",
     "madvise",
     "malloc",
