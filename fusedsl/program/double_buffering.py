@@ -10,6 +10,7 @@ from collections.abc import Container
 from jax.extend.core import Jaxpr, JaxprEqn
 
 import fusedsl_primitives as primitives
+from fusedsl.errors import FusionError
 from fusedsl.ir.tensor import stored_as
 from fusedsl.machine.cost import LEAST_COPY
 from fusedsl.program.program import KernelCall, Program
@@ -28,7 +29,10 @@ def double_buffer_loops(jaxpr: Jaxpr, site: Site, in_kernels: Container[int]) ->
     def unroll_if_needed(eqn: JaxprEqn) -> JaxprEqn:
         body = primitives.loop_body(eqn)
         calls = [e for e in body.eqns if e.primitive is primitives.fusion_p] if body else []
-        would_copy = any(_rewrites_an_input(program_of(call)) for call in calls)
+        try:
+            would_copy = any(_rewrites_an_input(program_of(call)) for call in calls)
+        except FusionError:  # the body raises it itself, unless `explain` gives it another back end
+            return eqn
         return primitives.two_steps_at_a_time(eqn) if would_copy else eqn
 
     eqns = [x if n in in_kernels else unroll_if_needed(x) for n, x in enumerate(jaxpr.eqns)]

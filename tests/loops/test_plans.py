@@ -260,3 +260,15 @@ def test_tangled_indices_are_cut_in_a_body(cpu):
 
     table = np.random.default_rng(0).permutation(50)
     cpu.check_exact(lambda *xs: lax.fori_loop(0, 2, step, xs), random((210,)), table)
+
+
+def test_a_loop_for_the_cpu_is_explained_on_another_back_end():
+    def blur(u):
+        return lax.fori_loop(0, 50, lambda _, u: (jnp.roll(u, 1, 0) + jnp.roll(u, 1, 1)) / 2, u)
+
+    report = explain(fuse(blur, backend="cpu"), jnp.ones((512, 512)))
+    assert [kernel.scheduler for kernel in report.kernels] == ["loop_in_phases"]
+    assert (
+        report.on("mosaic").fallbacks
+        == explain(fuse(blur), jnp.ones((512, 512))).on("mosaic").fallbacks
+    )

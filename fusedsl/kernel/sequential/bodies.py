@@ -25,7 +25,7 @@ from fusedsl.kernel.sequential.arrays import Array, changing
 from fusedsl.kernel.sequential.elements import Elements, Operand, Scope
 from fusedsl.kernel.sequential.nests import Nests, lies_across
 from fusedsl.kernel.sequential.overlap import interleave, steps_to_overlap
-from fusedsl.kernel.sequential.program import Program
+from fusedsl.kernel.sequential.program import LoopProgram
 from fusedsl.kernel.sequential.spans import count_vectors
 from fusedsl.loops.stages import SAME_ELEMENT, Path, Roles, choose_stages
 
@@ -41,7 +41,7 @@ class Body:
 
     def __init__(
         self,
-        program: Program,
+        program: LoopProgram,
         fusion: Fusion,
         homes: Sequence[Array | Operand],
         ends: Sequence[Array | None],

@@ -15,7 +15,7 @@ from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Update
 from fusedsl.kernel.nodes import Value
 from fusedsl.kernel.sequential.arrays import Array
-from fusedsl.kernel.sequential.program import Program
+from fusedsl.kernel.sequential.program import LoopProgram
 
 
 class Operand(NamedTuple):
@@ -35,7 +35,7 @@ class Scope:
 class Elements:
     """Serves one loop nest, since the values that it remembers end with the nest's loops."""
 
-    def __init__(self, program: Program, scope: Scope) -> None:
+    def __init__(self, program: LoopProgram, scope: Scope) -> None:
         self.program, self.scope, self.builder = program, scope, program.builder
         self._inliner = Inliner(scope.stored, sys.maxsize)  # the plan has bounded the code
         self._values: dict[bodies.Node, Value] = {}

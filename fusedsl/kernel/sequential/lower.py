@@ -22,7 +22,7 @@ from fusedsl.kernel.lowering.lower import Lowered, check_indices_fit
 from fusedsl.kernel.nodes import Buffer, Kernel
 from fusedsl.kernel.sequential.arrays import Array
 from fusedsl.kernel.sequential.bodies import Body
-from fusedsl.kernel.sequential.program import Program
+from fusedsl.kernel.sequential.program import LoopProgram
 from fusedsl.kernel.sequential.spans import Span
 from fusedsl.loops.plan import LoopPlan
 from fusedsl.machine.facts import Execution, Target
@@ -41,7 +41,7 @@ def lower_loops(fusion: Fusion, plan: LoopPlan, target: Target) -> Lowered:
     with ExitStack() as loops:
         for turn in turns:
             loops.enter_context(builder.loop(turn))
-        program = Program(builder, plan, target, numbers)
+        program = LoopProgram(builder, plan, target, numbers)
         homes = [Array.in_memory(x, [*map(Span.whole, x.shape)], builder.level) for x in inputs]
         ends = [_output_array(tensor, plan, program, numbers) for tensor in fusion.outputs]
         (body := Body(program, fusion, homes, ends)).run()
@@ -64,7 +64,7 @@ def _blocks_in_turn(plan: LoopPlan, target: Target) -> list[int]:
 
 
 def _output_array(
-    tensor: TensorView, plan: LoopPlan, program: Program, numbers: Sequence[Index]
+    tensor: TensorView, plan: LoopPlan, program: LoopProgram, numbers: Sequence[Index]
 ) -> Array:
     """Return where a program writes an output. A share goes into a part of its own."""
     pairs = list(zip(plan.spreads, numbers, strict=True))

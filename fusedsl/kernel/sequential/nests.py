@@ -15,14 +15,14 @@ from fusedsl.ir.views import Update
 from fusedsl.kernel.nodes import Tile, Value
 from fusedsl.kernel.sequential.arrays import Array, vectors_last
 from fusedsl.kernel.sequential.elements import Elements, Scope
-from fusedsl.kernel.sequential.program import Program
+from fusedsl.kernel.sequential.program import LoopProgram
 from fusedsl.kernel.sequential.reductions import Reduction
 from fusedsl.kernel.sequential.spans import Span, count_vectors, visit
 from fusedsl.loops.plan import FOLD_INSTRUCTIONS, LONGEST_SCALAR_AXIS, LOOP_VECTORS, MOST_VECTORS
 
 
 class Nests:
-    def __init__(self, program: Program, scope: Scope) -> None:
+    def __init__(self, program: LoopProgram, scope: Scope) -> None:
         self.program, self.scope, self.builder = program, scope, program.builder
 
     def fill(self, into: Array, spans: Sequence[Span], tensor: TensorView, anew: bool) -> None:

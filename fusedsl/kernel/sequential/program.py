@@ -18,7 +18,7 @@ from fusedsl.machine.facts import Execution, Target
 _MOST_INTERLEAVED = 8  # elements between two lanes. A square of vectors is quicker for more.
 
 
-class Program:
+class LoopProgram:
     def __init__(
         self, builder: Builder, plan: LoopPlan, target: Target, numbers: Sequence[Index]
     ) -> None:

@@ -67,7 +67,8 @@ def crew_ir(cpu: Host) -> str:
     elif "neon" in cpu.features:
         pause = "call void @llvm.aarch64.isb(i32 15)"
     leading = [_open(), _close(), _share(fence), _crowding(), _deal(), _await(pause)]
-    return "\n".join([_seat(), *leading, _drain(fence), _claim(), _attend(pause), _leave()])
+    leave = _OWN.define_release("leave", "Crew")
+    return "\n".join([_seat(), *leading, _drain(fence), _claim(), _attend(pause), leave])
 
 
 def _seat() -> str:
@@ -384,20 +385,5 @@ go:
   {_OWN.address("%is_taken", "%seat", "Seat.is_taken")}
   store atomic i64 0, ptr %is_taken release, align 8
   call void @leave(ptr %crew)
-  ret void
-}}"""
-
-
-def _leave() -> str:
-    return f"""
-define internal void @leave(ptr %crew) {{
-  {_OWN.address("%references", "%crew", "Crew.references")}
-  %before = atomicrmw sub ptr %references, i64 1 acq_rel
-  %was_last = icmp eq i64 %before, 1
-  br i1 %was_last, label %free, label %done
-free:
-  call void @free(ptr %crew)
-  br label %done
-done:
   ret void
 }}"""

@@ -98,6 +98,21 @@ class Layout:
             for field, value in values.items()
         )
 
+    def define_release(self, function: str, record: str) -> str:
+        """Define a function that drops a reference to a record, and frees it with the last."""
+        return f"""
+define internal void @{function}(ptr %record) {{
+  {self.address("%references", "%record", f"{record}.references")}
+  %before = atomicrmw sub ptr %references, i64 1 acq_rel
+  %was_last = icmp eq i64 %before, 1
+  br i1 %was_last, label %free, label %done
+free:
+  call void @free(ptr %record)
+  br label %done
+done:
+  ret void
+}}"""
+
 
 XLA = Layout(OFFSETS)
 

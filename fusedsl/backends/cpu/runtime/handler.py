@@ -378,14 +378,4 @@ yield:  ; the awaited helper may need this very core
 done:
   ret void
 }}
-define internal void @release(ptr %job) {{
-  {_OWN.address("%references", "%job", "Job.references")}
-  %before = atomicrmw sub ptr %references, i64 1 acq_rel
-  %was_last = icmp eq i64 %before, 1
-  br i1 %was_last, label %free, label %done
-free:
-  call void @free(ptr %job)
-  br label %done
-done:
-  ret void
-}}"""
+{_OWN.define_release("release", "Job")}"""
