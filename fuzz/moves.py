@@ -171,7 +171,8 @@ def _chained_reductions(d: Draft, x: Value) -> str:
 
 @move(1.5)
 def _cumulative(d: Draft, x: Value) -> str:
-    name = d.one_of("cumsum", "cumsum", "cumprod", "cummax", "cummin")
+    of_floats = ["cumlogsumexp"] * (x.dtype in FLOATS)  # JAX traces it for integers, and then fails
+    name = d.one_of("cumsum", "cumsum", "cumprod", "cummax", "cummin", *of_floats)
     return f"lax.{name}({x}, {d.axis(x)}, reverse={d.chance(0.3)})"
 
 
