@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn
 
 from fusedsl.checking import numpy_arithmetic, numpy_indexing
 from fusedsl.checking.estimates import as_f64, same_bits
+from fusedsl.frontend.scatters import keeps_the_update
 from fusedsl.ir import dtypes
 from fusedsl.ir.dtypes import ALL, BOOL, F64, FLOATS, I32, I64, U64, DType
 from fusedsl_primitives import bind, is_elementwise, open_jaxpr, variables
@@ -199,6 +200,8 @@ class HostOp:
     def distinct_updates(self, *operands: Any) -> tuple[Any, Any] | None:
         """Return the flat places and the updates of a scatter, if it is known that none collide."""
         if self.name not in _SCATTERS or not _is_plain_access(operands[0], operands[1:2]):
+            return None
+        if self.name == "scatter" and not keeps_the_update(self.eqn.params["update_jaxpr"]):
             return None
         return numpy_indexing.scattered(*operands, **self.eqn.params)
 

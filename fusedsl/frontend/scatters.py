@@ -101,7 +101,7 @@ def _scatter(
     update_jaxpr: Any,
     update_consts: Any,
 ) -> Imported:
-    if operation is None and not _keeps_the_update(update_jaxpr):
+    if operation is None and not keeps_the_update(update_jaxpr):
         return Refusal("it applies a function of the user's", "use x.at[i].set(function(x[i]))")
     if updates.size == 0 or x.size == 0:
         return x
@@ -115,7 +115,7 @@ def _scatter(
     return _update_in_turn(scatter) if scatter.boxes_per_batch <= most_in_turn else result
 
 
-def _keeps_the_update(jaxpr: Any) -> bool:
+def keeps_the_update(jaxpr: Any) -> bool:
     """Tell whether the combiner, a function of (old, update), just returns the update."""
     return jaxpr is None or jaxpr.outvars[0] is jaxpr.invars[1]
 

@@ -220,9 +220,8 @@ class _Model:
         if any(spread.is_in_lanes for spread in others):
             return Spread(axis, 1)
         wanted = -(-self.target.processors // math.prod(spread.blocks for spread in others))
-        wanted *= (
-            -(-2 * self._bytes_of(self.carries, others) // (wanted * self.target.l1_bytes)) or 1
-        )
+        cut = self._bytes_of([x for x in self.carries if x in axis.split], others)
+        wanted *= -(-2 * cut // (wanted * self.target.l1_bytes)) or 1
         counts = range(min(wanted, axis.extent), min(2 * wanted, axis.extent) + 1)
         count = next((n for n in counts if axis.extent % n == 0), counts[0])
         return Spread(axis, -(-axis.extent // count))

@@ -147,7 +147,8 @@ def _flag_shape(loop: JaxprEqn, compiler: Compiler) -> tuple[int, ...]:
         return ()
     bodies = _nested_bodies(loop, compiler)
     masks: Iterator[Any] = (x for body in bodies for x in _tested_masks(body, compiler).values())
-    return next((mask.aval.shape[:1] for mask in masks), ())
+    shapes = (mask.aval.shape[:1] for mask in masks)
+    return next((shape for shape in shapes if shape != (0,)), ())  # an empty flag is never set
 
 
 def _run_flagged(loop: JaxprEqn, compiler: Compiler, *operands: Any) -> list[Any]:

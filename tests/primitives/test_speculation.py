@@ -72,8 +72,17 @@ def before_a_loop_that_needs_it(x, limit):
     return lax.fori_loop(0, 99, step, x)
 
 
+def after_a_check_of_nothing(x, limit):
+    def step(_, state):
+        empty = lax.cond(jnp.any(state[0] > 0), on_host, lambda: state[0])
+        return empty, wrapped(state[1] + 1, limit)
+
+    on_host = partial(jax.pure_callback, np.negative, x[:0], x[:0])
+    return lax.fori_loop(0, 7, step, (x[:0], x))
+
+
 LOOPS = [in_a_scan, in_a_while_loop, in_a_test, in_an_inner_loop, among_other_branches]
-LOOPS += [in_a_batched_while_loop, before_a_loop_that_needs_it]
+LOOPS += [in_a_batched_while_loop, before_a_loop_that_needs_it, after_a_check_of_nothing]
 
 
 def is_speculated(fused, *args):
