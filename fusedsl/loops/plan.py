@@ -28,6 +28,7 @@ LOOP_VECTORS = 4  # in an iteration of any other nest
 _MOST_CODE = 8192  # instructions, about as many as a processor keeps decoded
 _THROUGH_CACHE = 1.5  # instructions more for each vector of a nest with loops
 _LEAD = 1.1  # that a plan with more parts must have
+_THREADS_LEAD = 1.25  # since threads slow each other, as two on one core do
 _MOST_CARRIED = 128  # words in the registers of a GPU's thread, which has 255
 _PHASES_LEAD = 1.3
 _WAITING = 0.1  # of a while loop's time, for each doubling of the systems that step together
@@ -100,7 +101,8 @@ def plan_loops(fusion: Fusion, target: Target) -> LoopPlan:
 
 
 def _seconds_with_lead(plan: LoopPlan) -> float:
-    return plan.seconds * _LEAD ** sum(not spread.is_in_lanes for spread in plan.spreads)
+    lead = _LEAD ** sum(not spread.is_in_lanes for spread in plan.spreads)
+    return plan.seconds * lead * (_THREADS_LEAD if plan.blocks > 1 and not plan.is_serial else 1)
 
 
 def describe_loops(fusion: Fusion, plan: LoopPlan) -> str:

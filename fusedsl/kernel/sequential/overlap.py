@@ -17,7 +17,7 @@ from fusedsl.ir.operations import OPERATIONS
 from fusedsl.ir.tensor import TensorView
 from fusedsl.kernel.nodes import Allocate, Block, Buffer, Compute, Load, Statement, Store
 from fusedsl.loops.independence import is_free
-from fusedsl.loops.plan import LONGEST_SCALAR_AXIS
+from fusedsl.loops.plan import MOST_VECTORS
 
 _STEPS = 4  # that overlap
 _LOOKAHEAD = 128  # operations in a chain, beyond which a processor no longer overlaps steps itself
@@ -32,7 +32,7 @@ def steps_to_overlap(scan: ScanOp) -> int:
     tensors = (tensor for expr in exprs for tensor in expr.outputs)
     if not is_long or any(isinstance(expr, RegionOp) for expr in exprs):
         return 1
-    if any(tensor.size > LONGEST_SCALAR_AXIS**2 for tensor in tensors):
+    if any(tensor.size > MOST_VECTORS for tensor in tensors):  # a nest might have loops
         return 1
     ready: dict[TensorView, int] = {}
     ends = []
