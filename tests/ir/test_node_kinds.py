@@ -79,6 +79,15 @@ def farthest_points(x):
     return distances.max(0), distances.max(1)
 
 
+def steps_to_one(n):
+    def step(state):
+        return lax.cond(state[0] % 2 == 0, lambda n: n // 2, lambda n: 3 * n + 1, state[0]), state[
+            1
+        ] + 1
+
+    return lax.while_loop(lambda state: state[0] > 1, step, (n, 0))[1]
+
+
 def run_language(cpu):
     fusion = Fusion()
     with FusionGuard(fusion):
@@ -100,6 +109,7 @@ def run_programs(cpu, gpu, monkeypatch):
     cpu.check_exact(views, x, np.int32(5))
     cpu.check(reductions, x)
     cpu.check(farthest_points, random((257, 3)))
+    cpu.check_exact(steps_to_one, np.int32(27))
     run_language(cpu)
     assert_keeps_promise(cpu.fuse(jnp.sort, strict=False)(x[0]), jnp.sort, x[0])
     cpu.check_exact(lambda x: lax.fori_loop(0, 2, lambda _, y: lax.optimization_barrier(-y), x), x)
