@@ -91,6 +91,8 @@ def plan_loops(fusion: Fusion, target: Target) -> LoopPlan:
         return _WarpModel(fusion, axes, target).best_plan()
     model = _Model(fusion, axes, target)
     best = min(map(model.plan_with, model.candidates()), key=_seconds_with_lead)
+    if _swaps_boxes(fusion):
+        return best
     alone = model.plan_with([])
     shared = model.share_of_large_arrays(alone)
     in_phases = alone.seconds * (1 - shared + shared / target.processors)
@@ -98,6 +100,18 @@ def plan_loops(fusion: Fusion, target: Target) -> LoopPlan:
     if shared > 1 / 2 and (best.blocks == 1 or _PHASES_LEAD * in_phases < best.seconds):
         return LoopPlan(Strategy.PHASES, (), best.lanes, in_phases)
     return best
+
+
+def _swaps_boxes(fusion: Fusion) -> bool:
+    """Tell whether a step takes boxes from an array, and then writes two much smaller than it.
+
+    A phase would read its box after the first write, and so need a copy of the whole array.
+    """
+    exprs = list(nested_exprs(fusion.exprs()))
+    sliced = {x.inputs[0] for x in exprs if is_view(x, DynamicSlice)}
+    updates = [x for x in exprs if is_view(x, Update) and 8 * x.inputs[1].size <= x.output.size]
+    written_once = {x.output for x in updates if x.inputs[0] in sliced}
+    return any(x.inputs[0] in written_once for x in updates)
 
 
 def _seconds_with_lead(plan: LoopPlan) -> float:
