@@ -15,12 +15,11 @@ from fusedsl.ir.control_flow import RegionOp
 from fusedsl.ir.edit.cloner import Cloner
 from fusedsl.ir.fusion import Expr, Fusion, exprs_behind, uses_in
 from fusedsl.ir.matmul import is_matmul
-from fusedsl.ir.nodes import ElementwiseOp, OpaqueOp, is_view
-from fusedsl.ir.operations import OPERATIONS
+from fusedsl.ir.nodes import OpaqueOp, is_view
 from fusedsl.ir.tensor import TensorView
 from fusedsl.ir.views import Transpose
 from fusedsl.loops.independence import is_free
-from fusedsl.loops.plan import LoopPlan, Strategy, plan_loops
+from fusedsl.loops.plan import LoopPlan, Strategy, cost_of, plan_loops
 from fusedsl.machine.cost import LEAST_COPY, Work, seconds
 from fusedsl.machine.facts import Target
 from fusedsl.support import limits
@@ -69,12 +68,13 @@ def waiting_for(members: Set[Expr], fusion: Fusion) -> set[Expr]:
     return late - members
 
 
-def _size(expr: Expr) -> int:
+def largest_size(expr: Expr) -> int:
+    """Count the elements of the largest operand or result of `expr`."""
     return max(tensor.size for tensor in (*expr.inputs, *expr.outputs))
 
 
 def _is_small(expr: Expr) -> bool:
-    return _size(expr) <= LEAST_COPY
+    return largest_size(expr) <= LEAST_COPY
 
 
 def _is_plain(expr: Expr) -> bool:
@@ -123,8 +123,8 @@ class Grouper:
             if isinstance(expr, RegionOp):
                 regions += self._time_of(self.cut_out({expr}))
             else:
-                cost = OPERATIONS[expr.operation].cost if isinstance(expr, ElementwiseOp) else 1
-                operations += cost * max(_size(expr), self.target.lanes**2)
+                cost = cost_of(expr)
+                operations += cost * max(largest_size(expr), self.target.lanes**2)
                 moved = max(moved, *(2 * x.nbytes for x in (*expr.inputs, *expr.outputs)))
         return regions + seconds(Work(moved, operations, footprint=math.inf), self.target)
 

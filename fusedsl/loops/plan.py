@@ -143,6 +143,11 @@ def vector_axis(extents: Sequence[int], lanes: int) -> int | None:
     return max(reversed(long), key=lambda axis: min(extents[axis], lanes // 2), default=None)
 
 
+def cost_of(expr: Expr) -> int:
+    """Return the instructions that `expr` takes for one vector."""
+    return OPERATIONS[expr.operation].cost if isinstance(expr, ElementwiseOp) else 1
+
+
 def trips_of(loop: LoopOp) -> int:
     return loop.length if isinstance(loop, ScanOp) and type(loop.length) is int else USUAL_TRIPS
 
@@ -184,7 +189,7 @@ class _Model:
                 for result in expr.outputs:
                     self.tasks[self._task_for(result)._replace(is_stacked=True)] += runs
             elif not is_free(expr):
-                cost = OPERATIONS[expr.operation].cost if isinstance(expr, ElementwiseOp) else 1
+                cost = cost_of(expr)
                 self.tasks[task := self._task_of(expr)] += runs * cost
                 self.written[task] += cost
                 self.stored[task] += runs * (not isinstance(expr, ReductionOp))

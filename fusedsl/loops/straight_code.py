@@ -10,7 +10,7 @@ import networkx as nx
 from fusedsl.ir.control_flow import RegionOp
 from fusedsl.ir.fusion import Expr, Fusion
 from fusedsl.ir.nodes import OpaqueOp, ReductionOp
-from fusedsl.loops.groups import Group, Grouper
+from fusedsl.loops.groups import Group, Grouper, largest_size
 from fusedsl.loops.plan import SHORT_SUM, Strategy
 from fusedsl.machine.facts import Execution, Target
 from fusedsl.support import limits
@@ -28,23 +28,19 @@ def find_straight_code(fusion: Fusion, target: Target) -> Iterator[Group]:
     for members in _connected_parts(fusion):
         if _reductions_in_a_row(members) >= _FEWEST_REDUCTIONS:
             group = Grouper(fusion, target).cut_out(set(members))
-            is_tiny = all(_largest(expr) <= _LARGEST_SYSTEM for expr in members)
+            is_tiny = all(largest_size(expr) <= _LARGEST_SYSTEM for expr in members)
             if is_tiny or group.plan.strategy is Strategy.LANES:
                 yield group
-
-
-def _largest(expr: Expr) -> int:
-    return max(tensor.size for tensor in (*expr.inputs, *expr.outputs))
 
 
 def _is_small_for_each_system(expr: Expr) -> bool:
     """Tell whether `expr` is tiny, or would be without one axis, along which it reduces nothing."""
     if isinstance(expr, OpaqueOp | RegionOp):
         return False
-    if _largest(expr) <= _LARGEST_SYSTEM:
+    if largest_size(expr) <= _LARGEST_SYSTEM:
         return True
-    is_long = isinstance(expr, ReductionOp) and _largest(expr) > SHORT_SUM * expr.output.size
-    return not is_long and _largest(expr) <= _LARGEST_SYSTEM * max(expr.output.sizes, default=1)
+    is_long = isinstance(expr, ReductionOp) and largest_size(expr) > SHORT_SUM * expr.output.size
+    return not is_long and largest_size(expr) <= _LARGEST_SYSTEM * max(expr.output.sizes, default=1)
 
 
 def _connected_parts(fusion: Fusion) -> Iterator[list[Expr]]:

@@ -12,10 +12,9 @@ from fusedsl.ir.control_flow import LoopOp, RegionOp, nested_exprs
 from fusedsl.ir.dtypes import FLOATS
 from fusedsl.ir.fusion import Expr, Fusion
 from fusedsl.ir.matmul import is_matmul, sides_of
-from fusedsl.ir.nodes import ElementwiseOp, ReductionOp, XlaOp
-from fusedsl.ir.operations import OPERATIONS
+from fusedsl.ir.nodes import ReductionOp, XlaOp
 from fusedsl.loops.independence import is_free
-from fusedsl.loops.plan import SHORT_SUM, LoopPlan, Strategy, plan_loops, trips_of
+from fusedsl.loops.plan import SHORT_SUM, LoopPlan, Strategy, cost_of, plan_loops, trips_of
 from fusedsl.loops.rewrites import prepare_regions
 from fusedsl.loops.straight_code import find_straight_code
 from fusedsl.machine.cost import LEAST_COPY, LEAST_SAVING, MODEL_ERROR, Work, seconds
@@ -154,7 +153,7 @@ def _seconds_by_steps(fusion: Fusion, target: Target) -> float:
             each = max(_seconds_by_steps(body, target) for body in expr.bodies)
             total += each * (trips_of(expr) if isinstance(expr, LoopOp) else 1)
         elif not is_free(expr):
-            cost = OPERATIONS[expr.operation].cost if isinstance(expr, ElementwiseOp) else 1
+            cost = cost_of(expr)
             operations += (
                 cost * (expr.inputs[0] if isinstance(expr, ReductionOp) else expr.output).size
             )
